@@ -1,0 +1,100 @@
+//! Small calls, beside the same bytes over plain MPI.
+
+use std::hint::black_box;
+
+use rankwire::mpi::request::{Request, scope};
+use rankwire::mpi::traits::{Communicator, Destination, Source};
+
+use super::{Bench, Figure, Outcome, check};
+
+const WINDOW: usize = 64;
+
+pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
+    let (w, last) = (bench.w, bench.last());
+    let ours = |count| {
+        if bench.is_first() {
+            let total = (0..count)
+                .try_fold(0, |value, _| w.call(last, |_, value: u64| value + 1, value).wait())?;
+            check("roundtrip", total, count)?;
+        }
+        Ok(w.barrier()?)
+    };
+    let theirs = |count| {
+        let mut value = 0u64;
+        if bench.is_first() {
+            let peer = bench.world.process_at_rank(last as i32);
+            for _ in 0..count {
+                peer.send(&value);
+                peer.receive_into(&mut value);
+            }
+            check("MPI's roundtrip", value, count)?;
+        } else if bench.is_last() {
+            let peer = bench.world.process_at_rank(0);
+            for _ in 0..count {
+                peer.receive_into(&mut value);
+                peer.send(&(value + 1));
+            }
+        }
+        Ok(())
+    };
+    bench.compare("roundtrip", Figure::Nanoseconds, ours, theirs)
+}
+
+pub fn rate(bench: &Bench<'_>) -> Outcome {
+    let (w, last) = (bench.w, bench.last());
+    let expected = |count: u64| count * (count - 1) / 2;
+    let sum = w.state(0u64)?;
+    let ours = |count| {
+        if bench.is_first() {
+            for value in 0..black_box(count) {
+                sum.send(w, last, |_, sum, value: u64| *sum += value, value);
+            }
+        }
+        w.barrier()?;
+        if bench.is_last() {
+            check("rate", sum.with(w, std::mem::take), expected(count))
+        } else {
+            Ok(())
+        }
+    };
+    let theirs = |count: u64| {
+        let windows =
+            (0..count).step_by(WINDOW).map(|first| (first, WINDOW.min((count - first) as usize)));
+        let mut values = [0u64; WINDOW];
+        if bench.is_first() {
+            let peer = bench.world.process_at_rank(last as i32);
+            for (first, len) in windows {
+                values.iter_mut().zip(first..).for_each(|(value, next)| *value = next);
+                scope(|scope| {
+                    wait_all(values[..len].iter().map(|value| peer.immediate_send(scope, value)))
+                });
+            }
+            peer.receive::<u8>();
+        } else if bench.is_last() {
+            let peer = bench.world.process_at_rank(0);
+            let mut sum = 0;
+            for (_, len) in windows {
+                scope(|scope| {
+                    wait_all(
+                        values[..len]
+                            .iter_mut()
+                            .map(|value| peer.immediate_receive_into(scope, value)),
+                    )
+                });
+                sum += values[..len].iter().sum::<u64>();
+            }
+            peer.send(&0u8);
+            check("MPI's rate", sum, expected(count))?;
+        }
+        Ok(())
+    };
+    bench.compare("rate", Figure::MillionsPerSecond, ours, theirs)
+}
+
+/// Starts a whole window before it waits for any of it.
+fn wait_all<'a, S: rankwire::mpi::request::Scope<'a>>(
+    mut requests: impl Iterator<Item = Request<'a, u64, S>>,
+) {
+    let window: [_; WINDOW] = std::array::from_fn(|_| requests.next());
+    window.into_iter().flatten().for_each(Request::wait_without_status);
+}

@@ -1,0 +1,68 @@
+//! The quiescent barrier: waves of counts until two in a row are equal and balanced.
+
+use std::time::{Duration, Instant};
+
+use super::Team;
+use super::exchange::{Exchange, Operation, conclude};
+use super::reduction::Reduce;
+use crate::error::Result;
+use crate::log::report;
+use crate::protocol::quiescence::{Tally, Verdict};
+use crate::worker::{Awaited, Worker};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+impl Worker {
+    /// Returns when every worker has entered, and all calls, replies, callbacks, async handlers and
+    /// local tasks have finished, on service threads too, with all that they started in turn.
+    ///
+    /// A call that is sent after the barrier does not run on a worker that is still inside it. The
+    /// end of a body is a barrier. No other collective implies one.
+    pub fn barrier(&self) -> Result<()> {
+        self.quiesce(Operation::Barrier, 0)?;
+        conclude(self, ())
+    }
+
+    pub(crate) fn quiesce(&self, operation: Operation, detail: u64) -> Result<()> {
+        let everyone = Team::everyone(self);
+        let mut standstill = None;
+        loop {
+            // A wave is pointless while this worker still has work.
+            self.wait(Awaited::Tasks, || !self.serve() && !self.has_tasks())?;
+            let mut wave =
+                Reduce { value: Some(self.home().tally(self.index())), root: None, f: Tally::plus };
+            Exchange::new(self, &everyone, operation, detail).run(&mut wave)?;
+            let total = wave.value.expect("without a root, every member keeps a value");
+
+            let mut detector = self.seat().detector.get();
+            let verdict = detector.judge(total);
+            self.seat().detector.set(detector);
+            match verdict {
+                Verdict::Quiet => {
+                    self.enter_next_phase();
+                    return Ok(());
+                }
+                Verdict::Moving => standstill = None,
+                Verdict::Waiting => {
+                    self.pause(standstill.get_or_insert_with(|| (Instant::now(), 1)), total)?
+                }
+            }
+        }
+    }
+
+    /// Slows the waves down while some long handler runs, and says so if it is very long.
+    fn pause(&self, (since, next_report): &mut (Instant, u32), total: Tally) -> Result<()> {
+        let waited = since.elapsed();
+        if self.id() == 0 && waited >= self.home().settings.stall_time * *next_report {
+            *next_report += 1;
+            report!(
+                warn,
+                "all workers have waited {waited:.1?} in barrier, with no progress, for {} batches of calls, \
+                 tasks or callbacks on service or helper threads",
+                total.unfinished(),
+            );
+        }
+        let until = Instant::now() + (waited / 8).min(LONGEST_PAUSE);
+        self.wait(Awaited::Time(until), || Instant::now() >= until)
+    }
+}

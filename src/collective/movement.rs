@@ -1,0 +1,180 @@
+//! Collectives that move values. Each is encoded once, and relayed as bytes.
+
+use std::any::type_name;
+
+use super::Team;
+use super::exchange::{Exchange, Operation, Plan, conclude};
+use super::reduction::Reduce;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::butterfly::{Butterfly, Step};
+use crate::protocol::codec::{self, Bytes, CodecError};
+use crate::worker::{Awaited, Wire, Worker};
+
+/// Spreads from those who have the value to those who do not.
+struct Broadcast {
+    root: usize,
+    value: Option<Bytes>,
+}
+
+impl Plan for Broadcast {
+    fn write(&mut self, _: Butterfly, step: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
+        codec::encode(if step.peer == self.root { &None } else { &self.value }, letter)
+    }
+
+    fn read(&mut self, _: Step, _: bool, letter: &[u8]) -> Result<(), CodecError> {
+        self.value = self.value.take().or(codec::from_bytes(letter)?);
+        Ok(())
+    }
+}
+
+/// The parcels held here, each with the member that it is for.
+struct Scatter(Vec<(usize, Bytes)>);
+
+impl Plan for Scatter {
+    fn write(
+        &mut self,
+        butterfly: Butterfly,
+        step: Step,
+        letter: &mut Vec<u8>,
+    ) -> Result<(), CodecError> {
+        let leaving: Vec<_> =
+            self.0.extract_if(.., |(to, _)| butterfly.forwards(step, *to)).collect();
+        codec::encode(&leaving, letter)
+    }
+
+    fn read(&mut self, _: Step, _: bool, letter: &[u8]) -> Result<(), CodecError> {
+        self.0.append(&mut codec::from_bytes(letter)?);
+        Ok(())
+    }
+}
+
+fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
+    codec::to_bytes(value).map(Bytes).map_err(|error| w.cannot_encode(type_name::<T>(), &error))
+}
+
+fn unpack<T: Wire>(w: &Worker, bytes: &mut &[u8]) -> Result<T> {
+    codec::decode(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), &error))
+}
+
+fn misuse(w: &Worker, what: &str) -> Error {
+    Error::new(ErrorKind::Usage, format!("{} {what}", w.name()))
+}
+
+impl Team {
+    /// As [`Worker::broadcast`].
+    #[track_caller]
+    pub fn broadcast<T: Wire>(&self, w: &Worker, root: usize, value: Option<T>) -> Result<T> {
+        self.member(root);
+        let mut exchange = Exchange::new(w, self, Operation::Broadcast, root as u64).of::<T>();
+        let own = value.filter(|_| self.index() == root);
+        let mut plan = Broadcast { root, value: None };
+        if self.index() == root {
+            let given = own
+                .as_ref()
+                .ok_or_else(|| misuse(w, "is the root of a broadcast, but passed None"));
+            plan.value = Some(exchange.accept(given.and_then(|value| pack(w, value))));
+        }
+        exchange.run(&mut plan)?;
+        let bytes = plan.value.expect("the value reaches every member");
+        conclude(w, own.map_or_else(|| unpack(w, &mut &bytes.0[..]), Ok)?)
+    }
+
+    /// As [`Worker::gather`].
+    #[track_caller]
+    pub fn gather<T: Wire>(&self, w: &Worker, root: usize, value: T) -> Result<Option<Vec<T>>> {
+        self.member(root);
+        conclude(w, self.collect(w, Operation::Gather, Some(root), &value)?)
+    }
+
+    /// As [`Worker::all_gather`].
+    pub fn all_gather<T: Wire>(&self, w: &Worker, value: T) -> Result<Vec<T>> {
+        let values = self.collect(w, Operation::AllGather, None, &value)?;
+        conclude(w, values.expect("without a root, every member gets the values"))
+    }
+
+    pub(super) fn collect<T: Wire>(
+        &self,
+        w: &Worker,
+        operation: Operation,
+        root: Option<usize>,
+        value: &T,
+    ) -> Result<Option<Vec<T>>> {
+        let mut exchange = Exchange::new(w, self, operation, root.unwrap_or(0) as u64).of::<T>();
+        let join = |mut first: Bytes, second: Bytes| {
+            first.0.extend(second.0);
+            first
+        };
+        let mut plan = Reduce { value: Some(exchange.accept(pack(w, value))), root, f: join };
+        exchange.run(&mut plan)?;
+        let Some(Bytes(all)) = plan.value else { return Ok(None) };
+        let mut rest = &all[..];
+        (0..self.size()).map(|_| unpack(w, &mut rest)).collect::<Result<_>>().map(Some)
+    }
+
+    /// As [`Worker::scatter`].
+    #[track_caller]
+    pub fn scatter<T: Wire>(&self, w: &Worker, root: usize, values: Option<Vec<T>>) -> Result<T> {
+        self.member(root);
+        let mut exchange = Exchange::new(w, self, Operation::Scatter, root as u64).of::<T>();
+        let mut plan = Scatter(Vec::new());
+        if self.index() == root {
+            let parcels =
+                exchange.accept(self.pack_for_each(w, "scatter", values.unwrap_or_default()));
+            plan.0.extend(parcels.into_iter().enumerate());
+        }
+        exchange.run(&mut plan)?;
+        let (_, Bytes(mine)) = plan.0.pop().expect("each member is left with its own parcel");
+        conclude(w, unpack(w, &mut &mine[..])?)
+    }
+
+    /// As [`Worker::all_to_all`].
+    pub fn all_to_all<T: Wire>(&self, w: &Worker, values: Vec<T>) -> Result<Vec<T>> {
+        // The butterfly only checks that all agree. Relaying the data would multiply its volume.
+        let mut exchange = Exchange::new(w, self, Operation::AllToAll, 0).of::<T>();
+        let mut parcels = exchange.accept(self.pack_for_each(w, "all_to_all", values));
+        exchange.run(&mut ())?;
+
+        let name = Operation::AllToAll.name();
+        let others = (1..self.size()).map(|step| (self.index() + step) % self.size());
+        let mut missing = std::collections::HashMap::new();
+        for index in others {
+            let Bytes(parcel) = std::mem::take(&mut parcels[index]);
+            w.post(self.member(index), |letter| letter.extend(parcel));
+            missing.insert(self.member(index), index);
+        }
+        while let Some(&peer) = missing.keys().next() {
+            let awaited = Awaited::Collective(name, Some(peer));
+            let (from, parcel) = w.collect(
+                awaited,
+                |from| missing.contains_key(&from),
+                |from, letter| (from, letter.to_vec()),
+            )?;
+            parcels[missing.remove(&from).expect("it was missing")] = Bytes(parcel);
+        }
+        w.finish_posting(name)?;
+        conclude(
+            w,
+            parcels
+                .into_iter()
+                .map(|Bytes(parcel)| unpack(w, &mut &parcel[..]))
+                .collect::<Result<_>>()?,
+        )
+    }
+
+    fn pack_for_each<T: Wire>(
+        &self,
+        w: &Worker,
+        collective: &str,
+        values: Vec<T>,
+    ) -> Result<Vec<Bytes>> {
+        if values.len() != self.size() {
+            let what = format!(
+                "passed {} values to {collective}, which needs one for each of {}",
+                values.len(),
+                self.size()
+            );
+            return Err(misuse(w, &what));
+        }
+        values.into_iter().map(|value| pack(w, &value)).collect()
+    }
+}

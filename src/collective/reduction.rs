@@ -1,0 +1,189 @@
+//! Collectives that combine values, always in member order.
+
+use std::any::type_name;
+
+use bytemuck::Pod;
+
+use super::Team;
+use super::exchange::{Exchange, Operation, Plan, conclude};
+use crate::error::Result;
+use crate::protocol::butterfly::{Butterfly, Stage, Step};
+use crate::protocol::codec::{self, CodecError};
+use crate::worker::{Wire, Worker};
+
+fn in_order<T>(f: impl Fn(T, T) -> T, ours: T, theirs: T, theirs_first: bool) -> T {
+    if theirs_first { f(theirs, ours) } else { f(ours, theirs) }
+}
+
+/// Combines one value from each member, for all of them or for a root.
+pub(super) struct Reduce<T, F> {
+    /// `None` once it has been passed towards the root.
+    pub value: Option<T>,
+    pub root: Option<usize>,
+    pub f: F,
+}
+
+impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
+    fn write(
+        &mut self,
+        butterfly: Butterfly,
+        step: Step,
+        letter: &mut Vec<u8>,
+    ) -> Result<(), CodecError> {
+        let leaves = self.root.is_none_or(|root| butterfly.forwards(step, root));
+        let value = self.value.as_ref().filter(|_| leaves);
+        letter.push(value.is_some().into());
+        value.map_or(Ok(()), |value| codec::encode(value, letter))?;
+        if leaves && self.root.is_some() {
+            self.value = None;
+        }
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        step: Step,
+        peer_is_lower: bool,
+        mut letter: &[u8],
+    ) -> Result<(), CodecError> {
+        if codec::decode(&mut letter)? {
+            let theirs = codec::decode(&mut letter)?;
+            self.value = Some(match self.value.take() {
+                Some(ours) if step.stage != Stage::Unfold => {
+                    in_order(&self.f, ours, theirs, peer_is_lower)
+                }
+                _ => theirs,
+            });
+        }
+        Ok(())
+    }
+}
+
+struct ReduceSlice<'a, T, F>(&'a mut [T], F);
+
+impl<T: Pod, F: Fn(T, T) -> T> Plan for ReduceSlice<'_, T, F> {
+    fn write(&mut self, _: Butterfly, _: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
+        letter.extend_from_slice(bytemuck::cast_slice(self.0));
+        Ok(())
+    }
+
+    fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError> {
+        let theirs = letter.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
+        let pairs = self.0.iter_mut().zip(theirs);
+        match (step.stage, peer_is_lower) {
+            (Stage::Unfold, _) => pairs.for_each(|(ours, theirs)| *ours = theirs),
+            (_, true) => pairs.for_each(|(ours, theirs)| *ours = self.1(theirs, *ours)),
+            (_, false) => pairs.for_each(|(ours, theirs)| *ours = self.1(*ours, theirs)),
+        }
+        Ok(())
+    }
+}
+
+/// Combines the values of the members before this one. A value that is needed twice is decoded
+/// twice, so `T` need not be `Clone`.
+struct Scan<T, F> {
+    /// Of all the members heard of so far.
+    total: Option<T>,
+    /// Of those among them that come before this member and its folded neighbour.
+    before: Option<T>,
+    neighbour: Option<T>,
+    f: F,
+}
+
+impl<T: Wire, F: Fn(T, T) -> T> Scan<T, F> {
+    fn join(&self, first: Option<T>, second: Option<T>) -> Option<T> {
+        first.into_iter().chain(second).reduce(&self.f)
+    }
+}
+
+impl<T: Wire, F: Fn(T, T) -> T> Plan for Scan<T, F> {
+    fn write(&mut self, _: Butterfly, step: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
+        codec::encode(if step.stage == Stage::Unfold { &self.before } else { &self.total }, letter)
+    }
+
+    fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError> {
+        let theirs = || codec::from_bytes::<Option<T>>(letter);
+        let (total, before) = (self.total.take(), self.before.take());
+        (self.total, self.before) = match step.stage {
+            Stage::Fold => {
+                self.neighbour = theirs()?;
+                (self.join(theirs()?, total), None)
+            }
+            Stage::Swap { .. } if peer_is_lower => {
+                (self.join(theirs()?, total), self.join(theirs()?, before))
+            }
+            Stage::Swap { .. } => (self.join(total, theirs()?), before),
+            Stage::Unfold => (None, theirs()?),
+        };
+        Ok(())
+    }
+}
+
+impl Team {
+    /// As [`Worker::all_reduce`].
+    pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
+        let mut plan = Reduce { value: Some(value), root: None, f };
+        Exchange::new(w, self, Operation::AllReduce, 0).of::<T>().run(&mut plan)?;
+        conclude(w, plan.value.expect("without a root, every member keeps a value"))
+    }
+
+    /// As [`Worker::reduce`].
+    #[track_caller]
+    pub fn reduce<T: Wire>(
+        &self,
+        w: &Worker,
+        root: usize,
+        value: T,
+        f: impl Fn(T, T) -> T,
+    ) -> Result<Option<T>> {
+        self.member(root);
+        let mut plan = Reduce { value: Some(value), root: Some(root), f };
+        Exchange::new(w, self, Operation::Reduce, root as u64).of::<T>().run(&mut plan)?;
+        conclude(w, plan.value)
+    }
+
+    /// As [`Worker::all_reduce_slice`].
+    pub fn all_reduce_slice<T: Pod>(
+        &self,
+        w: &Worker,
+        values: &mut [T],
+        f: impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        let exchange = Exchange::new(w, self, Operation::AllReduceSlice, values.len() as u64);
+        exchange.of::<T>().run(&mut ReduceSlice(values, f))?;
+        conclude(w, ())
+    }
+
+    /// As [`Worker::scan`].
+    pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
+        let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
+        let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), &error));
+        let before = self.scan_before(w, Operation::Scan, copy, &f)?;
+        conclude(w, before.into_iter().fold(value, |own, before| f(before, own)))
+    }
+
+    /// As [`Worker::exclusive_scan`].
+    pub fn exclusive_scan<T: Wire>(
+        &self,
+        w: &Worker,
+        value: T,
+        f: impl Fn(T, T) -> T,
+    ) -> Result<Option<T>> {
+        conclude(w, self.scan_before(w, Operation::ExclusiveScan, Ok(value), f)?)
+    }
+
+    fn scan_before<T: Wire>(
+        &self,
+        w: &Worker,
+        operation: Operation,
+        value: Result<T>,
+        f: impl Fn(T, T) -> T,
+    ) -> Result<Option<T>> {
+        let mut exchange = Exchange::new(w, self, operation, 0).of::<T>();
+        let mut plan =
+            Scan { total: exchange.accept(value.map(Some)), before: None, neighbour: None, f };
+        exchange.run(&mut plan)?;
+        let (before, neighbour) = (plan.before.take(), plan.neighbour.take());
+        Ok(plan.join(before, neighbour))
+    }
+}

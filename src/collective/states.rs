@@ -1,0 +1,97 @@
+//! Making and taking back states, which all workers do together.
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use super::Team;
+use super::exchange::{Exchange, Operation, conclude};
+use crate::error::Result;
+use crate::sys::sync::lock;
+use crate::worker::{State, Worker};
+
+impl Worker {
+    /// Collective. Makes each worker's `value` a [`State`], which all can call on return.
+    pub fn state<T: 'static>(&self, value: T) -> Result<State<T>> {
+        self.state_cyclic(|_| value)
+    }
+
+    /// Collective. As [`state`](Self::state), for a value that keeps its own handle. `make` must not
+    /// use the handle yet.
+    pub fn state_cyclic<T: 'static>(&self, make: impl FnOnce(State<T>) -> T) -> Result<State<T>> {
+        self.check_may_wait()?;
+        let state = State::reserve(self, false)?;
+        state.install(self, make(state));
+        self.meet::<T>(Operation::NewState).inspect_err(|_| state.unreserve(self))?;
+        conclude(self, state)
+    }
+
+    /// Collective. Makes one value in each rank, shared by its workers and its service thread.
+    /// `make` runs on the rank's first worker only.
+    ///
+    /// ```
+    /// # use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+    /// let tickets = w.rank_state(|| AtomicU64::new(0))?;
+    /// let mine = tickets.call(w, w.service_of(0), |_, next, ()| next.fetch_add(1, Relaxed), ());
+    /// assert!(mine.wait()? < 2);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn rank_state<T: Send + Sync + 'static>(
+        &self,
+        make: impl FnOnce() -> T,
+    ) -> Result<State<Arc<T>>> {
+        self.check_may_wait()?;
+        let _original = (self.index() == 0).then(|| {
+            let value = Arc::new(make());
+            *lock(&self.home().offer) = Some(Arc::downgrade(&value) as Weak<dyn Any + Send + Sync>);
+            value
+        });
+        self.meet::<T>(Operation::NewRankState)?;
+
+        let state = State::reserve(self, true)?;
+        let accept = |w: &Worker, state: State<Arc<T>>| {
+            let offer = lock(&w.home().offer).as_ref().and_then(Weak::upgrade);
+            state.install(
+                w,
+                offer.and_then(|value| value.downcast().ok()).expect("worker 0 holds its offer"),
+            );
+        };
+        accept(self, state);
+        self.tell_service(accept, state)?;
+        self.meet::<T>(Operation::NewRankState)?;
+        conclude(self, state)
+    }
+
+    fn meet<T: 'static>(&self, operation: Operation) -> Result<()> {
+        Exchange::new(self, &Team::everyone(self), operation, 0).of::<T>().run(&mut ())
+    }
+
+    /// On a rank's first worker, runs `f` on the service thread and waits for that.
+    fn tell_service<T: 'static>(
+        &self,
+        f: impl Fn(&Worker, State<T>) + Copy + Send + Sync + 'static,
+        state: State<T>,
+    ) -> Result<()> {
+        if self.index() != 0 {
+            return Ok(());
+        }
+        self.call::<State<T>, (), _>(self.service_of(self.rank()), f, state).wait_in_collective()
+    }
+}
+
+impl<T: 'static> State<T> {
+    /// Collective. After a [`barrier`](Worker::barrier), ends the state and returns this worker's
+    /// value. Later calls to the state are errors.
+    pub fn into_inner(self, w: &Worker) -> Result<T> {
+        w.quiesce(Operation::IntoInner, self.bits())?;
+        self.check(w)?;
+        let shared = self.is_on_service(w);
+        let value = self.retire(w).expect("it is there, and no borrow is open in a body");
+        if shared {
+            // Afterwards the workers hold the only handles to the value.
+            w.tell_service(|w, state| drop(state.uninstall(w)), self)?;
+            w.meet::<T>(Operation::IntoInner)?;
+        }
+        conclude(w, value)
+    }
+}

@@ -1,0 +1,256 @@
+//! The settings in force: defaults, then variables, then code.
+
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::units::{count, size, switch, time, word};
+use super::{CompletionQueues, Config, Idle, Transport};
+use crate::error::{Error, ErrorKind, Result};
+use crate::log::{self, report};
+
+const PREFIX: &str = "RANKWIRE_";
+
+/// Tells a test binary that `testing` started it as a rank.
+pub(crate) const TEST_JOB_VARIABLE: &str = "RANKWIRE_TEST_JOB";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub workers: usize,
+    pub transport: Transport,
+    pub lane_bytes: Option<usize>,
+    pub spill_limit: usize,
+    pub flush_interval: Duration,
+    pub spin_time: Duration,
+    pub stall_time: Duration,
+    pub pin: bool,
+    pub log: LevelFilter,
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    pub gid: Option<u8>,
+    pub queue_pairs: usize,
+    pub service_threads: usize,
+    pub completion_queues: CompletionQueues,
+    pub idle: Idle,
+    pub retries: u8,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            workers: 1,
+            transport: Transport::Auto,
+            lane_bytes: None,
+            spill_limit: 1 << 30,
+            flush_interval: Duration::from_millis(1),
+            spin_time: Duration::from_micros(100),
+            stall_time: Duration::from_secs(60),
+            pin: true,
+            log: LevelFilter::WARN,
+            device: None,
+            port: None,
+            gid: None,
+            queue_pairs: 1,
+            service_threads: 1,
+            completion_queues: CompletionQueues::Shared,
+            idle: Idle::Events,
+            retries: 6,
+        }
+    }
+}
+
+/// Parses a value into its field, or says what was expected.
+type Setter = fn(&mut Settings, &str) -> Result<(), String>;
+
+macro_rules! setters {
+    ($($field:ident: $parse:expr,)*) => {
+        &[$((stringify!($field), |settings, text| {
+            let parse: fn(&str) -> Result<_, String> = $parse;
+            settings.$field = parse(text)?;
+            Ok(())
+        }),)*]
+    };
+}
+
+const SETTERS: &[(&str, Setter)] = setters! {
+    workers: |text| count(text, 1..=4096),
+    transport: |text| word(text, TRANSPORTS),
+    lane_bytes: |text| size(text, 4096..=1 << 30).map(Some),
+    spill_limit: |text| size(text, 1 << 20..=1 << 44),
+    flush_interval: |text| time(text, Duration::from_micros(50)),
+    spin_time: |text| time(text, Duration::ZERO),
+    stall_time: |text| time(text, Duration::from_millis(10)),
+    pin: switch,
+    log: |text| word(text, LEVELS),
+    device: |text| Ok(Some(text.to_owned())),
+    port: |text| count(text, 1..=255).map(Some),
+    gid: |text| count(text, 0..=255).map(Some),
+    queue_pairs: |text| count(text, 1..=256),
+    service_threads: |text| count(text, 1..=64),
+    completion_queues: |text| word(text, SHARINGS),
+    idle: idle,
+    retries: |text| count(text, 0..=7),
+};
+
+const TRANSPORTS: &[(&str, Transport)] = &[
+    ("auto", Transport::Auto),
+    ("shm", Transport::Shm),
+    ("verbs", Transport::Verbs),
+    ("mpi", Transport::Mpi),
+];
+
+const SHARINGS: &[(&str, CompletionQueues)] =
+    &[("shared", CompletionQueues::Shared), ("per-queue-pair", CompletionQueues::PerQueuePair)];
+
+const LEVELS: &[(&str, LevelFilter)] = &[
+    ("off", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("warning", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+
+fn idle(text: &str) -> Result<Idle, String> {
+    word(text, &[("spin", Idle::Spin), ("events", Idle::Events)])
+        .or_else(|_| time(text, Duration::from_micros(1)).map(Idle::Sleep))
+        .map_err(|_| "spin, events, or a time to sleep such as 50us".to_owned())
+}
+
+impl Settings {
+    /// Reads the process's variables, and starts the log. `warn` is set on one rank only.
+    pub fn load(config: &Config, warn: bool) -> Result<Self> {
+        let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        let (settings, warnings) = Self::resolve(config, variables)?;
+        log::init(settings.log);
+        for warning in warnings.iter().filter(|_| warn) {
+            report!(warn, "{warning}");
+        }
+        Ok(settings)
+    }
+
+    fn resolve(
+        config: &Config,
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Result<(Self, Vec<String>)> {
+        let mut settings = Self::default();
+        let mut warnings = Vec::new();
+        for (name, value) in variables {
+            if !name.starts_with(PREFIX) || name == TEST_JOB_VARIABLE {
+                continue;
+            }
+            match SETTERS.iter().find(|(field, _)| variable(field) == name) {
+                // As in a shell, an empty variable counts as unset.
+                Some(_) if value.trim().is_empty() => {}
+                Some((_, set)) => set(&mut settings, value.trim())
+                    .map_err(|expected| bad_value(&format!("{name}={value}"), &expected))?,
+                None => warnings.push(unknown_variable(&name)),
+            }
+        }
+        for (name, value) in &config.overrides {
+            let (_, set) = SETTERS.iter().find(|(field, _)| field == name).expect("a setting");
+            set(&mut settings, value)
+                .map_err(|expected| bad_value(&format!("Config::{name}({value})"), &expected))?;
+        }
+        Ok((settings, warnings))
+    }
+
+    /// The settings that every rank must share, as `NAME=value`.
+    pub fn shared(&self) -> Vec<String> {
+        let lane_bytes = self.lane_bytes.map_or("(default)".to_owned(), |bytes| bytes.to_string());
+        [
+            ("workers", self.workers.to_string()),
+            ("transport", format!("{:?}", self.transport).to_lowercase()),
+            ("lane_bytes", lane_bytes),
+            ("queue_pairs", self.queue_pairs.to_string()),
+        ]
+        .map(|(field, value)| format!("{}={value}", variable(field)))
+        .into()
+    }
+}
+
+fn variable(field: &str) -> String {
+    format!("{PREFIX}{}", field.to_uppercase())
+}
+
+fn bad_value(origin: &str, expected: &str) -> Error {
+    Error::new(ErrorKind::Config, format!("{origin} is not valid: expected {expected}"))
+}
+
+fn unknown_variable(name: &str) -> String {
+    let known = SETTERS.iter().map(|(field, _)| variable(field));
+    let likeness =
+        |known: &String| strsim::jaro(&known[PREFIX.len()..], &name[PREFIX.len()..].to_uppercase());
+    let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("a setting");
+    format!("{name} is not a setting and has no effect. Did you mean {nearest}?")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(config: Config, variables: &[(&str, &str)]) -> Result<(Settings, Vec<String>)> {
+        let owned = variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
+        Settings::resolve(&config, owned)
+    }
+
+    #[test]
+    fn code_beats_variables_which_beat_defaults() {
+        let variables =
+            [("RANKWIRE_WORKERS", "4"), ("RANKWIRE_TRANSPORT", " Verbs"), ("RANKWIRE_PORT", "")];
+        let (settings, warnings) = resolve(Config::new().workers(2), &variables).unwrap();
+        assert_eq!((settings.workers, settings.transport), (2, Transport::Verbs));
+        assert_eq!((settings.port, settings.queue_pairs), (None, 1));
+        assert!(warnings.is_empty());
+    }
+
+    #[test]
+    fn every_builder_reaches_its_setting() {
+        let time = Duration::from_millis(70);
+        let config = Config::new()
+            .workers(2)
+            .transport(Transport::Mpi)
+            .lane_bytes(8192)
+            .spill_limit(1 << 21)
+            .flush_interval(time)
+            .spin_time(time * 2)
+            .stall_time(Duration::MAX)
+            .pin(false)
+            .device("rxe1")
+            .port(2)
+            .gid(3)
+            .queue_pairs(4)
+            .service_threads(5)
+            .completion_queues(CompletionQueues::PerQueuePair)
+            .idle(Idle::Sleep(time))
+            .retries(7);
+        let (s, _) = resolve(config, &[]).unwrap();
+        assert_eq!((s.workers, s.transport, s.pin), (2, Transport::Mpi, false));
+        assert_eq!((s.lane_bytes, s.spill_limit), (Some(8192), 1 << 21));
+        assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
+        assert_eq!(s.stall_time.as_secs(), 365 * 86_400);
+        assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));
+        assert_eq!((s.queue_pairs, s.service_threads, s.retries), (4, 5, 7));
+        assert_eq!(s.completion_queues, CompletionQueues::PerQueuePair);
+    }
+
+    #[test]
+    fn a_bad_value_names_its_origin() {
+        let error = resolve(Config::new(), &[("RANKWIRE_LANE_BYTES", "1K")]).unwrap_err();
+        assert!(error.to_string().contains("RANKWIRE_LANE_BYTES=1K"), "{error}");
+        assert!(error.to_string().contains("from 4 KiB"), "{error}");
+        let error = resolve(Config::new().workers(0), &[]).unwrap_err();
+        assert!(error.to_string().contains("Config::workers(0)"), "{error}");
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest_known_one() {
+        for (typed, meant) in [("WORKER", "WORKERS"), ("LANE_SIZE", "LANE_BYTES"), ("log", "LOG")] {
+            let (_, warnings) =
+                resolve(Config::new(), &[(&format!("{PREFIX}{typed}"), "1")]).unwrap();
+            assert!(warnings[0].ends_with(&format!("{PREFIX}{meant}?")), "{warnings:?}");
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Counts, sizes, times and words, as people type them. An error says what was expected.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+pub(super) fn count<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+where
+    T: FromStr + PartialOrd + fmt::Display,
+{
+    let value = text.parse().ok().filter(|value| range.contains(value));
+    value.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+/// Every multiple is binary: `64K`, `64kb` and `64 KiB` are the same.
+pub(super) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let bytes = quantity(text).and_then(|(number, unit)| {
+        let shift = match unit.as_str() {
+            "" | "b" | "byte" | "bytes" => 0,
+            "k" | "kb" | "ki" | "kib" => 10,
+            "m" | "mb" | "mi" | "mib" => 20,
+            "g" | "gb" | "gi" | "gib" => 30,
+            "t" | "tb" | "ti" | "tib" => 40,
+            _ => return None,
+        };
+        Some((number * (1u64 << shift) as f64) as usize)
+    });
+    bytes.filter(|bytes| range.contains(bytes)).ok_or_else(|| {
+        format!("a size from {} to {}, such as 64K", Size(*range.start()), Size(*range.end()))
+    })
+}
+
+/// Times beyond a year count as a year, so that adding one to an `Instant` cannot overflow.
+pub(super) fn time(text: &str, least: Duration) -> Result<Duration, String> {
+    const YEAR_NANOS: f64 = 365.0 * 86_400e9;
+    let time = quantity(text).and_then(|(number, unit)| {
+        let nanos = match unit.as_str() {
+            "" if number == 0.0 => 0.0,
+            "ns" | "nsec" => 1.0,
+            "us" | "usec" | "\u{b5}s" | "\u{3bc}s" => 1e3,
+            "ms" | "msec" => 1e6,
+            "s" | "sec" | "secs" | "second" | "seconds" => 1e9,
+            "m" | "min" | "mins" | "minute" | "minutes" => 60e9,
+            "h" | "hour" | "hours" => 3600e9,
+            _ => return None,
+        };
+        Some(Duration::from_nanos((number * nanos).min(YEAR_NANOS).round() as u64))
+    });
+    time.filter(|time| *time >= least)
+        .ok_or_else(|| format!("a time of at least {least:?} with its unit, such as 500us or 2s"))
+}
+
+/// Matches one of `words`, whatever the letter case, hyphens and underscores.
+pub(super) fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
+    let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+    let found = words.iter().find(|(word, _)| plain(word) == plain(text));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = words.iter().map(|&(word, _)| word).collect();
+        format!("one of {}", names.join(", "))
+    })
+}
+
+pub(super) fn switch(text: &str) -> Result<bool, String> {
+    let yes = ["on", "true", "yes", "1"].map(|word| (word, true));
+    let no = ["off", "false", "no", "0"].map(|word| (word, false));
+    word(text, &[yes, no].concat())
+}
+
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(digits);
+    Some((number.parse().ok()?, unit.trim().to_lowercase()))
+}
+
+/// Displays bytes in the largest binary unit that fits.
+pub(crate) struct Size(pub usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = ["bytes", "KiB", "MiB", "GiB", "TiB"];
+        let power = (self.0.max(1).ilog2() as usize / 10).min(units.len() - 1);
+        let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
+        write!(f, "{} {}", (value * 10.0).round() / 10.0, units[power])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_the_usual_spellings() {
+        for text in ["65536", "64K", "64kb", "64 KiB", "0.0625M", "65536 bytes"] {
+            assert_eq!(size(text, 0..=usize::MAX), Ok(65536), "{text}");
+        }
+        for text in ["", "K", "-1", "64X", "1.2.3M", "1e3", "3K", "99999999999999999999T"] {
+            assert!(size(text, 4096..=1 << 30).is_err(), "{text}");
+        }
+        assert_eq!(Size(1536).to_string(), "1.5 KiB");
+    }
+
+    #[test]
+    fn times_need_a_unit() {
+        for text in ["500us", "500 \u{b5}s", "0.5MS", "500000ns"] {
+            assert_eq!(time(text, Duration::ZERO), Ok(Duration::from_micros(500)), "{text}");
+        }
+        assert_eq!(time("0", Duration::ZERO), Ok(Duration::ZERO));
+        assert!(time("500", Duration::ZERO).is_err());
+        assert!(time("1ns", Duration::from_micros(1)).is_err());
+    }
+}

@@ -1,0 +1,117 @@
+//! The one error type.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Any error: what a body or an async handler may return.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to match on. The message has the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting has a bad value, or the ranks disagree on one.
+    Config,
+    /// The job could not start on these hosts.
+    Startup,
+    /// A value could not be encoded or decoded.
+    Codec,
+    /// The handler of a call panicked or returned an error.
+    Handler,
+    /// A deadline passed before the reply came.
+    Timeout,
+    /// A [`State`](crate::State) names nothing of its type on the target.
+    State,
+    /// Workers entered different collectives.
+    Mismatch,
+    /// The interface was used in a way that cannot work, such as waiting in a handler.
+    Usage,
+    /// The path to another rank failed.
+    Transport,
+    /// A worker failed, so the job cannot go on.
+    Failed,
+}
+
+/// An error, with its cause and, where there is one, its cure.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    source: Option<BoxError>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), source: None }))
+    }
+
+    /// Wraps an error from user code. One of ours keeps its kind.
+    pub(crate) fn wrap(kind: ErrorKind, context: impl fmt::Display, source: BoxError) -> Self {
+        Self(Arc::new(Details {
+            kind: source.downcast_ref::<Self>().map_or(kind, Self::kind),
+            message: format!("{context}: {source}"),
+            source: Some(source),
+        }))
+    }
+
+    pub(crate) fn startup(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Startup, message)
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// `main` and `unwrap` print this form, so it has to read well too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+/// An error on its way to another thread or rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Fault(ErrorKind, String);
+
+impl From<&Error> for Fault {
+    fn from(error: &Error) -> Self {
+        Self(error.kind(), error.to_string())
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(Fault(kind, message): Fault) -> Self {
+        Self::new(kind, message)
+    }
+}
+
+/// What a caught panic carries.
+pub(crate) type Panic = Box<dyn Any + Send>;
+
+pub(crate) fn panic_message(panic: &Panic) -> &str {
+    let owned = || panic.downcast_ref::<String>().map(String::as_str);
+    panic.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("(no message)")
+}

@@ -1,0 +1,53 @@
+//! Typed remote calls between the threads of an `mpirun` job: over shared memory inside a host, and
+//! over RDMA verbs or MPI between hosts.
+//!
+//! ```
+//! use rankwire::Config;
+//!
+//! # let config = Config::new().standalone().workers(3);
+//! # /*
+//! let config = Config::new();
+//! # */
+//! rankwire::run(config, |w| {
+//!     let next = (w.id() + 1) % w.size();
+//!     assert_eq!(w.call(next, |_, (a, b): (u64, u64)| a + b, (1, 2)).wait()?, 3);
+//!
+//!     let table = w.state(vec![0u64; 1000])?;
+//!     table.send(w, next, |_, table, i: usize| table[i] += 1, 7);
+//!     w.barrier()?;
+//!
+//!     let total = w.all_reduce(table.with(w, |table| table[7]), |a, b| a + b)?;
+//!     assert_eq!(total, w.size() as u64);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! [`run`] and [`Runtime`] start a job, as [`Config`] says. A [`Worker`] makes calls and enters
+//! collectives. A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
+//! The module `testing` runs a test as a job of several ranks.
+
+mod collective;
+mod config;
+mod error;
+mod log;
+#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+mod memory;
+mod protocol;
+mod runtime;
+mod sys;
+#[cfg(feature = "mpi")]
+pub mod testing;
+mod transport;
+mod worker;
+
+/// For [`Pod`](bytemuck::Pod), the plain data that views and slices hold.
+pub use bytemuck;
+pub use collective::Team;
+pub use config::{CompletionQueues, Config, Idle, Transport};
+pub use error::{BoxError, Error, ErrorKind, Result};
+/// The MPI bindings that [`Runtime::with_communicator`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
+pub use runtime::{Runtime, run};
+pub use worker::{Arg, Countdown, Payload, Ref, Reply, State, Targets, View, Wire, Worker};

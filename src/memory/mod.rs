@@ -1,0 +1,5 @@
+//! Memory that lies in a chosen NUMA zone.
+
+mod zone;
+
+pub(crate) use zone::{Block, ZoneAllocator};

@@ -1,0 +1,113 @@
+//! The pattern of messages that every collective follows.
+//!
+//! Members pair up along each dimension of a hypercube. When their number is no power of two, the
+//! first few even members fold into their odd neighbours beforehand, and are served by them
+//! afterwards. At each step a member stands for a contiguous range of members, so values combine
+//! in member order.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Fold,
+    Swap { bit: u32 },
+    Unfold,
+}
+
+/// One member's part in one round. It sends before it receives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Step {
+    pub stage: Stage,
+    pub peer: usize,
+    pub sends: bool,
+    pub receives: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Butterfly {
+    me: usize,
+    dimensions: u32,
+    folded: usize,
+}
+
+impl Butterfly {
+    pub fn new(members: usize, me: usize) -> Self {
+        let dimensions = members.ilog2();
+        Self { me, dimensions, folded: members - (1 << dimensions) }
+    }
+
+    pub fn steps(self) -> impl Iterator<Item = Step> {
+        let paired = self.me < 2 * self.folded;
+        let rests = paired && self.me.is_multiple_of(2);
+        let with_neighbour = move |stage, sends: bool| {
+            paired.then_some(Step { stage, peer: self.me ^ 1, sends, receives: !sends })
+        };
+        let swaps = (0..if rests { 0 } else { self.dimensions }).map(move |bit| Step {
+            stage: Stage::Swap { bit },
+            peer: self.member(self.vertex(self.me) ^ (1 << bit)),
+            sends: true,
+            receives: true,
+        });
+        let fold = with_neighbour(Stage::Fold, rests);
+        fold.into_iter().chain(swaps).chain(with_neighbour(Stage::Unfold, !rests))
+    }
+
+    /// Whether something held here and bound for `destination` leaves at this step.
+    pub fn forwards(self, step: Step, destination: usize) -> bool {
+        match step.stage {
+            Stage::Fold => true,
+            Stage::Swap { bit } => {
+                (self.vertex(destination) ^ self.vertex(self.me)) >> bit & 1 == 1
+            }
+            Stage::Unfold => destination == step.peer,
+        }
+    }
+
+    fn vertex(self, member: usize) -> usize {
+        if member < 2 * self.folded { member / 2 } else { member - self.folded }
+    }
+
+    fn member(self, vertex: usize) -> usize {
+        if vertex < self.folded { 2 * vertex + 1 } else { vertex + self.folded }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_match_their_peers_in_logarithmic_rounds() {
+        for members in (1..=70).chain([1000, 1024]) {
+            for me in 0..members {
+                let steps: Vec<_> = Butterfly::new(members, me).steps().collect();
+                assert!(steps.len() <= members.ilog2() as usize + 2);
+                for step in steps {
+                    let mut theirs = Butterfly::new(members, step.peer).steps();
+                    let twin = theirs.find(|twin| twin.stage == step.stage).unwrap();
+                    assert_eq!(
+                        (twin.peer, twin.sends, twin.receives),
+                        (me, step.receives, step.sends)
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn forwarding_reaches_every_destination() {
+        for members in 1..=20usize {
+            let swaps = (0..members.ilog2()).map(|bit| Stage::Swap { bit });
+            let stages: Vec<_> =
+                [Stage::Fold].into_iter().chain(swaps).chain([Stage::Unfold]).collect();
+            for (source, destination) in (0..members * members).map(|i| (i / members, i % members))
+            {
+                let end = stages.iter().fold(source, |holder, &stage| {
+                    let butterfly = Butterfly::new(members, holder);
+                    let step = butterfly.steps().find(|step| step.stage == stage && step.sends);
+                    step.filter(|&step| butterfly.forwards(step, destination))
+                        .map_or(holder, |step| step.peer)
+                });
+                assert_eq!(end, destination, "{members} members, from {source}");
+            }
+        }
+    }
+}

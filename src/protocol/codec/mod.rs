@@ -1,0 +1,156 @@
+//! A serde format with fixed-width, little-endian integers and no field names.
+//!
+//! Lengths are `u64`, enum variants `u32`, and `bool` and `Option` tags one byte. `benches/codec.rs`
+//! measures it beside the fastest published codec of this kind.
+
+mod decode;
+mod encode;
+#[cfg(test)]
+mod tests;
+
+use std::any::{Any, TypeId};
+use std::fmt;
+
+use bytemuck::Pod;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[cfg(target_endian = "big")]
+compile_error!("rankwire needs a little-endian target");
+
+/// One word wide, so that results travel in registers.
+#[derive(Debug)]
+#[expect(clippy::box_collection)]
+pub struct CodecError(Box<String>);
+
+impl CodecError {
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn new(message: impl fmt::Display) -> Self {
+        Self(Box::new(message.to_string()))
+    }
+}
+
+impl fmt::Display for CodecError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for CodecError {}
+
+impl serde::ser::Error for CodecError {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self::new(message)
+    }
+}
+
+impl serde::de::Error for CodecError {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self::new(message)
+    }
+}
+
+/// Runs the code for each number type whose vector is copied whole instead of by element. The
+/// bytes are the same either way, and the tests of type fold away at compile time.
+macro_rules! for_each_number {
+    ($number:ident => $code:block) => {
+        for_each_number!($number => $code for u8 i8 u16 i16 u32 i32 u64 i64 f32 f64);
+        #[cfg(target_pointer_width = "64")]
+        for_each_number!($number => $code for usize);
+    };
+    ($number:ident => $code:block for $($each:ty)*) => {
+        $({
+            type $number = $each;
+            $code
+        })*
+    };
+}
+
+/// Appends `value` to `out`. After an error, `out` may hold a part of it.
+#[inline]
+pub(crate) fn encode<T: Serialize + 'static>(
+    value: &T,
+    out: &mut Vec<u8>,
+) -> Result<(), CodecError> {
+    for_each_number!(Number => {
+        if let Some(numbers) = (value as &dyn Any).downcast_ref::<Vec<Number>>() {
+            out.extend_from_slice(&(numbers.len() as u64).to_le_bytes());
+            out.extend_from_slice(bytemuck::cast_slice(numbers));
+            return Ok(());
+        }
+    });
+    value.serialize(encode::Encoder(out))
+}
+
+/// Takes one value off the front of `input`.
+#[inline]
+pub(crate) fn decode<T: DeserializeOwned + 'static>(input: &mut &[u8]) -> Result<T, CodecError> {
+    for_each_number!(Number => {
+        if TypeId::of::<T>() == TypeId::of::<Vec<Number>>() {
+            let mut numbers = Some(take_numbers::<Number>(input)?);
+            let same = (&mut numbers as &mut dyn Any).downcast_mut::<Option<T>>();
+            return Ok(same.and_then(Option::take).expect("the types are equal"));
+        }
+    });
+    let mut decoder = decode::Decoder(input);
+    let value = T::deserialize(&mut decoder)?;
+    *input = decoder.0;
+    Ok(value)
+}
+
+pub(crate) fn to_bytes<T: Serialize + 'static>(value: &T) -> Result<Vec<u8>, CodecError> {
+    let mut out = Vec::new();
+    encode(value, &mut out).map(|()| out)
+}
+
+#[inline]
+pub(crate) fn from_bytes<T: DeserializeOwned + 'static>(mut input: &[u8]) -> Result<T, CodecError> {
+    decode(&mut input)
+}
+
+#[inline]
+pub(crate) fn take<'a>(input: &mut &'a [u8], length: usize) -> Result<&'a [u8], CodecError> {
+    input.split_off(..length).ok_or_else(truncated)
+}
+
+#[inline]
+pub(crate) fn take_array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], CodecError> {
+    let (array, rest) = input.split_first_chunk().ok_or_else(truncated)?;
+    *input = rest;
+    Ok(*array)
+}
+
+#[inline]
+pub(crate) fn take_length(input: &mut &[u8]) -> Result<usize, CodecError> {
+    usize::try_from(u64::from_le_bytes(take_array(input)?)).map_err(|_| truncated())
+}
+
+fn take_numbers<N: Pod>(input: &mut &[u8]) -> Result<Vec<N>, CodecError> {
+    let bytes = take_length(input)?.saturating_mul(size_of::<N>());
+    let bytes = take(input, bytes)?;
+    Ok(bytemuck::try_cast_slice(bytes)
+        .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes), <[N]>::to_vec))
+}
+
+#[cold]
+#[inline(never)]
+fn truncated() -> CodecError {
+    CodecError::new("the bytes end before the value does")
+}
+
+/// Bytes that are copied whole even inside another value.
+#[derive(Clone, Default)]
+pub(crate) struct Bytes(pub Vec<u8>);
+
+impl Serialize for Bytes {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Bytes {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(|bytes| Self(bytes.to_vec()))
+    }
+}

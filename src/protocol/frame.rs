@@ -1,0 +1,137 @@
+//! Frames: the calls of one lane, batched in runs.
+//!
+//! ```text
+//! frame  = run*
+//! run    = key:u64 length:u32 call*        key = handler id (high 20 bits), state (low 44)
+//! call   = argument                        one-way; an empty argument is one zero byte
+//!        | record                          a call that wants a reply, or a reply
+//! record = token:u32 length:u32 value
+//! ```
+//!
+//! A length of `u32::MAX` means "all the rest". Nothing follows so long a call, because its frame
+//! is full. Integers are little-endian.
+
+use super::codec::{CodecError, take, take_array};
+
+const STATE_BITS: u32 = 44;
+const LENGTH_BYTES: usize = 4;
+
+/// Handler ids are below this.
+pub(crate) const MOST_HANDLERS: usize = 1 << (64 - STATE_BITS);
+
+/// Names a `State`: a slot, and the generation that tells the slot's tenants apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StateKey(u64);
+
+impl StateKey {
+    const SLOT_BITS: u32 = 16;
+    /// The last slot is never given out, so `NONE` names no state.
+    pub const MOST_SLOTS: usize = (1 << Self::SLOT_BITS) - 1;
+    pub const NONE: Self = Self((1 << STATE_BITS) - 1);
+
+    /// The generation wraps at 28 bits.
+    pub fn new(slot: usize, generation: u32) -> Self {
+        Self((u64::from(generation) << Self::SLOT_BITS | slot as u64) & Self::NONE.0)
+    }
+
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits.min(Self::NONE.0))
+    }
+
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline]
+    pub fn slot(self) -> usize {
+        self.0 as usize & Self::MOST_SLOTS
+    }
+}
+
+/// Consecutive calls to one handler and state.
+pub(crate) struct Run<'a> {
+    pub handler: usize,
+    pub state: StateKey,
+    pub calls: &'a [u8],
+}
+
+/// Appends a run's header, and returns where its calls start, for [`close`].
+#[inline]
+pub(crate) fn open_run(frame: &mut Vec<u8>, handler: usize, state: StateKey) -> usize {
+    let mut header = [0; 8 + LENGTH_BYTES];
+    header[..8].copy_from_slice(&((handler as u64) << STATE_BITS | state.0).to_le_bytes());
+    frame.extend_from_slice(&header);
+    frame.len()
+}
+
+/// Appends a record's header, and returns where its value starts, for [`close`].
+#[inline]
+pub(crate) fn open_record(frame: &mut Vec<u8>, token: u32) -> usize {
+    frame.extend_from_slice(&u64::from(token).to_le_bytes());
+    frame.len()
+}
+
+/// Fills in the length of the run or record that began at `start`.
+#[inline]
+pub(crate) fn close(frame: &mut [u8], start: usize) {
+    let length = u32::try_from(frame.len() - start).unwrap_or(u32::MAX);
+    frame[start - LENGTH_BYTES..start].copy_from_slice(&length.to_le_bytes());
+}
+
+#[inline]
+pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Result<Run<'a>, CodecError> {
+    let key = u64::from_le_bytes(take_array(frame)?);
+    let calls = take_sized(frame)?;
+    Ok(Run {
+        handler: (key >> STATE_BITS) as usize,
+        state: StateKey(key & StateKey::NONE.0),
+        calls,
+    })
+}
+
+#[inline]
+pub(crate) fn next_record<'a>(calls: &mut &'a [u8]) -> Result<(u32, &'a [u8]), CodecError> {
+    Ok((u32::from_le_bytes(take_array(calls)?), take_sized(calls)?))
+}
+
+#[inline]
+fn take_sized<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], CodecError> {
+    match u32::from_le_bytes(take_array(input)?) {
+        u32::MAX => Ok(std::mem::take(input)),
+        length => take(input, length as usize),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_and_records_come_back_as_written() {
+        let state = StateKey::new(7, u32::MAX);
+        let mut frame = Vec::new();
+        let run = open_run(&mut frame, MOST_HANDLERS - 1, state);
+        let record = open_record(&mut frame, 9);
+        frame.extend_from_slice(b"abc");
+        close(&mut frame, record);
+        close(&mut frame, run);
+        let run = open_run(&mut frame, 0, StateKey::NONE);
+        frame[run - LENGTH_BYTES..].fill(0xff);
+        frame.extend_from_slice(b"the rest");
+
+        let mut rest = &frame[..];
+        let mut first = next_run(&mut rest).unwrap();
+        assert_eq!((first.handler, first.state, first.state.slot()), (MOST_HANDLERS - 1, state, 7));
+        assert_eq!(next_record(&mut first.calls).unwrap(), (9, &b"abc"[..]));
+        assert_eq!(next_run(&mut rest).unwrap().calls, b"the rest");
+        assert!(next_run(&mut &frame[..14]).is_err());
+    }
+
+    #[test]
+    fn a_forged_key_cannot_reach_the_handler_bits() {
+        assert_eq!(StateKey::from_bits(1 << 50), StateKey::NONE);
+        assert_ne!(StateKey::new(3, (1 << 28) - 1), StateKey::new(3, 1 << 28));
+    }
+}

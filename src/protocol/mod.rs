@@ -1,0 +1,12 @@
+//! Formats and decisions, with no I/O, clock or thread.
+
+pub(crate) mod butterfly;
+pub(crate) mod codec;
+#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+pub(crate) mod credit;
+pub(crate) mod frame;
+pub(crate) mod packet;
+pub(crate) mod quiescence;
+pub(crate) mod shape;
+#[cfg(test)]
+mod simulation;

@@ -1,0 +1,182 @@
+//! Start-up. All ranks take each step together, and agree on how it went before the next.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::placement::Placement;
+use super::world::{World, host_name};
+use crate::config::{Config, Settings, Size, Transport};
+use crate::error::{Error, ErrorKind, Result};
+use crate::log::report;
+use crate::protocol::shape::Shape;
+use crate::sys::mapping::Mapping;
+use crate::sys::{sched, topology};
+use crate::transport::shm::{Layout, Segment};
+use crate::transport::{Fabric, Station};
+use crate::worker::{Rank, build_identity};
+
+/// What each rank tells the others first.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub host_name: String,
+    /// The lowest rank on its host.
+    pub host: usize,
+    cpus: Vec<usize>,
+    settings: Vec<String>,
+    /// Rank 0's names the job.
+    nonce: u64,
+}
+
+/// A rank that is connected to all the others, and has none of its own threads yet.
+pub(super) struct Connected {
+    pub rank: Arc<Rank>,
+    pub placement: Placement,
+    /// Rank 0's count of earlier runtimes.
+    pub job: u64,
+}
+
+pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
+    // First, and in a form that cannot change: two builds may not even agree on later messages.
+    let builds = world.all_gather(build_identity());
+    if let Some(other) = builds.iter().position(|&build| build != builds[0]) {
+        return Err(Error::startup(format!(
+            "rank {other} runs a different build of the program than rank 0. Give all hosts the same executable."
+        )));
+    }
+    let settings = world.agree(Settings::load(config, world.rank == 0))?;
+    let everyone = world.all_gather(Introduction {
+        host_name: host_name(),
+        host: world.first_on_host(),
+        cpus: sched::allowed_cpus().unwrap_or_default(),
+        settings: settings.shared(),
+        nonce: RandomState::new().hash_one(std::process::id()),
+    });
+    compare_settings(&everyone)?;
+
+    let on_host: Vec<_> =
+        (0..world.ranks).filter(|&rank| everyone[rank].host == everyone[world.rank].host).collect();
+    let local_rank =
+        on_host.iter().position(|&rank| rank == world.rank).expect("a rank is on its own host");
+    let placement =
+        place(world, &everyone, &on_host, &settings, settings.pin && !config.is_standalone());
+
+    let neighbours = match settings.transport {
+        Transport::Auto | Transport::Shm => on_host,
+        Transport::Verbs | Transport::Mpi => vec![world.rank],
+    };
+    let shape = Shape { ranks: world.ranks, workers: settings.workers };
+    let layout = Layout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
+    let segment = Segment::new(map_lanes(world, &neighbours, layout, everyone[0].nonce)?, layout);
+    let station = Station::new(shape, world.rank, segment, neighbours);
+    for (index, spot) in placement.callable().enumerate() {
+        spot.zone.inspect(|&zone| station.place_inbox(index, zone));
+    }
+
+    #[cfg(feature = "mpi")]
+    let networks = super::paths::open(world, &everyone, &station, &settings, &placement)?;
+    #[cfg(not(feature = "mpi"))]
+    let networks = None;
+    let rank = Rank::new(Fabric::new(station, networks), settings, local_rank, world.aborter());
+    Ok(Connected { job: world.all_gather(rank.serial)[0], rank, placement })
+}
+
+fn compare_settings(everyone: &[Introduction]) -> Result<()> {
+    for (rank, other) in everyone.iter().enumerate() {
+        if let Some((first, theirs)) =
+            everyone[0].settings.iter().zip(&other.settings).find(|(a, b)| a != b)
+        {
+            let message = format!(
+                "rank 0 has {first}, but rank {rank} on {} has {theirs}. All ranks must agree on it: \
+                 Open MPI passes a variable to other hosts only with mpirun -x NAME.",
+                other.host_name,
+            );
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+    }
+    Ok(())
+}
+
+fn place(
+    world: &World,
+    everyone: &[Introduction],
+    on_host: &[usize],
+    settings: &Settings,
+    pin: bool,
+) -> Placement {
+    let allowed = &everyone[world.rank].cpus;
+    let overlaps = |rank: &&usize| everyone[**rank].cpus.iter().any(|cpu| allowed.contains(cpu));
+    let sharing: Vec<_> = on_host.iter().filter(overlaps).copied().collect();
+    let (workers, services) = (settings.workers, settings.service_threads);
+    // Ranks whose sets overlap without being equal have no fair shares.
+    if !pin || sharing.is_empty() || sharing.iter().any(|&rank| everyone[rank].cpus != *allowed) {
+        return Placement::unpinned(workers, services, sharing.len(), allowed.len());
+    }
+    if workers > allowed.len()
+        && everyone.iter().position(|rank| workers > rank.cpus.len()) == Some(world.rank)
+    {
+        report!(
+            warn,
+            "rank {} has {workers} workers but may use only the CPUs {allowed:?}. If the host has more, \
+             run mpirun with --bind-to none, or with --map-by slot:PE={workers}.",
+            world.rank,
+        );
+    }
+    let turn =
+        sharing.iter().position(|&rank| rank == world.rank).expect("its CPUs overlap themselves");
+    let placement =
+        Placement::pinned(workers, services, &topology::describe(allowed), turn, sharing.len());
+    report!(debug, "rank {}: {placement:?}", world.rank);
+    placement
+}
+
+/// Collective. Maps the memory that `neighbours` share.
+#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+fn map_lanes(world: &World, neighbours: &[usize], layout: Layout, nonce: u64) -> Result<Mapping> {
+    let mapped = match neighbours {
+        #[cfg(feature = "mpi")]
+        _ if world.ranks > 1 => match share_file(world, neighbours, layout, nonce)? {
+            Some(file) => Mapping::shared(file, layout.bytes()),
+            None => Mapping::private(layout.bytes()),
+        },
+        _ => Mapping::private(layout.bytes()),
+    };
+    world.agree(mapped.map_err(|error| {
+        Error::startup(format!(
+            "cannot map {} of address space for the lanes: {error}. Raise ulimit -v, or lower RANKWIRE_LANE_BYTES.",
+            Size(layout.bytes()),
+        ))
+    }))
+}
+
+/// Collective. The first of `neighbours` makes a file in memory, and hands it to the others.
+#[cfg(feature = "mpi")]
+fn share_file(
+    world: &World,
+    neighbours: &[usize],
+    layout: Layout,
+    nonce: u64,
+) -> Result<Option<std::os::fd::OwnedFd>> {
+    use std::io;
+    use std::os::fd::AsFd;
+
+    use crate::sys::fd_passing::{Giver, Taker};
+    use crate::sys::mapping::memory_file;
+
+    let first = neighbours[0];
+    let (gives, takes) = (world.rank == first && neighbours.len() > 1, world.rank != first);
+    let name = format!("rankwire-{nonce:016x}-{first}");
+    let explain = |error: io::Error| {
+        Error::startup(format!(
+            "cannot share memory with the other ranks on its host: {error}. They must have one user and \
+             one network namespace; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
+        ))
+    };
+    let offer = gives.then(|| Ok((Giver::listen(&name)?, memory_file(layout.bytes())?)));
+    let offer = world.agree(offer.transpose().map_err(explain))?;
+    let taker = world.agree(takes.then(|| Taker::connect(&name)).transpose().map_err(explain))?;
+    let given = offer.map(|(giver, file)| giver.give(file.as_fd()).map(|()| file));
+    let given = world.agree(given.transpose().map_err(explain))?;
+    Ok(world.agree(taker.map(Taker::take).transpose().map_err(explain))?.or(given))
+}

@@ -1,0 +1,92 @@
+//! Mapped memory: private, or shared through a memfd.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Once;
+
+use rustix::fs::{self, MemfdFlags, Mode};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::log::report;
+
+/// Zeroed pages, allocated when first touched, and unmapped on drop.
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it only hands out a raw pointer; those who use that pointer synchronise.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+/// A file in memory. It has no name in any directory, so it vanishes with its last user.
+pub(crate) fn memory_file(len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create("rankwire", MemfdFlags::CLOEXEC)?;
+    fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    fs::ftruncate(&file, len as u64)?;
+    Ok(file)
+}
+
+impl Mapping {
+    const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+    pub fn private(len: usize) -> io::Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel chooses the address, so nothing is overwritten.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, Self::READ_WRITE, flags) }?;
+        Ok(Self::own(base.cast(), len))
+    }
+
+    pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
+        if (fs::fstat(&file)?.st_size as u64) < len as u64 {
+            return Err(io::Error::other("the shared file is shorter than agreed"));
+        }
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
+        // SAFETY: the kernel chooses the address, so nothing is overwritten.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, Self::READ_WRITE, flags, file, 0) }?;
+        Ok(Self::own(base.cast(), len))
+    }
+
+    fn own(base: *mut u8, len: usize) -> Self {
+        // A child must not keep the job's memory alive, nor make registered pages copy-on-write.
+        // SAFETY: the range is the new mapping, and the advice changes no content.
+        let _ = unsafe { mm::madvise(base.cast(), len, Advice::LinuxDontFork) };
+        Self { base: NonNull::new(base).expect("mmap does not return null"), len }
+    }
+
+    /// The address of `len` bytes at `offset`, which must lie inside the mapping.
+    #[inline]
+    pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset, "a range outside its mapping");
+        // SAFETY: in bounds, as just checked.
+        unsafe { self.base.add(offset) }
+    }
+
+    /// Asks that these pages, not yet touched, come from a NUMA zone. `offset` is page-aligned.
+    pub fn prefer_zone(&self, offset: usize, len: usize, zone: usize) {
+        let mut mask = vec![0u64; zone / 64 + 1];
+        mask[zone / 64] = 1 << (zone % 64);
+        // The kernel reads one bit fewer than it is told.
+        let bits = mask.len() * 64 + 1;
+        let start = self.at(offset, len).as_ptr();
+        // SAFETY: the range is mapped and the mask is as long as stated; no content changes.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, start, len, libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0)
+        };
+        if status != 0 {
+            let error = io::Error::last_os_error();
+            static NOTICE: Once = Once::new();
+            NOTICE
+                .call_once(|| report!(info, "mbind failed ({error}): pages lie where first used"));
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whoever holds a pointer into it keeps it alive.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,19 @@
+//! Owned, safe wrappers around Linux, hwloc, MPI and libibverbs.
+#![allow(unsafe_code)]
+
+pub(crate) mod build_id;
+pub(crate) mod crew;
+#[cfg(feature = "mpi")]
+pub(crate) mod fd_passing;
+pub(crate) mod gate;
+pub(crate) mod mapping;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+pub(crate) mod sched;
+pub(crate) mod sync;
+pub(crate) mod topology;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub(crate) mod verbs;
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("rankwire runs on Linux, on x86-64 and AArch64");

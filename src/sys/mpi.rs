@@ -1,0 +1,225 @@
+//! MPI: its life cycle, the collectives of start-up, and owned non-blocking requests.
+
+use std::ffi::c_int;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::Mutex;
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::datatype::{Partition, PartitionMut};
+use mpi::environment::{self, Universe};
+use mpi::ffi;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives};
+
+use crate::error::{Error, Result};
+
+/// A private duplicate of a communicator. MPI's default error handler makes every failure fatal.
+pub(crate) struct Comm {
+    // Freeing is collective, so it is never left to a drop on some error path.
+    comm: ManuallyDrop<SimpleCommunicator>,
+    /// Set if MPI was initialised for this communicator, and is to be finalised with it.
+    universe: Option<ManuallyDrop<Universe>>,
+    threading: Threading,
+    home: ThreadId,
+}
+
+// SAFETY: a communicator is a plain handle. Each method checks that MPI's thread level allows a
+// call from the calling thread.
+unsafe impl Send for Comm {}
+// SAFETY: as above.
+unsafe impl Sync for Comm {}
+
+impl Comm {
+    /// Duplicates `MPI_COMM_WORLD`, initialising MPI unless the program has.
+    pub fn world() -> Result<Self> {
+        if environment::is_finalized() {
+            return Err(Error::startup(
+                "MPI has been finalised, and cannot start twice in one process. Repeat \
+                 Runtime::run instead, or initialise MPI yourself and use Runtime::with_communicator.",
+            ));
+        }
+        let universe = mpi::initialize_with_threading(Threading::Multiple);
+        let mut world = Self::duplicate(&SimpleCommunicator::world());
+        world.universe = universe.map(|(universe, _)| ManuallyDrop::new(universe));
+        Ok(world)
+    }
+
+    pub fn duplicate(original: &impl Communicator) -> Self {
+        let comm = original.duplicate();
+        // SAFETY: both handles are valid. The duplicate inherits the program's handler otherwise.
+        unsafe { ffi::MPI_Comm_set_errhandler(comm.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL) };
+        Self {
+            comm: ManuallyDrop::new(comm),
+            universe: None,
+            threading: environment::threading_support(),
+            home: thread::current().id(),
+        }
+    }
+
+    pub fn threading(&self) -> Threading {
+        self.threading
+    }
+
+    fn is_callable(&self) -> bool {
+        self.threading == Threading::Multiple || thread::current().id() == self.home
+    }
+
+    fn comm(&self) -> &SimpleCommunicator {
+        assert!(self.is_callable(), "MPI's thread level forbids a call from this thread");
+        &self.comm
+    }
+
+    pub fn rank(&self) -> usize {
+        self.comm().rank() as usize
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.comm().size() as usize
+    }
+
+    /// The lowest rank on this rank's host.
+    pub fn first_on_host(&self) -> usize {
+        let rank = self.comm().rank();
+        let mut first = rank;
+        self.comm().split_shared(rank).all_reduce_into(&rank, &mut first, SystemOperation::min());
+        first as usize
+    }
+
+    pub fn sum<const N: usize>(&self, mine: [u64; N]) -> [u64; N] {
+        let mut sums = [0; N];
+        self.comm().all_reduce_into(&mine[..], &mut sums[..], SystemOperation::sum());
+        sums
+    }
+
+    pub fn all_gather(&self, mine: &[u8]) -> Vec<Vec<u8>> {
+        let mut counts = vec![0; self.ranks()];
+        self.comm().all_gather_into(&(mine.len() as c_int), &mut counts[..]);
+        receive_parts(&counts, |parts| self.comm().all_gather_varcount_into(mine, parts))
+    }
+
+    pub fn all_to_all(&self, to_each: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        let sent: Vec<_> = to_each.iter().map(|part| part.len() as c_int).collect();
+        let mut counts = vec![0; self.ranks()];
+        self.comm().all_to_all_into(&sent[..], &mut counts[..]);
+        let bytes = to_each.concat();
+        let outgoing = Partition::new(&bytes[..], &sent[..], offsets(&sent));
+        receive_parts(&counts, |parts| self.comm().all_to_all_varcount_into(&outgoing, parts))
+    }
+
+    /// Collective. Frees the communicator, and finalises MPI if it was initialised here.
+    pub fn close(self) {
+        assert!(self.is_callable(), "MPI's thread level forbids a call from this thread");
+        if !environment::is_finalized() {
+            drop(ManuallyDrop::into_inner(self.comm));
+            drop(self.universe.map(ManuallyDrop::into_inner));
+        }
+    }
+
+    pub fn start_send(&self, to: usize, bytes: Vec<u8>) -> Transfer {
+        let (start, count) = (bytes.as_ptr().cast(), bytes.len() as c_int);
+        let comm = self.comm().as_raw();
+        // SAFETY: the `Transfer` keeps the bytes in place and unchanged until the send completes.
+        Transfer::start(bytes, |request| unsafe {
+            ffi::MPI_Isend(start, count, ffi::RSMPI_UINT8_T, to as c_int, 0, comm, request)
+        })
+    }
+
+    /// Receives up to `bytes.len()` bytes from any rank.
+    pub fn start_receive(&self, mut bytes: Vec<u8>) -> Transfer {
+        let (start, count) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
+        let comm = self.comm().as_raw();
+        // SAFETY: the `Transfer` keeps the bytes in place and unread until the receive completes.
+        Transfer::start(bytes, |request| unsafe {
+            ffi::MPI_Irecv(
+                start,
+                count,
+                ffi::RSMPI_UINT8_T,
+                ffi::RSMPI_ANY_SOURCE,
+                0,
+                comm,
+                request,
+            )
+        })
+    }
+}
+
+/// Ends the job. Where this thread may not call MPI, it ends the process, and the launcher does the
+/// rest.
+pub(crate) fn abort(comm: Option<&Comm>) -> ! {
+    static FIRST: Mutex<()> = Mutex::new(());
+    let _first = FIRST.lock();
+    // SAFETY: `_exit` is always sound. It runs no exit handlers, which could wait for other ranks.
+    let exit = || unsafe { libc::_exit(1) };
+    // In case MPI_Abort waits for a lock that another thread holds.
+    let watchdog = thread::Builder::new().spawn(move || {
+        thread::sleep(Duration::from_secs(3));
+        exit()
+    });
+    if watchdog.is_ok() && comm.is_some_and(Comm::is_callable) {
+        SimpleCommunicator::world().abort(1);
+    }
+    exit()
+}
+
+type Parts<'a> = PartitionMut<'a, [u8], &'a [c_int], Vec<c_int>>;
+
+fn receive_parts(counts: &[c_int], receive: impl FnOnce(&mut Parts<'_>)) -> Vec<Vec<u8>> {
+    let mut bytes = vec![0u8; counts.iter().map(|&count| count as usize).sum()];
+    receive(&mut PartitionMut::new(&mut bytes[..], counts, offsets(counts)));
+    let mut rest = &bytes[..];
+    counts
+        .iter()
+        .map(|&count| rest.split_off(..count as usize).expect("counted").to_vec())
+        .collect()
+}
+
+fn offsets(counts: &[c_int]) -> Vec<c_int> {
+    counts.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect()
+}
+
+/// A send or receive under way. Dropped unfinished, it leaks its buffer, which MPI may still use.
+pub(crate) struct Transfer {
+    request: ffi::MPI_Request,
+    bytes: ManuallyDrop<Vec<u8>>,
+}
+
+// SAFETY: a request is a plain handle, and transfers exist only under `MPI_THREAD_MULTIPLE`.
+unsafe impl Send for Transfer {}
+
+impl Transfer {
+    fn start(bytes: Vec<u8>, post: impl FnOnce(*mut ffi::MPI_Request) -> c_int) -> Self {
+        debug_assert_eq!(environment::threading_support(), Threading::Multiple);
+        let mut request = MaybeUninit::uninit();
+        post(request.as_mut_ptr());
+        // SAFETY: the call wrote the request, or else it ended the job.
+        Self { request: unsafe { request.assume_init() }, bytes: ManuallyDrop::new(bytes) }
+    }
+
+    /// The buffer of a finished transfer and, for a receive, the bytes that came.
+    pub fn finish(mut self) -> Result<(Vec<u8>, usize), Self> {
+        let (mut done, mut count) = (0, 0);
+        let mut status = MaybeUninit::zeroed();
+        // SAFETY: the request is active, and the status is read only after it is written.
+        unsafe {
+            ffi::MPI_Test(&mut self.request, &mut done, status.as_mut_ptr());
+            if done == 0 {
+                return Err(self);
+            }
+            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut count);
+        }
+        Ok((ManuallyDrop::into_inner(self.bytes), count.max(0) as usize))
+    }
+
+    /// Withdraws a receive.
+    pub fn cancel(mut self) {
+        // SAFETY: the request is active, and a wait after a cancel always returns.
+        unsafe {
+            ffi::MPI_Cancel(&mut self.request);
+            ffi::MPI_Wait(&mut self.request, ffi::RSMPI_STATUS_IGNORE);
+        }
+        drop(ManuallyDrop::into_inner(self.bytes));
+    }
+}

@@ -1,0 +1,48 @@
+//! Which core and NUMA zone each CPU belongs to.
+
+use hwlocality::Topology;
+use hwlocality::object::types::ObjectType;
+
+use crate::log::report;
+
+/// A hardware thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Cpu {
+    /// The kernel's number for it.
+    pub id: usize,
+    /// Equal for the CPUs of one core.
+    pub core: usize,
+    /// The kernel's number for its NUMA node.
+    pub zone: usize,
+}
+
+/// The CPUs with these ids, neighbours next to each other.
+pub(crate) fn describe(ids: &[usize]) -> Vec<Cpu> {
+    let mut cpus = read().unwrap_or_else(|error| {
+        report!(warn, "hwloc cannot read this host's topology ({error}): assuming one zone");
+        Vec::new()
+    });
+    cpus.retain(|cpu| ids.contains(&cpu.id));
+    for &id in ids {
+        if !cpus.iter().any(|cpu| cpu.id == id) {
+            cpus.push(Cpu { id, core: id, zone: 0 });
+        }
+    }
+    cpus
+}
+
+fn read() -> Result<Vec<Cpu>, hwlocality::errors::RawHwlocError> {
+    let topology = Topology::new()?;
+    let cpus = topology.objects_with_type(ObjectType::PU).filter_map(|unit| {
+        let id = unit.os_index()?;
+        let core = unit.ancestors().find(|object| object.object_type() == ObjectType::Core);
+        let first_sibling = core.and_then(|core| core.cpuset()?.first_set());
+        let zone = unit.nodeset().and_then(|nodes| nodes.first_set());
+        Some(Cpu {
+            id,
+            core: first_sibling.map_or(id, usize::from),
+            zone: zone.map_or(0, usize::from),
+        })
+    });
+    Ok(cpus.collect())
+}

@@ -1,0 +1,338 @@
+//! Completion queues, shared receive queues and reliable-connected queue pairs.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Device, created, ffi, succeeded};
+
+/// Registered bytes that a work request names.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub start: *const u8,
+    pub len: usize,
+    pub key: u32,
+}
+
+impl Span {
+    fn entry(self) -> ffi::ibv_sge {
+        assert!(self.len > 0, "some devices read a length of zero as 2 GiB");
+        let length = self.len.try_into().expect("a work request is under 4 GiB");
+        ffi::ibv_sge { addr: self.start as u64, length, lkey: self.key }
+    }
+}
+
+/// Becomes readable when an armed completion queue gets an entry.
+pub(crate) struct Channel {
+    raw: NonNull<ffi::ibv_comp_channel>,
+    device: Arc<Device>,
+}
+
+impl Channel {
+    pub fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created(unsafe { ffi::ibv_create_comp_channel(device.context.as_ptr()) })?;
+        let channel = Self { raw, device: device.clone() };
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        Ok(Arc::new(channel))
+    }
+
+    /// Takes the events that have come. A queue with an unacknowledged event cannot be destroyed.
+    pub fn acknowledge_events(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is open, and an event's queue lives until the event is acknowledged.
+        unsafe {
+            while ffi::ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut context) == 0 {
+                ffi::ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its completion queues held it, so none is left.
+        unsafe { ffi::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+    }
+}
+
+pub(crate) struct CompletionQueue {
+    raw: NonNull<ffi::ibv_cq>,
+    _channel: Arc<Channel>,
+}
+
+/// A finished work request.
+pub(crate) struct Completion {
+    pub id: u64,
+    pub queue_pair: u32,
+    /// The bytes received, for a receive; or the device's word for what failed.
+    pub outcome: Result<usize, String>,
+}
+
+impl CompletionQueue {
+    pub fn new(channel: &Arc<Channel>, entries: usize) -> io::Result<Arc<Self>> {
+        let context = channel.device.context.as_ptr();
+        // SAFETY: the context and the channel are open.
+        let raw = created(unsafe {
+            ffi::ibv_create_cq(context, entries as i32, ptr::null_mut(), channel.raw.as_ptr(), 0)
+        })?;
+        Ok(Arc::new(Self { raw, _channel: channel.clone() }))
+    }
+
+    /// Asks for one event at the next completion. Entries that are already there raise none.
+    pub fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        succeeded(unsafe { ffi::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
+    }
+
+    /// Passes a batch of completions to `each`, in order, and returns how many there were.
+    pub fn poll(&self, mut each: impl FnMut(Completion)) -> io::Result<usize> {
+        let mut entries = [const { MaybeUninit::<ffi::ibv_wc>::uninit() }; 16];
+        // SAFETY: the queue is alive, and there is room for as many entries as stated.
+        let count = unsafe { ffi::ibv_poll_cq(self.raw.as_ptr(), 16, entries.as_mut_ptr().cast()) };
+        let count = usize::try_from(count).map_err(|_| io::Error::other("ibv_poll_cq failed"))?;
+        for entry in &entries[..count] {
+            let entry = entry.as_ptr();
+            // SAFETY: the device wrote these fields; the length only on success. The status
+            // string is static.
+            each(unsafe {
+                let outcome = match (*entry).status {
+                    ffi::ibv_wc_status::IBV_WC_SUCCESS
+                        if (*entry).opcode & ffi::ibv_wc_opcode::IBV_WC_RECV == 0 =>
+                    {
+                        Ok(0)
+                    }
+                    ffi::ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
+                    status => Err(CStr::from_ptr(ffi::ibv_wc_status_str(status))
+                        .to_string_lossy()
+                        .into_owned()),
+                };
+                Completion { id: (*entry).wr_id, queue_pair: (*entry).qp_num, outcome }
+            });
+        }
+        Ok(count)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs held it, and every event that was taken was acknowledged.
+        unsafe { ffi::ibv_destroy_cq(self.raw.as_ptr()) };
+    }
+}
+
+pub(crate) struct SharedReceiveQueue {
+    raw: NonNull<ffi::ibv_srq>,
+    device: Arc<Device>,
+}
+
+impl SharedReceiveQueue {
+    pub fn new(device: &Arc<Device>, depth: usize) -> io::Result<Arc<Self>> {
+        let attr = ffi::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
+        let mut init = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
+        // SAFETY: the domain is alive.
+        let raw = created(unsafe { ffi::ibv_create_srq(device.domain.as_ptr(), &mut init) })?;
+        Ok(Arc::new(Self { raw, device: device.clone() }))
+    }
+
+    /// # Safety
+    /// The device owns `buffer` until the completion with this `id` is polled, or all the queue
+    /// pairs that use this queue are destroyed.
+    pub unsafe fn post(&self, id: u64, buffer: Span) -> io::Result<()> {
+        let mut entry = buffer.entry();
+        let mut request =
+            ffi::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut entry, num_sge: 1 };
+        // SAFETY: the queue is alive, and the request is copied before the call returns.
+        succeeded(unsafe {
+            ffi::ibv_post_srq_recv(self.raw.as_ptr(), &mut request, &mut ptr::null_mut())
+        })
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs held it, so none is left.
+        unsafe { ffi::ibv_destroy_srq(self.raw.as_ptr()) };
+    }
+}
+
+/// What a peer needs to know to connect to a queue pair.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Endpoint {
+    pub queue_pair: u32,
+    pub lid: u16,
+    pub gid: [u8; 16],
+    pub mtu: u32,
+}
+
+/// The local half of a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub port: u8,
+    pub mtu: u32,
+    /// Set if packets carry a global routing header, as on RoCE they must.
+    pub gid_index: Option<u8>,
+    pub retries: u8,
+}
+
+/// What a send carries.
+pub(crate) enum Payload<'a> {
+    /// Two pieces that are copied into the request, so they need no registration.
+    Inline([&'a [u8]; 2]),
+    Registered(Span),
+}
+
+pub(crate) struct QueuePair {
+    raw: NonNull<ffi::ibv_qp>,
+    pub inline_bytes: usize,
+    _parents: (Arc<CompletionQueue>, Arc<SharedReceiveQueue>),
+}
+
+impl QueuePair {
+    /// Just below the 24-bit wrap, so that every connection crosses it.
+    const FIRST_SEQUENCE_NUMBER: u32 = 0xff_ff00;
+    /// A packet is resent after 4.096 µs × 2^this, about half a second.
+    const ACK_TIMEOUT: u8 = 17;
+    /// The code for a pause of 0.64 ms when the receiver has no buffer.
+    const NOT_READY_PAUSE: u8 = 12;
+    const NOT_READY_RETRY_FOR_EVER: u8 = 7;
+
+    pub fn new(
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<SharedReceiveQueue>,
+        depth: usize,
+    ) -> io::Result<Self> {
+        let create = |max_inline_data| {
+            let mut init = ffi::ibv_qp_init_attr {
+                qp_context: ptr::null_mut(),
+                send_cq: completions.raw.as_ptr(),
+                recv_cq: completions.raw.as_ptr(),
+                srq: receives.raw.as_ptr(),
+                cap: ffi::ibv_qp_cap {
+                    max_send_wr: depth as u32,
+                    max_recv_wr: 0,
+                    max_send_sge: 2,
+                    max_recv_sge: 0,
+                    max_inline_data,
+                },
+                qp_type: ffi::ibv_qp_type::IBV_QPT_RC,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the domain and the queues are alive, and are kept so below.
+            let raw =
+                created(unsafe { ffi::ibv_create_qp(receives.device.domain.as_ptr(), &mut init) })?;
+            let _parents = (completions.clone(), receives.clone());
+            io::Result::Ok(Self { raw, inline_bytes: init.cap.max_inline_data as usize, _parents })
+        };
+        // A device's inline limit cannot be queried, only tried.
+        create(220).or_else(|_| create(64)).or_else(|_| create(0))
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number never changes.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// Takes the queue pair through its states to ready-to-send.
+    pub fn connect(&self, route: Route, peer: Endpoint) -> io::Result<()> {
+        use ffi::ibv_qp_attr_mask as Mask;
+        use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+
+        // SAFETY: all-zero bytes are a valid `ibv_qp_attr`.
+        let mut attr: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
+        attr.port_num = route.port;
+        attr.path_mtu = route.mtu.min(peer.mtu);
+        attr.dest_qp_num = peer.queue_pair;
+        attr.rq_psn = Self::FIRST_SEQUENCE_NUMBER;
+        attr.sq_psn = Self::FIRST_SEQUENCE_NUMBER;
+        attr.max_dest_rd_atomic = 1;
+        attr.max_rd_atomic = 1;
+        attr.min_rnr_timer = Self::NOT_READY_PAUSE;
+        attr.rnr_retry = Self::NOT_READY_RETRY_FOR_EVER;
+        attr.timeout = Self::ACK_TIMEOUT;
+        attr.retry_cnt = route.retries;
+        attr.ah_attr.port_num = route.port;
+        attr.ah_attr.dlid = peer.lid;
+        if let Some(index) = route.gid_index {
+            attr.ah_attr.is_global = 1;
+            attr.ah_attr.grh.dgid.raw = peer.gid;
+            attr.ah_attr.grh.sgid_index = index;
+            attr.ah_attr.grh.hop_limit = u8::MAX;
+        }
+
+        // Each mask is the set that ibv_modify_qp(3) requires for that step.
+        let init = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        let receive = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        let send = Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_TIMEOUT;
+        for (state, mask) in [(IBV_QPS_INIT, init), (IBV_QPS_RTR, receive), (IBV_QPS_RTS, send)] {
+            attr.qp_state = state;
+            let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
+            // SAFETY: the queue pair is alive, and `attr` is initialised.
+            succeeded(unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attr, mask) })?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// A registered payload must stay unchanged until a completion of this or a later request is
+    /// polled, or the queue pair is destroyed.
+    pub unsafe fn post_send(
+        &self,
+        id: u64,
+        payload: Payload<'_>,
+        signalled: bool,
+    ) -> io::Result<()> {
+        // SAFETY: all-zero bytes are a valid `ibv_send_wr`.
+        let mut request: ffi::ibv_send_wr = unsafe { mem::zeroed() };
+        let mut entries = [ffi::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2];
+        match payload {
+            Payload::Inline(pieces) => {
+                request.send_flags = ffi::ibv_send_flags::IBV_SEND_INLINE.0;
+                for piece in pieces.into_iter().filter(|piece| !piece.is_empty()) {
+                    entries[request.num_sge as usize] =
+                        Span { start: piece.as_ptr(), len: piece.len(), key: 0 }.entry();
+                    request.num_sge += 1;
+                }
+            }
+            Payload::Registered(span) => (entries[0], request.num_sge) = (span.entry(), 1),
+        }
+        if signalled {
+            request.send_flags |= ffi::ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        request.wr_id = id;
+        request.opcode = ffi::ibv_wr_opcode::IBV_WR_SEND;
+        request.sg_list = entries.as_mut_ptr();
+        // SAFETY: the queue pair is alive, and the request is copied before the call returns.
+        succeeded(unsafe {
+            ffi::ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut())
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is ours, and is not used again.
+        unsafe { ffi::ibv_destroy_qp(self.raw.as_ptr()) };
+    }
+}

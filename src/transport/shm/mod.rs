@@ -1,0 +1,139 @@
+//! Lanes inside a host: a ring for each, which the target reads directly.
+
+mod ring;
+mod segment;
+
+use std::sync::Arc;
+
+use ring::{Pushed, Reader, Writer};
+use segment::SharedRing;
+pub(crate) use segment::{Layout, Segment};
+
+use super::{Link, Sink};
+use crate::protocol::packet::Flags;
+use crate::sys::sync::Ordering;
+
+/// A ring that stays empty for this many polls is no longer watched, unless few are.
+const PATIENCE: u32 = 256;
+const ALWAYS_WATCHED: usize = 2;
+
+pub(super) struct RingLink {
+    writer: Writer<SharedRing>,
+    segment: Arc<Segment>,
+    from: usize,
+    to: usize,
+}
+
+impl RingLink {
+    pub fn new(segment: &Arc<Segment>, from: usize, to: usize) -> Self {
+        Self { writer: segment.writer(from, to), segment: segment.clone(), from, to }
+    }
+}
+
+impl Link for RingLink {
+    fn largest_packet(&self) -> usize {
+        self.writer.largest_packet()
+    }
+
+    fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
+        let pushed = self.writer.push(flags.0, bytes);
+        if pushed == Pushed::Unwatched {
+            // Release: a reader that takes the notice finds the packet.
+            self.segment.notices(self.to)[self.from / 64]
+                .fetch_or(1 << (self.from % 64), Ordering::Release);
+            self.segment.bell(self.to).ring();
+        }
+        pushed != Pushed::No
+    }
+}
+
+struct Source {
+    reader: Reader<SharedRing>,
+    slot: usize,
+    id: usize,
+    empty_polls: u32,
+}
+
+/// The reading ends of the rings into one thread.
+pub(super) struct Rings {
+    segment: Arc<Segment>,
+    slot: usize,
+    /// The thread id of each slot.
+    ids: Arc<[usize]>,
+    watched: Vec<Source>,
+    /// By slot: rings that were used and are not watched now.
+    resting: Vec<Option<Source>>,
+}
+
+impl Rings {
+    pub fn new(segment: &Arc<Segment>, slot: usize, ids: Arc<[usize]>) -> Self {
+        let resting = (0..segment.threads()).map(|_| None).collect();
+        Self { segment: segment.clone(), slot, ids, watched: Vec::new(), resting }
+    }
+
+    /// Offers one packet from each ring that has one. Returns whether anything changed.
+    #[inline]
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        // Relaxed: a hint, checked again by `take_notices`.
+        let noticed =
+            self.segment.notices(self.slot).iter().any(|word| word.load(Ordering::Relaxed) != 0);
+        if noticed {
+            self.take_notices();
+        }
+        // A newly watched ring is a change even if empty: the thread must not sleep on it.
+        let mut changed = noticed;
+        let mut stale = false;
+        for source in &mut self.watched {
+            if source.reader.pop(|flags, bytes| sink.take(source.id, Flags(flags), bytes)) {
+                (changed, source.empty_polls) = (true, 0);
+                if source.reader.give_back() {
+                    self.segment.bell(source.slot).ring();
+                }
+            } else {
+                source.empty_polls = source.empty_polls.saturating_add(1);
+                stale |= source.empty_polls >= PATIENCE;
+            }
+        }
+        if stale && self.watched.len() > ALWAYS_WATCHED {
+            self.unwatch(PATIENCE);
+        }
+        changed
+    }
+
+    #[inline(never)]
+    fn take_notices(&mut self) {
+        for (index, word) in self.segment.notices(self.slot).iter().enumerate() {
+            // Acquire: pairs with `RingLink::push`.
+            let mut bits = word.swap(0, Ordering::Acquire);
+            while bits != 0 {
+                let slot = 64 * index + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                let mut source = match self.resting[slot].take() {
+                    Some(source) => source,
+                    None if self.watched.iter().any(|source| source.slot == slot) => continue,
+                    None => {
+                        let reader = self.segment.reader(slot, self.slot);
+                        Source { reader, slot, id: self.ids[slot], empty_polls: 0 }
+                    }
+                };
+                source.reader.watch();
+                self.watched.push(source);
+            }
+        }
+    }
+
+    /// Stops watching the rings that are empty, and have been for this many polls.
+    #[inline(never)]
+    pub fn unwatch(&mut self, empty_polls: u32) {
+        let leaves = |source: &mut Source| {
+            source.empty_polls >= empty_polls && {
+                source.empty_polls = 0;
+                source.reader.unwatch()
+            }
+        };
+        for source in self.watched.extract_if(.., leaves) {
+            let slot = source.slot;
+            self.resting[slot] = Some(source);
+        }
+    }
+}

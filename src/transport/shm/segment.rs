@@ -1,0 +1,199 @@
+//! The memory that the threads of one host share: an inbox for each.
+//!
+//! ```text
+//! inbox = bell, notice bits (one for each sender), padding to a page; then a ring from each sender
+//! ring  = consumed, watched (a pair of lines each, against the prefetcher); then the packets
+//! ```
+//!
+//! A page takes memory only once it is touched, so a lane that is never used costs nothing.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::ring::{LINE, Reader, RingMemory, Writer};
+use crate::sys::mapping::Mapping;
+use crate::sys::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::transport::bell::Bell;
+
+const PAIR: usize = 2 * LINE;
+const RING_PREFIX: usize = 2 * PAIR;
+/// A ring's `claimed` bits lie beside `watched`.
+const CLAIMS: usize = PAIR + 4;
+
+/// The same on every rank that shares the segment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    threads: usize,
+    ring_bytes: usize,
+    front_bytes: usize,
+    inbox_bytes: usize,
+}
+
+impl Layout {
+    /// By default, the rings into one thread share 4 MiB, within limits.
+    pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
+        let page = rustix::param::page_size();
+        let ring_bytes =
+            lane_bytes.unwrap_or(((4 << 20) / threads).clamp(8 << 10, 256 << 10)) / PAIR * PAIR;
+        let front_bytes = (PAIR + 8 * threads.div_ceil(64)).next_multiple_of(page);
+        let inbox_bytes =
+            (front_bytes + threads * (RING_PREFIX + ring_bytes)).next_multiple_of(page);
+        Self { threads, ring_bytes, front_bytes, inbox_bytes }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.threads.saturating_mul(self.inbox_bytes)
+    }
+}
+
+/// Threads are named here by slot: their position among those that share the segment.
+pub(crate) struct Segment {
+    memory: Mapping,
+    layout: Layout,
+}
+
+impl Segment {
+    /// `memory` must be fresh, or else shared only with other segments of this layout.
+    pub fn new(memory: Mapping, layout: Layout) -> Arc<Self> {
+        Arc::new(Self { memory, layout })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.layout.threads
+    }
+
+    pub fn place_inbox(&self, slot: usize, zone: usize) {
+        self.memory.prefer_zone(slot * self.layout.inbox_bytes, self.layout.inbox_bytes, zone);
+    }
+
+    #[inline]
+    pub fn bell(&self, slot: usize) -> Bell<'_> {
+        let word = self.memory.at(slot * self.layout.inbox_bytes, 4);
+        // SAFETY: mapped as long as `self`, aligned, and only ever used as this atomic.
+        Bell(unsafe { word.cast().as_ref() })
+    }
+
+    /// Bit `s` is set when the ring from slot `s` has packets that its reader is not watching for.
+    #[inline]
+    pub fn notices(&self, slot: usize) -> &[AtomicU64] {
+        let words = self.layout.threads.div_ceil(64);
+        let start = self.memory.at(slot * self.layout.inbox_bytes + PAIR, 8 * words);
+        // SAFETY: as for `bell`.
+        unsafe { std::slice::from_raw_parts(start.cast().as_ptr(), words) }
+    }
+
+    pub fn writer(self: &Arc<Self>, from: usize, to: usize) -> Writer<SharedRing> {
+        Writer::new(self.claim(from, to, 1))
+    }
+
+    pub fn reader(self: &Arc<Self>, from: usize, to: usize) -> Reader<SharedRing> {
+        Reader::new(self.claim(from, to, 2))
+    }
+
+    fn claim(self: &Arc<Self>, from: usize, to: usize, end: u32) -> SharedRing {
+        let Layout { threads, ring_bytes, front_bytes, inbox_bytes } = self.layout;
+        assert!(from < threads && to < threads);
+        let offset = to * inbox_bytes + front_bytes + from * (RING_PREFIX + ring_bytes);
+        let start = self.memory.at(offset, RING_PREFIX + ring_bytes);
+        let ring = SharedRing { start, capacity: ring_bytes, _segment: self.clone() };
+        // Relaxed: only the bit matters.
+        assert!(
+            ring.word(CLAIMS).fetch_or(end, Ordering::Relaxed) & end == 0,
+            "a ring's end was taken twice"
+        );
+        ring
+    }
+}
+
+pub(crate) struct SharedRing {
+    start: NonNull<u8>,
+    capacity: usize,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the pointer is into a mapping that the ring keeps alive, and that any thread may use.
+unsafe impl Send for SharedRing {}
+
+impl SharedRing {
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: the callers' offsets are aligned, lie in the prefix, and are used only as atomics.
+        unsafe { self.start.add(offset).cast().as_ref() }
+    }
+
+    #[inline]
+    fn packet_bytes(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset + len <= self.capacity, "a packet runs past its ring");
+        // SAFETY: in bounds, as just checked.
+        unsafe { self.start.add(RING_PREFIX + offset).as_ptr() }
+    }
+}
+
+// SAFETY: `Segment::claim` gives out each end once, and rings do not overlap.
+unsafe impl RingMemory for SharedRing {
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    #[inline]
+    fn header(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: in bounds, and aligned since `offset` starts a line. The ring's protocol orders
+        // this word's use as a header against its use as payload.
+        unsafe { AtomicU64::from_ptr(self.packet_bytes(offset, 8).cast()) }
+    }
+
+    #[inline]
+    fn consumed(&self) -> &AtomicU32 {
+        self.word(0)
+    }
+
+    #[inline]
+    fn watched(&self) -> &AtomicU32 {
+        self.word(PAIR)
+    }
+
+    #[inline]
+    unsafe fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: in bounds, and the caller has the range to itself.
+        unsafe {
+            self.packet_bytes(offset, bytes.len())
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        }
+    }
+
+    #[inline]
+    unsafe fn read<R>(&self, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: in bounds, initialised, and not written meanwhile, as the caller promises.
+        f(unsafe { std::slice::from_raw_parts(self.packet_bytes(offset, len), len) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::shm::ring::Pushed;
+
+    /// Payloads made of would-be headers, for the very packets that later start on their lines.
+    #[test]
+    fn old_payload_never_passes_for_a_header() {
+        let layout = Layout::new(1, Some(4096));
+        let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
+        let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in 0..20_000u64 {
+            let words = random.usize(..=writer.largest_packet() / 8);
+            let forged = (0..words).map(|_| (count + random.u64(..16)) << 32 | 1 << 11);
+            let packet: Vec<u8> = forged.flat_map(u64::to_le_bytes).collect();
+            assert_ne!(
+                writer.push(count as u8, &packet),
+                Pushed::No,
+                "an empty ring takes any packet"
+            );
+            assert!(reader.pop(|flags, bytes| flags == count as u8 && bytes == packet));
+            assert!(!reader.pop(|_, _| true), "a phantom packet after packet {count}");
+            reader.give_back();
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The network over RDMA verbs: reliable-connected queue pairs to each peer rank.
+
+mod connection;
+mod poller;
+mod select;
+mod setup;
+
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use connection::{Connection, SendPool};
+use poller::Poller;
+pub(crate) use setup::Adapter;
+
+use super::network::{Exchange, Network};
+use crate::config::Idle;
+use crate::error::{Error, Result};
+use crate::protocol::packet::Envelope;
+use crate::sys::sched;
+use crate::sys::sync::lock;
+use crate::sys::verbs::{Endpoint, Route};
+
+const MESSAGE_BYTES: usize = 16 << 10;
+
+pub(crate) struct VerbsNetwork {
+    /// By peer rank. Declared before the pollers, which must hold the last handles.
+    connections: Vec<Vec<Arc<Connection>>>,
+    pollers: Vec<Arc<Poller>>,
+    /// By the sending thread's index.
+    pools: Vec<Arc<SendPool>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    exchange: Arc<Exchange>,
+    local: Endpoint,
+    route: Route,
+    device: String,
+}
+
+impl VerbsNetwork {
+    /// What to tell each rank.
+    pub fn endpoints(&self) -> Vec<Vec<Endpoint>> {
+        let endpoint = |connection: &Arc<Connection>| Endpoint {
+            queue_pair: connection.queue_pair.number(),
+            ..self.local
+        };
+        self.connections.iter().map(|to_peer| to_peer.iter().map(endpoint).collect()).collect()
+    }
+
+    /// Connects to what each rank has told, and starts a service thread on each set of CPUs.
+    pub fn start(&self, endpoints: &[Vec<Endpoint>], idle: Idle, cpus: &[&[usize]]) -> Result<()> {
+        for (connection, &endpoint) in
+            self.connections.iter().flatten().zip(endpoints.iter().flatten())
+        {
+            connection.queue_pair.connect(self.route, endpoint).map_err(|error| {
+                Error::startup(format!(
+                    "cannot connect {} to {}: {error}. Check that the two ports reach each other; \
+                     choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
+                    self.device,
+                    self.exchange.name(connection.peer),
+                ))
+            })?;
+        }
+        for (poller, cpus) in self.pollers.iter().cloned().zip(cpus) {
+            lock(&self.threads)
+                .push(sched::spawn_prompt("rankwire-verbs", cpus, move || poller.run(idle))?);
+        }
+        Ok(())
+    }
+}
+
+impl Network for VerbsNetwork {
+    fn largest_packet(&self) -> usize {
+        MESSAGE_BYTES - Envelope::BYTES
+    }
+
+    fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
+        let shape = self.exchange.station.shape;
+        let (_, index) = shape.locate(envelope.from as usize);
+        let (rank, their_index) = shape.locate(envelope.to as usize);
+        // A lane keeps to one queue pair, which keeps its order.
+        let to_peer = &self.connections[rank];
+        let connection = &to_peer[(index + their_index) % to_peer.len()];
+        let attempt = || {
+            connection
+                .send([bytemuck::bytes_of(&envelope), payload], &self.pools[index])
+                .unwrap_or_else(|error| {
+                    self.exchange.fail(&format!(
+                        "cannot send to {} over {}: {error}",
+                        self.exchange.name(rank),
+                        self.device
+                    ));
+                    false
+                })
+        };
+        attempt() || {
+            self.exchange.note_no_room();
+            attempt()
+        }
+    }
+
+    fn help(&self) {
+        self.pollers.iter().for_each(|poller| poller.help());
+    }
+
+    fn stop_helping(&self) {
+        self.pollers.iter().for_each(|poller| poller.stop_helping());
+    }
+
+    fn stop(&self) {
+        self.pollers.iter().for_each(|poller| poller.stop());
+        for thread in lock(&self.threads).drain(..) {
+            // A panic there has been printed, and there is nothing left to save.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for VerbsNetwork {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,276 @@
+//! Making calls.
+
+use std::any::type_name;
+
+use super::dispatch::{self, Scope, Stateless};
+use super::handler::Handler;
+use super::outbox::{Address, Outbox};
+use super::reply::{self, Decode};
+use super::{Arg, Awaited, Reply, Wire, Worker};
+use crate::config::Size;
+use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::protocol::codec::CodecError;
+use crate::protocol::frame::{self, StateKey};
+use crate::sys::gate::News;
+
+/// Whether a call that fills its lane may wait for the target, where the context allows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pace {
+    Wait,
+    Spill,
+}
+
+impl Worker {
+    /// Runs `f(target, a)` on the thread `to`, with no reply.
+    ///
+    /// Calls are batched. A batch leaves when it is full, when this thread waits or flushes, or
+    /// after the flush interval. In a body, `send` may run this worker's own calls, and it waits
+    /// while the lane is full. In a handler it never waits. If the call cannot be encoded or run,
+    /// the error comes from this worker's next wait.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+    /// w.send(0, |w, text: String| println!("{} says {text}", w.caller()), "hello".to_owned());
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn send<A, F>(&self, to: usize, f: F, a: A)
+    where
+        A: Arg,
+        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        self.send_in::<Stateless, A, _>(to, StateKey::NONE, move |w, _, a| f(w, a), a, Pace::Wait);
+    }
+
+    /// As [`send`](Self::send), but it neither waits nor runs handlers. If the lane is full, the
+    /// argument comes back.
+    #[inline]
+    #[track_caller]
+    pub fn try_send<A, F>(&self, to: usize, f: F, a: A) -> Result<(), A>
+    where
+        A: Arg,
+        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        if self.is_full(to) {
+            return Err(a);
+        }
+        self.send_in::<Stateless, A, _>(to, StateKey::NONE, move |w, _, a| f(w, a), a, Pace::Spill);
+        Ok(())
+    }
+
+    /// As [`send`](Self::send), with the handler's result as the reply. If the handler panics, the
+    /// reply is an error and the target goes on.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+    /// assert_eq!(w.call(1, |_, (a, b): (u64, u64)| a + b, (1, 2)).wait()?, 3);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn call<A, R, F>(&self, to: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        self.call_in::<Stateless, A, R, _>(to, StateKey::NONE, move |w, _, a| f(w, a), a)
+    }
+
+    /// As [`call`](Self::call), for a handler that awaits. It starts in its turn, and other
+    /// handlers run while it is suspended. An `Err` or a panic is the reply's error.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+    /// let reply = w.call_async(1, async |w, n: u32| Ok(w.call(2, |_, n: u32| n * 2, n).await? + 1), 20);
+    /// assert_eq!(reply.wait()?, 41);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn call_async<A, R, F>(&self, to: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Wire,
+        R: Wire,
+        F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
+    {
+        let address = Address { to, handler: dispatch::for_async(f), state: StateKey::NONE };
+        self.request(address, type_name::<A>(), |frame| a.encode(frame), reply::decode_wire)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn send_in<S, A, F>(&self, to: usize, state: StateKey, f: F, a: A, pace: Pace)
+    where
+        S: Scope,
+        A: Arg,
+        F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        self.check_id(to);
+        let address = Address { to, handler: dispatch::for_sends::<S, A, F>(f), state };
+        if let Err(error) = self.append(address, pace, |frame| a.encode(frame)) {
+            self.defer(self.cannot_encode(type_name::<A>(), &error));
+        }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn call_in<S, A, R, F>(&self, to: usize, state: StateKey, f: F, a: A) -> Reply<R>
+    where
+        S: Scope,
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        let address = Address { to, handler: dispatch::for_calls::<S, A, R, F, false>(f), state };
+        self.request(address, type_name::<A>(), |frame| a.encode(frame), reply::decode_wire)
+    }
+
+    /// Sends a record that carries the token of a new reply.
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn request<R>(
+        &self,
+        address: Address,
+        argument_type: &str,
+        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+        decode: Decode<R>,
+    ) -> Reply<R> {
+        self.check_id(address.to);
+        let replies = &self.0.replies;
+        let reply = Reply::new(replies, Some(address.to), decode);
+        let token = reply.token();
+        // If encoding panics, no answer is expected, and dropping the reply frees its slot.
+        let sent = self.append_record(address, token, |frame| {
+            encode(frame)?;
+            replies.expect_answer(token);
+            Ok(())
+        });
+        if let Err(error) = sent {
+            replies.fail(token, self.cannot_encode(argument_type, &error));
+        }
+        reply
+    }
+
+    #[inline(always)]
+    pub(super) fn append_record(
+        &self,
+        address: Address,
+        token: u32,
+        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
+        self.append(address, Pace::Wait, |frame| {
+            let start = frame::open_record(frame, token);
+            encode(frame)?;
+            frame::close(frame, start);
+            Ok(())
+        })
+    }
+
+    #[inline(always)]
+    fn append(
+        &self,
+        address: Address,
+        pace: Pace,
+        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
+        let needs_attention = self.0.seat.outbox.enter(true, |outbox, news| {
+            if news != News::Nothing {
+                self.hear(news, outbox);
+            }
+            let full = outbox.append(address, encode)?;
+            if full {
+                outbox.seal(address.to);
+            }
+            // A knock counts too, so that a slow sender still runs its own calls now and then.
+            Ok(full || news == News::Knocked)
+        });
+        if needs_attention.unwrap_or_else(|| Err(nested_call()))? {
+            self.keep_pace(address.to, pace);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn hear(&self, news: News, outbox: &mut Outbox) {
+        if news == News::Knocked {
+            outbox.flush();
+        } else if let Some(flusher) = self.0.rank.flusher.get() {
+            flusher.unpark();
+        }
+    }
+
+    /// Bounds what piles up: in a body by serving and waiting, elsewhere by the spill limit.
+    #[inline(never)]
+    fn keep_pace(&self, to: usize, pace: Pace) {
+        if pace == Pace::Wait && self.may_wait() {
+            self.serve_arrived();
+            let is_clear = || {
+                !self.0.seat.activity.is_blocked()
+                    || !self.with_outbox(|outbox| outbox.is_blocked(to))
+            };
+            // A failure stays set, and shows at the next wait.
+            if !is_clear() && self.wait(Awaited::Lane(to), is_clear).is_ok() {
+                return;
+            }
+            self.leave_if_job_failed();
+        }
+        let limit = self.0.rank.settings.spill_limit;
+        if self.0.seat.activity.is_blocked()
+            && let Some((lane, bytes)) = self.with_outbox(|outbox| outbox.overflow(limit))
+        {
+            let message = format!(
+                "{} of calls wait for its full lane to {}, and the spill limit is {}. Handlers and tasks \
+                 never wait for a lane: send from the body, use try_send, or raise RANKWIRE_SPILL_LIMIT.",
+                Size(bytes),
+                self.shape().name(lane),
+                Size(limit),
+            );
+            self.0.rank.fail(
+                self.id(),
+                self.0.rank.station.failure().cloned().map_or(message.into(), BoxError::from),
+            );
+            self.leave_if_job_failed();
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn is_full(&self, to: usize) -> bool {
+        self.check_id(to);
+        self.0.seat.activity.is_blocked()
+            && self.with_outbox(|outbox| {
+                outbox.drain(to);
+                outbox.is_blocked(to)
+            })
+    }
+
+    /// Reaches the outbox without adding to it. Inside a `Serialize`, it gives the default instead.
+    #[inline]
+    pub(super) fn with_outbox<R: Default>(&self, f: impl FnOnce(&mut Outbox) -> R) -> R {
+        self.0.seat.outbox.enter(false, |outbox, _| f(outbox)).unwrap_or_default()
+    }
+
+    /// Sends a record that answers the call with this token.
+    #[inline]
+    pub(super) fn reply<R: Wire>(&self, to: usize, token: u32, value: R) -> Result<()> {
+        let address =
+            Address { to, handler: Handler::of::<dispatch::Answers>(), state: StateKey::NONE };
+        self.append_record(address, token, |frame| value.encode(frame))
+            .map_err(|error| self.cannot_encode(type_name::<R>(), &error))
+    }
+
+    #[cold]
+    pub(crate) fn cannot_encode(&self, type_name: &str, error: &CodecError) -> Error {
+        Error::new(
+            ErrorKind::Codec,
+            format!("{} cannot encode a {type_name}: {error}", self.name()),
+        )
+    }
+}
+
+#[cold]
+fn nested_call() -> CodecError {
+    CodecError::new("a Serialize implementation cannot make calls")
+}

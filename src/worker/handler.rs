@@ -1,0 +1,111 @@
+//! The table of handlers, which the linker assembles.
+//!
+//! Wherever a handler is named, its trampoline adds itself to one section of the executable. All
+//! ranks run the same build, so an index into that section means the same everywhere, and no
+//! address ever crosses a lane.
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::mem::size_of;
+
+use super::Worker;
+use crate::protocol::frame::{MOST_HANDLERS, StateKey};
+use crate::sys::build_id;
+
+/// Runs the calls of one run. It must be sound for any bytes.
+pub(super) trait Trampoline {
+    fn run(w: &Worker, state: StateKey, calls: &[u8]);
+}
+
+type Entry = fn(&Worker, StateKey, &[u8]);
+
+unsafe extern "C" {
+    // The linker defines both for a section whose name is a C identifier.
+    static __start_rankwire_handlers: [usize; 0];
+    static __stop_rankwire_handlers: [usize; 0];
+}
+
+// Never inlined: from a Rust dylib, the symbols would name that library's own section.
+#[inline(never)]
+fn table() -> &'static [Entry] {
+    let start = (&raw const __start_rankwire_handlers).addr();
+    let len = ((&raw const __stop_rankwire_handlers).addr() - start) / size_of::<Entry>();
+    // SAFETY: only `Handler::of` adds to the section, each time one aligned `Entry`, and nothing
+    // writes it once the program is loaded.
+    unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start), len) }
+}
+
+/// Equal on two ranks only if their handler tables are.
+pub(crate) fn build_identity() -> [u64; 2] {
+    [build_id::of_object_at(table().as_ptr().addr()), table().len() as u64]
+}
+
+/// The address of an entry of the table. One trampoline may have several.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Handler(usize);
+
+impl Handler {
+    pub const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub fn of<T: Trampoline>() -> Self {
+        macro_rules! add_entry {
+            ($($load_address:literal),+) => {{
+                let entry;
+                // SAFETY: at run time this only computes an address. `T::run` is an `Entry`.
+                unsafe {
+                    asm!(
+                        ".pushsection rankwire_handlers,\"aw\",%progbits",
+                        ".balign 8",
+                        "2: .quad {run}",
+                        ".popsection",
+                        $($load_address,)+
+                        run = sym <T as Trampoline>::run,
+                        entry = out(reg) entry,
+                        options(pure, nomem, nostack, preserves_flags),
+                    );
+                }
+                Self(entry)
+            }};
+        }
+        #[cfg(target_arch = "x86_64")]
+        return add_entry!("lea {entry}, [rip + 2b]");
+        #[cfg(target_arch = "aarch64")]
+        return add_entry!("adrp {entry}, 2b", "add {entry}, {entry}, :lo12:2b");
+    }
+
+    pub fn id(self) -> usize {
+        let table = table();
+        let id = self.0.wrapping_sub(table.as_ptr().addr()) / size_of::<Entry>();
+        assert!(
+            id < table.len().min(MOST_HANDLERS),
+            "this handler lies outside rankwire's table, as it does when the two are in different \
+             Rust dylibs. Link them into one executable or cdylib."
+        );
+        id
+    }
+
+    pub fn with_id(id: usize) -> Option<Self> {
+        table().get(id).map(|entry| Self(std::ptr::from_ref(entry).addr()))
+    }
+
+    #[inline]
+    pub fn entry(id: usize) -> Option<Entry> {
+        table().get(id).copied()
+    }
+}
+
+/// Makes a handler out of nothing, on the rank that runs it.
+#[inline(always)]
+pub(super) fn conjure<F: Copy + Send + Sync + 'static>() -> F {
+    const {
+        assert!(
+            size_of::<F>() == 0,
+            "a handler must capture nothing and cannot be a function pointer, since it runs in \
+             another process: pass the values as its argument, or keep them in a State"
+        );
+    }
+    // SAFETY: `F` has no bytes. Its trampoline is called only after a thread of this same build
+    // held an `F`, and that value may be copied, sent to any thread and kept for ever.
+    unsafe { std::ptr::dangling::<F>().read() }
+}

@@ -1,0 +1,48 @@
+//! Calls whose handlers may block. The service thread passes them to a pool of helper threads.
+
+use std::sync::Arc;
+
+use super::{Reply, State, Wire, Worker};
+
+impl Worker {
+    /// Runs `f(a)` on a helper thread of `rank`, where it may block without holding up any other
+    /// call. Such calls run side by side, in no particular order. A panic is the reply's error.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let exists = w.call_helper(0, |path: String| std::fs::exists(path).ok(), "/".to_owned());
+    /// assert_eq!(exists.wait()?, Some(true));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn call_helper<A, R, F>(&self, rank: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Wire + Send,
+        R: Wire + Send,
+        F: Fn(A) -> R + Copy + Send + Sync + 'static,
+    {
+        self.call_async(
+            self.service_of(rank),
+            async move |_, a| Ok(blocking::unblock(move || f(a)).await),
+            a,
+        )
+    }
+}
+
+impl<T: Send + Sync + 'static> State<Arc<T>> {
+    /// As [`Worker::call_helper`], and the handler also gets that rank's value of this
+    /// [`rank_state`](Worker::rank_state).
+    #[track_caller]
+    pub fn call_helper<A, R, F>(self, w: &Worker, rank: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Wire + Send,
+        R: Wire + Send,
+        F: Fn(&T, A) -> R + Copy + Send + Sync + 'static,
+    {
+        let pass_on = async move |w: &Worker, (state, a): (Self, A)| {
+            let value = state.try_with(w, |value| value.clone())?;
+            Ok(blocking::unblock(move || f(&value, a)).await)
+        };
+        w.call_async(w.service_of(rank), pass_on, (self, a))
+    }
+}

@@ -1,0 +1,71 @@
+//! The messages of collectives. They use the lanes, but run no handler and are not counted.
+
+use std::collections::VecDeque;
+
+use super::outbox::Spare;
+use super::{Awaited, Worker};
+use crate::error::Result;
+
+#[derive(Default)]
+pub(super) struct Mail {
+    /// With their senders, in order of arrival.
+    letters: VecDeque<(usize, Vec<u8>)>,
+    pub spare: Spare,
+}
+
+impl Mail {
+    pub fn deliver(&mut self, from: usize, bytes: &[u8]) {
+        let mut letter = self.spare.take();
+        letter.extend_from_slice(bytes);
+        self.letters.push_back((from, letter));
+    }
+}
+
+impl Worker {
+    /// Sends `to` what `write` puts in an empty buffer.
+    pub(crate) fn post(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
+        let mut letter = self.0.mail.borrow_mut().spare.take();
+        write(&mut letter);
+        self.with_outbox(|outbox| outbox.post(to, &letter));
+        self.0.mail.borrow_mut().spare.give(letter);
+    }
+
+    /// Waits for the first letter from a sender that is `wanted`, and passes both to `read`.
+    pub(crate) fn collect<R>(
+        &self,
+        awaited: Awaited,
+        wanted: impl Fn(usize) -> bool,
+        read: impl FnOnce(usize, &[u8]) -> R,
+    ) -> Result<R> {
+        let mut found = None;
+        self.wait(awaited, || {
+            let letters = &mut self.0.mail.borrow_mut().letters;
+            found = letters
+                .iter()
+                .position(|&(from, _)| wanted(from))
+                .and_then(|at| letters.remove(at));
+            found.is_some()
+        })?;
+        let (from, letter) = found.expect("the wait ended");
+        let result = read(from, &letter);
+        self.0.mail.borrow_mut().spare.give(letter);
+        Ok(result)
+    }
+
+    /// Waits until no letter is held by a full lane, where it would wait for this worker's return.
+    pub(crate) fn finish_posting(&self, collective: &'static str) -> Result<()> {
+        if !self.0.seat.activity.is_blocked() {
+            return Ok(());
+        }
+        self.wait(Awaited::Collective(collective, None), || {
+            !self.with_outbox(|outbox| outbox.holds_letters())
+        })
+    }
+
+    /// Leaves a barrier: from now on the calls that were sent after it may run.
+    pub(crate) fn enter_next_phase(&self) {
+        let seat = &self.0.seat;
+        seat.activity.set_odd_phase(!seat.activity.odd_phase());
+        seat.inbox.borrow_mut().retry_declined();
+    }
+}

@@ -1,0 +1,272 @@
+//! The progress loop: serve, flush, spin, sleep.
+
+use std::time::{Duration, Instant};
+use std::{hint, panic, thread};
+
+use super::Worker;
+use super::outbox::Outbox;
+use crate::error::{ErrorKind, Result};
+use crate::log::report;
+
+/// More than a lane holds by default, so `poll` runs all that has arrived but still returns under
+/// a flood.
+const MOST_ROUNDS: usize = 4096;
+const POLLS_PER_CLOCK_READING: u32 = 64;
+/// Bounds on the pauses between looks at a condition that may change without a call.
+const SHORTEST_RECHECK: Duration = Duration::from_micros(100);
+const LONGEST_RECHECK: Duration = Duration::from_millis(20);
+
+/// How a thread passes the time before it sleeps.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    pub spin_time: Duration,
+    /// Other threads need this CPU, so it is yielded from the start.
+    pub crowded: bool,
+}
+
+/// What a wait is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited {
+    /// From this thread, or from a local task or countdown.
+    Reply(Option<usize>),
+    Condition,
+    Future,
+    /// Room on the lane to this thread.
+    Lane(usize),
+    Relays,
+    /// A collective, and in it this worker's message.
+    Collective(&'static str, Option<usize>),
+    Tasks,
+    Time(Instant),
+    /// The service thread's next call, which may rightly never come.
+    Calls,
+}
+
+impl Awaited {
+    /// Other waits must finish first, or a call or a collective would be left half done.
+    fn yields_to_deferred_errors(self) -> bool {
+        matches!(self, Self::Reply(_) | Self::Condition | Self::Future | Self::Calls)
+    }
+}
+
+/// A stretch of time without progress.
+#[derive(Default)]
+struct Lull {
+    polls: u32,
+    /// Read late, so that short waits never read the clock.
+    since: Option<Instant>,
+    yielding: bool,
+    sleepy: bool,
+    reports: u32,
+}
+
+impl Worker {
+    /// Runs the calls that have arrived, and sends their replies. In a handler it does nothing.
+    pub fn poll(&self) {
+        if self.may_wait() {
+            self.serve_arrived();
+            self.leave_if_job_failed();
+        }
+    }
+
+    /// Sends every batch now. Only calls behind a full lane stay.
+    #[inline]
+    pub fn flush(&self) {
+        self.ship_all();
+    }
+
+    /// Runs calls until `done` returns true.
+    ///
+    /// `done` is tried after each batch of calls. It may also depend on the clock or on other
+    /// threads: it is then tried at least every 20 ms.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+    /// let greeted = w.state(false)?;
+    /// greeted.send(w, 1 - w.id(), |_, greeted, ()| *greeted = true, ());
+    /// w.wait_until(|| greeted.with(w, |greeted| *greeted))?;
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn wait_until(&self, done: impl FnMut() -> bool) -> Result<()> {
+        self.wait(Awaited::Condition, done)
+    }
+
+    /// The body of a service thread. It has nobody to return an error to, so one ends the job.
+    pub(crate) fn serve_until(&self, stop: impl FnMut() -> bool) -> Result<()> {
+        self.wait(Awaited::Calls, stop)
+    }
+
+    #[inline]
+    pub(crate) fn wait(&self, awaited: Awaited, mut done: impl FnMut() -> bool) -> Result<()> {
+        self.wait_dyn(awaited, &mut done)
+    }
+
+    fn wait_dyn(&self, awaited: Awaited, done: &mut dyn FnMut() -> bool) -> Result<()> {
+        self.check_may_wait()?;
+        self.ship_all();
+        let (seat, station) = (&self.0.seat, &self.0.rank.station);
+        let mut lull = Lull::default();
+        let outcome = loop {
+            // Armed first, so that everything below is the last look before sleep.
+            if lull.sleepy {
+                station.bell(seat.index).arm();
+            }
+            if let Some(failure) = station.failure() {
+                break Err(failure.clone());
+            }
+            if awaited.yields_to_deferred_errors() && self.0.deferred.borrow().is_some() {
+                break self.take_deferred();
+            }
+            if done() {
+                break Ok(());
+            }
+            if lull.sleepy {
+                seat.inbox.borrow_mut().prepare_to_sleep();
+            }
+            // Batches grow while there is work, and leave when there is none.
+            if self.serve() || self.ship_all() {
+                if std::mem::take(&mut lull).sleepy {
+                    station.bell(seat.index).disarm();
+                }
+            } else if lull.sleepy {
+                self.sleep(awaited, &mut lull);
+            } else {
+                seat.inbox.borrow().help_networks();
+                lull.pause(seat.patience);
+            }
+        };
+        if lull.sleepy {
+            station.bell(seat.index).disarm();
+        }
+        self.ship_all();
+        outcome
+    }
+
+    /// Does a bounded share of all pending work. Returns whether there was any.
+    #[inline]
+    pub(crate) fn serve(&self) -> bool {
+        let core = &*self.0;
+        let mut busy = core.seat.inbox.borrow_mut().poll(&mut &*self);
+        if core.seat.activity.is_blocked() {
+            busy |= self.with_outbox(Outbox::drain_all);
+        }
+        if core.replies.has_chores() {
+            busy |= self.expire_replies() | self.run_callbacks();
+        }
+        if !core.tasks.is_empty() {
+            busy |= self.run_tasks();
+        }
+        if !core.departures.borrow().is_empty() {
+            busy |= self.note_departures();
+        }
+        busy
+    }
+
+    /// A reply that has arrived counts as in time, however long this worker was away.
+    fn expire_replies(&self) -> bool {
+        let now = Instant::now();
+        let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
+        if overdue {
+            let mut inbox = self.0.seat.inbox.borrow_mut();
+            repeat_while_busy(|| inbox.poll(&mut &*self));
+            self.0.replies.expire(now);
+        }
+        overdue
+    }
+
+    pub(super) fn serve_arrived(&self) {
+        self.0.seat.inbox.borrow().help_networks();
+        repeat_while_busy(|| self.serve());
+    }
+
+    #[inline]
+    fn ship_all(&self) -> bool {
+        self.0.seat.activity.has_unsent() && self.with_outbox(Outbox::flush)
+    }
+
+    /// Where no error can be returned, unwinds a body whose job has failed on another worker, so
+    /// that it cannot poll or send for ever. The failure that was recorded first is the one reported.
+    #[inline]
+    pub(super) fn leave_if_job_failed(&self) {
+        if self
+            .0
+            .rank
+            .station
+            .failure()
+            .is_some_and(|failure| failure.kind() != ErrorKind::Transport)
+            && !thread::panicking()
+        {
+            panic::resume_unwind(Box::new("the job has failed"));
+        }
+    }
+
+    #[cold]
+    fn sleep(&self, awaited: Awaited, lull: &mut Lull) {
+        let now = Instant::now();
+        let waited = now - *lull.since.get_or_insert(now);
+        let stall_time = self.0.rank.settings.stall_time;
+        if waited >= stall_time * (lull.reports + 1) {
+            lull.reports += 1;
+            self.report_stall(awaited, waited);
+        }
+        let limits = [
+            Some((stall_time * (lull.reports + 1)).saturating_sub(waited)),
+            self.0.replies.next_deadline().map(|deadline| deadline - now),
+            match awaited {
+                Awaited::Condition => Some((waited / 8).clamp(SHORTEST_RECHECK, LONGEST_RECHECK)),
+                Awaited::Time(time) => Some(time - now),
+                _ => None,
+            },
+        ];
+        let limit = limits.into_iter().flatten().min().expect("there is a stall time");
+        self.0.rank.station.bell(self.index()).sleep(limit);
+    }
+
+    fn report_stall(&self, awaited: Awaited, waited: Duration) {
+        let name = |id| self.shape().name(id);
+        let what = match awaited {
+            Awaited::Calls | Awaited::Time(_) => return,
+            Awaited::Reply(Some(from)) => format!("a reply from {}", name(from)),
+            Awaited::Reply(None) => "a local task or a countdown".to_owned(),
+            Awaited::Condition => "the condition of wait_until".to_owned(),
+            Awaited::Future => "the future of block_on".to_owned(),
+            Awaited::Lane(to) => format!("room on its lane to {}", name(to)),
+            Awaited::Relays => "its earlier send_all calls to run".to_owned(),
+            Awaited::Collective(collective, Some(peer)) => {
+                format!("{} in {collective}", name(peer))
+            }
+            Awaited::Collective(collective, None) => format!("the other workers in {collective}"),
+            Awaited::Tasks => {
+                format!("its {} async handlers and tasks, in barrier", self.0.tasks.len())
+            }
+        };
+        report!(warn, "{} has waited {waited:.1?}, with no progress, for {what}", self.name());
+    }
+}
+
+fn repeat_while_busy(mut round: impl FnMut() -> bool) {
+    for _ in 0..MOST_ROUNDS {
+        if !round() {
+            break;
+        }
+    }
+}
+
+impl Lull {
+    #[inline]
+    fn pause(&mut self, patience: Patience) {
+        self.polls += 1;
+        let yields = self.yielding || patience.crowded;
+        if yields
+            || self.polls.is_multiple_of(POLLS_PER_CLOCK_READING)
+            || patience.spin_time.is_zero()
+        {
+            let now = Instant::now();
+            let waited = now - *self.since.get_or_insert(now);
+            self.sleepy = waited >= patience.spin_time;
+            // Another job may share this CPU without our knowing.
+            self.yielding = waited >= patience.spin_time / 4;
+        }
+        if yields && !self.sleepy { thread::yield_now() } else { hint::spin_loop() }
+    }
+}

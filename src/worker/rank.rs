@@ -1,0 +1,103 @@
+//! What the threads of one rank share, and what happens when one of them fails.
+
+use std::any::Any;
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread::Thread;
+
+use super::seat::Activity;
+use crate::config::Settings;
+use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
+use crate::log::report;
+use crate::protocol::quiescence::Tally;
+use crate::sys::sync::lock;
+use crate::transport::{Fabric, Station};
+
+/// Ends every rank of the job, and does not return.
+pub(crate) type Abort = Box<dyn Fn() + Send + Sync>;
+
+pub(crate) struct Rank {
+    pub station: Arc<Station>,
+    pub fabric: Arc<Fabric>,
+    pub settings: Settings,
+    pub local_rank: usize,
+    /// Tells the runtimes of one process apart.
+    pub serial: u64,
+    /// Where worker 0 leaves a new `rank_state` for the other threads.
+    pub offer: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// By thread index.
+    pub(super) activities: Vec<Arc<Activity>>,
+    pub(super) flusher: OnceLock<Thread>,
+    /// `None` in a job of one rank, which returns its failure instead.
+    abort: Option<Abort>,
+    panic: Mutex<Option<Panic>>,
+}
+
+impl Rank {
+    pub fn new(
+        fabric: Arc<Fabric>,
+        settings: Settings,
+        local_rank: usize,
+        abort: Option<Abort>,
+    ) -> Arc<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let station = fabric.station.clone();
+        Arc::new(Self {
+            activities: (0..station.shape.threads_per_rank()).map(|_| Activity::new()).collect(),
+            station,
+            fabric,
+            settings,
+            local_rank,
+            // Relaxed: only uniqueness matters.
+            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+            offer: Mutex::default(),
+            flusher: OnceLock::new(),
+            abort,
+            panic: Mutex::default(),
+        })
+    }
+
+    /// The counts that the worker `index` adds to a wave. Worker 0 speaks for the service thread.
+    pub fn tally(&self, index: usize) -> Tally {
+        let own = self.activities[index].tally();
+        if index == 0 { own.plus(self.activities[self.station.shape.workers].tally()) } else { own }
+    }
+
+    /// Ends the job because the thread `id` met an error that nobody can handle.
+    #[cold]
+    pub fn fail(&self, id: usize, cause: BoxError) {
+        let context = format_args!("{} failed", self.station.shape.name(id));
+        let error = Error::wrap(ErrorKind::Failed, context, cause);
+        // The caller gets the error only once the other workers stop, which may take long.
+        if self.stop(&error) && self.station.shape.workers > 1 {
+            report!(error, "{error}");
+        }
+    }
+
+    /// Ends the job because the thread `id` panicked.
+    #[cold]
+    pub fn crash(&self, id: usize, panic: Panic) {
+        let message =
+            format!("{} panicked: {}", self.station.shape.name(id), panic_message(&panic));
+        let mut kept = lock(&self.panic);
+        if self.stop(&Error::new(ErrorKind::Failed, message)) {
+            *kept = Some(panic);
+        }
+    }
+
+    /// The panic that ended a job of one rank, to be continued on the caller's thread.
+    pub fn take_panic(&self) -> Option<Panic> {
+        lock(&self.panic).take()
+    }
+
+    fn stop(&self, error: &Error) -> bool {
+        if let Some(abort) = &self.abort {
+            // One write, so that the lines of several ranks do not mix.
+            let _ = std::io::stderr()
+                .write_all(format!("rankwire: aborting the job: {error}\n").as_bytes());
+            abort();
+        }
+        self.station.fail(error.clone())
+    }
+}

@@ -1,0 +1,273 @@
+//! Calls to many threads at once.
+//!
+//! The sender calls its own service thread. The service threads pass the call down a binomial tree
+//! of ranks, call their own rank's targets, and pass the replies back up. No worker relays, so one
+//! that computes delays only its own copy.
+
+use std::any::type_name;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::dispatch::{self, Relayed, Scope, Stateless};
+use super::handler::Handler;
+use super::outbox::Address;
+use super::reply::Decode;
+use super::{Arg, Awaited, Context, Reply, State, View, Wire, Worker};
+use crate::error::{BoxError, Result};
+use crate::protocol::codec::{self, Bytes, CodecError};
+use crate::protocol::frame::StateKey;
+
+/// A body waits while its unfinished `send_all`s cost more than this, each at least `LEAST_COST`.
+const WINDOW_BYTES: usize = 1 << 20;
+const LEAST_COST: usize = 4 << 10;
+
+/// The threads that a call to many goes to. The sender is not left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Targets {
+    /// Every worker.
+    Workers,
+    /// The worker with this index in every rank.
+    WorkerOfEachRank(usize),
+    /// Every rank's service thread.
+    Services,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Order {
+    origin: usize,
+    handler: usize,
+    state: u64,
+    /// The indices of the targets in each rank.
+    indices: Range<usize>,
+    /// The ranks to reach, counted on from the origin's. The first is the one that gets this order.
+    offsets: Range<usize>,
+}
+
+impl Worker {
+    /// As [`send`](Self::send), to many threads. The argument is encoded once, and no rank sends it
+    /// to more than log₂(ranks) others.
+    ///
+    /// One sender's `send_all`s and `call_all`s start at each target in the order made. They take
+    /// another path than its direct calls, so they have no order against those.
+    #[track_caller]
+    pub fn send_all<A, F>(&self, targets: Targets, f: F, a: A)
+    where
+        A: Arg,
+        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        self.send_all_in::<Stateless, A, _>(targets, StateKey::NONE, move |w, _, a| f(w, a), a);
+    }
+
+    /// As [`send_all`](Self::send_all), with the results in the order of the targets' ids. If any
+    /// handler panics, the reply is an error.
+    ///
+    /// ```
+    /// # use rankwire::Targets;
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+    /// let sums = w.call_all(Targets::Workers, |w, n: usize| w.id() + n, 10);
+    /// assert_eq!(sums.wait()?, [10, 11, 12]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn call_all<A, R, F>(&self, targets: Targets, f: F, a: A) -> Reply<Vec<R>>
+    where
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        self.call_all_in::<Stateless, A, R, _>(targets, StateKey::NONE, move |w, _, a| f(w, a), a).0
+    }
+
+    #[track_caller]
+    fn send_all_in<S, A, F>(&self, targets: Targets, state: StateKey, f: F, a: A)
+    where
+        S: Scope,
+        A: Arg,
+        F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        // The empty replies are what bounds the relays' memory.
+        let (reply, bytes) = self.call_all_in::<S, A, (), _>(
+            targets,
+            state,
+            move |w, data, a| w.run_guarded(Context::Handler, w.caller(), || f(w, data, a)),
+            a,
+        );
+        self.pace_relays(reply, bytes.max(LEAST_COST));
+    }
+
+    fn pace_relays(&self, reply: Reply<Vec<()>>, cost: usize) {
+        self.0.relaying.update(|relaying| relaying + cost);
+        reply.then(move |w, result| {
+            w.0.relaying.update(|relaying| relaying - cost);
+            if let Err(error) = result {
+                w.defer(error);
+            }
+        });
+        // The newest call does not count, so a single one never waits, whatever its size.
+        let has_room = || self.0.relaying.get() <= WINDOW_BYTES + cost;
+        if self.may_wait() && !has_room() && self.wait(Awaited::Relays, has_room).is_err() {
+            self.leave_if_job_failed();
+        }
+    }
+
+    /// Also returns the size of the argument.
+    #[track_caller]
+    fn call_all_in<S, A, R, F>(
+        &self,
+        targets: Targets,
+        state: StateKey,
+        f: F,
+        a: A,
+    ) -> (Reply<Vec<R>>, usize)
+    where
+        S: Scope,
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        let workers = self.workers();
+        let indices = match targets {
+            Targets::Workers => 0..workers,
+            Targets::WorkerOfEachRank(index) if index < workers => index..index + 1,
+            Targets::WorkerOfEachRank(index) => {
+                panic!("there is no worker {index} in a rank: each has {workers}")
+            }
+            Targets::Services => workers..workers + 1,
+        };
+        let handler = dispatch::for_calls::<S, A, R, F, true>(f).id();
+        let order = Order {
+            origin: self.id(),
+            handler,
+            state: state.bits(),
+            indices,
+            offsets: 0..self.ranks(),
+        };
+        let mut argument = Vec::new();
+        let encoded = a.encode(&mut argument);
+        let bytes = argument.len();
+        let encode =
+            |frame: &mut _| encoded.and_then(|()| codec::encode(&(order, Bytes(argument)), frame));
+        let address = Address {
+            to: self.service_of(self.rank()),
+            handler: dispatch::for_async(relay),
+            state: StateKey::NONE,
+        };
+        (self.request(address, type_name::<A>(), encode, decode_results::<R> as Decode<_>), bytes)
+    }
+}
+
+/// The encoded results of some ranks' targets, back to back.
+#[derive(Serialize, Deserialize)]
+struct Results {
+    count: usize,
+    /// How many of them come from rank 0 and on, and so belong in front.
+    wrapped: usize,
+    values: Bytes,
+}
+
+fn decode_results<R: Wire>(bytes: &[u8]) -> Result<Vec<R>, CodecError> {
+    let Results { count, wrapped, values } = codec::from_bytes(bytes)?;
+    let mut rest = &values.0[..];
+    let mut results =
+        (0..count).map(|_| codec::decode(&mut rest)).collect::<Result<Vec<R>, _>>()?;
+    results.rotate_right(wrapped);
+    Ok(results)
+}
+
+/// Everything is sent before the first `await`, which keeps one origin's calls in order.
+async fn relay(w: &Worker, (order, argument): (Order, Bytes)) -> Result<Results, BoxError> {
+    let first_rank = w.rank_of(order.origin);
+    let branch = |offsets: Range<usize>| {
+        let service = w.service_of((first_rank + offsets.start) % w.ranks());
+        w.call_async(service, relay, (Order { offsets, ..order.clone() }, argument.clone()))
+    };
+    let branches: Vec<_> = halves(order.offsets.clone()).map(branch).collect();
+
+    let handler = Handler::with_id(order.handler).ok_or("a relayed call names no handler")?;
+    let words = bytemuck::pod_collect_to_vec(&argument.0);
+    let leaf = |index| {
+        let address = Address {
+            to: w.shape().id(w.rank(), index),
+            handler,
+            state: StateKey::from_bits(order.state),
+        };
+        let relayed: Relayed<'_> = View(order.origin, &words[..]);
+        w.request(
+            address,
+            "relayed call",
+            |frame| relayed.encode(frame),
+            |bytes| Ok(bytes.to_vec()),
+        )
+    };
+    let leaves: Vec<_> = order.indices.clone().map(leaf).collect();
+    drop((argument, words));
+
+    let count = leaves.len();
+    let wrapped = if w.rank() < first_rank { count } else { 0 };
+    let mut results = Results { count, wrapped, values: Bytes::default() };
+    for leaf in leaves {
+        results.values.0.extend(leaf.await?);
+    }
+    for branch in branches.into_iter().rev() {
+        let Results { count, wrapped, values } = branch.await?;
+        results.count += count;
+        results.wrapped += wrapped;
+        results.values.0.extend(values.0);
+    }
+    Ok(results)
+}
+
+/// Splits all but the first of `range` into its upper half, the upper half of the rest, and so on.
+fn halves(mut range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let middle = range.start + range.len().div_ceil(2);
+        (range.len() > 1).then(|| middle..std::mem::replace(&mut range.end, middle))
+    })
+}
+
+impl<T: 'static> State<T> {
+    /// As [`Worker::send_all`], and each handler also gets its target's value.
+    #[track_caller]
+    pub fn send_all<A, F>(self, w: &Worker, targets: Targets, f: F, a: A)
+    where
+        A: Arg,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        w.send_all_in::<Self, A, F>(targets, self.key, f, a);
+    }
+
+    /// As [`Worker::call_all`], and each handler also gets its target's value.
+    #[track_caller]
+    pub fn call_all<A, R, F>(self, w: &Worker, targets: Targets, f: F, a: A) -> Reply<Vec<R>>
+    where
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        w.call_all_in::<Self, A, R, F>(targets, self.key, f, a).0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Visits the tree as the replies are joined, and returns its depth.
+    fn visit(range: Range<usize>, order: &mut Vec<usize>) -> u32 {
+        order.push(range.start);
+        let branches: Vec<_> = halves(range.clone()).collect();
+        assert_eq!(branches.len() as u32, range.len().next_power_of_two().ilog2());
+        branches.into_iter().rev().map(|branch| 1 + visit(branch, order)).max().unwrap_or(0)
+    }
+
+    #[test]
+    fn the_tree_reaches_each_rank_once_in_order_at_logarithmic_cost() {
+        for ranks in (1..=130).chain([1000, 1024]) {
+            let mut order = Vec::new();
+            assert!(visit(0..ranks, &mut order) <= ranks.next_power_of_two().ilog2());
+            assert!(order.into_iter().eq(0..ranks));
+        }
+    }
+}

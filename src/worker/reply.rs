@@ -1,0 +1,179 @@
+//! The handle to a result that is still to come.
+
+use std::any::type_name;
+use std::fmt;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{self, Poll};
+use std::time::{Duration, Instant};
+
+use super::replies::{Outcome, Replies, Waiter};
+use super::{Awaited, Context, Wire, Worker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::codec::{self, CodecError};
+
+/// Turns the bytes of an answer into its value.
+pub(super) type Decode<R> = fn(&[u8]) -> Result<R, CodecError>;
+
+#[inline]
+pub(super) fn decode_wire<R: Wire>(bytes: &[u8]) -> Result<R, CodecError> {
+    codec::from_bytes(bytes)
+}
+
+/// The result of a call, a local task or a countdown, once it comes.
+///
+/// [`wait`](Self::wait) for it in a body, `.await` it in async code, or give it a callback with
+/// [`then`](Self::then). Dropping it cancels nothing: the call runs, and its result is discarded.
+#[must_use = "the call runs anyway; use `send` if its result is not needed"]
+pub struct Reply<R> {
+    table: Rc<Replies>,
+    token: u32,
+    decode: Decode<R>,
+}
+
+impl<R> Reply<R> {
+    #[inline]
+    pub(super) fn new(table: &Rc<Replies>, source: Option<usize>, decode: Decode<R>) -> Self {
+        Self { table: table.clone(), token: table.open(source), decode }
+    }
+
+    #[inline]
+    pub(super) fn token(&self) -> u32 {
+        self.token
+    }
+
+    /// The thread that was called.
+    pub(super) fn source(&self) -> Option<usize> {
+        self.table.source(self.token)
+    }
+
+    /// Makes the result an error of the kind [`Timeout`](ErrorKind::Timeout) if it has not come
+    /// within `limit` from now. The call still runs, and a barrier still waits for it.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let slow = w.call(w.service_of(0), |_, ()| std::thread::sleep(Duration::from_millis(500)), ());
+    /// let error = slow.timeout(Duration::from_millis(1)).wait().unwrap_err();
+    /// assert_eq!(error.kind(), rankwire::ErrorKind::Timeout);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn timeout(self, limit: Duration) -> Self {
+        if let Some(deadline) = Instant::now().checked_add(limit) {
+            self.table.set_deadline(self.token, deadline);
+        }
+        self
+    }
+}
+
+impl<R: 'static> Reply<R> {
+    /// Runs this worker's calls until the result comes. In a handler, it is an error at once.
+    #[inline]
+    pub fn wait(self) -> Result<R> {
+        let awaited = Awaited::Reply(self.source());
+        self.wait_as(awaited)
+    }
+
+    /// As `wait`, but an error under an earlier `send` does not cut it short.
+    pub(crate) fn wait_in_collective(self) -> Result<R> {
+        let awaited = Awaited::Collective("a change of rank_state", self.source());
+        self.wait_as(awaited)
+    }
+
+    #[inline]
+    fn wait_as(self, awaited: Awaited) -> Result<R> {
+        // A body ends with a barrier, so a reply that outlives its worker has come.
+        match self.table.worker() {
+            Some(w) => w.wait(awaited, || self.table.is_settled(self.token))?,
+            None => self.check_settled()?,
+        }
+        self.take()
+    }
+
+    /// Runs `f` with the result when it comes, on this worker, under the rules for a handler.
+    ///
+    /// # Panics
+    /// If the body that made the call has ended.
+    pub fn then(self, f: impl FnOnce(&Worker, Result<R>) + 'static) {
+        let (table, token) = (self.table.clone(), self.token);
+        let w = table.worker().expect("a callback needs its worker, whose body has ended");
+        w.0.seat.activity.start_work();
+        table.set_waiter(token, Waiter::Callback(Box::new(move |w| f(w, self.take()))));
+    }
+
+    #[inline]
+    fn take(&self) -> Result<R> {
+        self.table.take(self.token, |outcome, bytes| match outcome {
+            Outcome::Encoded => (self.decode)(bytes).map_err(|error| {
+                Error::new(
+                    ErrorKind::Codec,
+                    format!("cannot decode a reply, a {}: {error}", type_name::<R>()),
+                )
+            }),
+            Outcome::Value(value) => Ok(*value.downcast().expect("a promise has its reply's type")),
+            Outcome::Failed(error) => Err(error),
+        })
+    }
+
+    fn check_settled(&self) -> Result<()> {
+        let never = || Error::new(ErrorKind::Failed, "the job failed before the reply came");
+        self.table.is_settled(self.token).then_some(()).ok_or_else(never)
+    }
+}
+
+impl<R: 'static> Future for Reply<R> {
+    type Output = Result<R>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<R>> {
+        match self.table.worker() {
+            _ if self.table.is_settled(self.token) => Poll::Ready(self.take()),
+            None => Poll::Ready(self.check_settled().and_then(|()| self.take())),
+            Some(w) if matches!(w.0.context.get(), Context::Awaiting | Context::Task) => {
+                self.table.set_waiter(self.token, Waiter::Task(cx.waker().clone()));
+                Poll::Pending
+            }
+            // Another executor would never run this worker's calls, so take a turn at that here.
+            Some(w) => {
+                let turn_ends = Instant::now() + Duration::from_micros(200);
+                let done = || self.table.is_settled(self.token) || Instant::now() >= turn_ends;
+                w.wait(Awaited::Time(turn_ends), done)?;
+                w.take_deferred()?;
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl<R> Drop for Reply<R> {
+    #[inline]
+    fn drop(&mut self) {
+        self.table.release(self.token);
+    }
+}
+
+impl<R> fmt::Debug for Reply<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply")
+            .field("ready", &self.table.is_settled(self.token))
+            .finish_non_exhaustive()
+    }
+}
+
+/// The giving end of a reply that this worker answers itself. A barrier waits for it.
+pub(super) struct Promise(u32);
+
+impl Worker {
+    pub(super) fn promise<R>(&self) -> (Promise, Reply<R>) {
+        let reply = Reply::new(&self.0.replies, None, |_| unreachable!("a promise gives a value"));
+        self.0.replies.expect_answer(reply.token);
+        self.0.seat.activity.start_work();
+        (Promise(reply.token), reply)
+    }
+
+    pub(super) fn fulfil<R: 'static>(&self, promise: Promise, result: Result<R>) {
+        let outcome = result.map_or_else(Outcome::Failed, |value| Outcome::Value(Box::new(value)));
+        self.0.replies.conclude(promise.0, outcome, &[]);
+        self.0.seat.activity.finish_work();
+    }
+}

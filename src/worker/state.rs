@@ -1,0 +1,285 @@
+//! Data that each worker owns, named alike on all of them.
+
+use std::any::{Any, type_name};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use slab::Slab;
+
+use super::call::Pace;
+use super::dispatch::Scope;
+use super::{Arg, Context, Reply, Wire, Worker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::frame::StateKey;
+
+/// The name of a `T` that every worker has one of, made by [`Worker::state`].
+///
+/// The handle is `Copy`, and can be sent in a call. The values stay on their threads, so they need
+/// no lock and need not be `Send`. The target checks the handle: a call to a state that is gone, or
+/// has another type, is an error.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// let visitors = w.state(Vec::new())?;
+/// visitors.send(w, 0, |w, visitors, ()| visitors.push(w.caller()), ());
+/// let mine = visitors.into_inner(w)?;
+/// assert_eq!(mine.len(), if w.id() == 0 { 3 } else { 0 });
+/// # Ok(()) }).unwrap();
+/// ```
+pub struct State<T> {
+    pub(super) key: StateKey,
+    _type: PhantomData<fn() -> T>,
+}
+
+impl<T: 'static> State<T> {
+    /// As [`Worker::send`], and the handler also gets the target's value.
+    #[inline]
+    #[track_caller]
+    pub fn send<A, F>(self, w: &Worker, to: usize, f: F, a: A)
+    where
+        A: Arg,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        w.send_in::<Self, A, F>(to, self.key, f, a, Pace::Wait);
+    }
+
+    /// As [`Worker::try_send`], and the handler also gets the target's value.
+    #[inline]
+    #[track_caller]
+    pub fn try_send<A, F>(self, w: &Worker, to: usize, f: F, a: A) -> Result<(), A>
+    where
+        A: Arg,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+    {
+        if w.is_full(to) {
+            return Err(a);
+        }
+        w.send_in::<Self, A, F>(to, self.key, f, a, Pace::Spill);
+        Ok(())
+    }
+
+    /// As [`Worker::call`], and the handler also gets the target's value.
+    #[inline]
+    #[track_caller]
+    pub fn call<A, R, F>(self, w: &Worker, to: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Arg,
+        R: Wire,
+        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    {
+        w.call_in::<Self, A, R, F>(to, self.key, f, a)
+    }
+
+    /// Borrows this worker's own value. No handler runs meanwhile, so `f` may send but not wait.
+    ///
+    /// # Panics
+    /// If the state is gone, or is already borrowed by a `with` or by its own handler.
+    #[inline]
+    #[track_caller]
+    pub fn with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> R {
+        let context =
+            if w.0.context.get() == Context::Handler { Context::Handler } else { Context::Borrow };
+        match self.try_with(w, |value| w.within(context, w.caller(), || f(value))) {
+            Ok(result) => result,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    #[inline]
+    pub(super) fn try_with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> Result<R> {
+        Self::enter(w, self.key, |value| value.map(f))
+    }
+
+    /// Gives the state a name that is the same on every worker that makes the same calls.
+    pub(crate) fn reserve(w: &Worker, on_service: bool) -> Result<Self> {
+        let ledger = &mut *w.0.seat.ledger.borrow_mut();
+        if ledger.slots.len() >= StateKey::MOST_SLOTS {
+            let message = format!(
+                "a job can have {} states at once: free some with into_inner",
+                StateKey::MOST_SLOTS
+            );
+            return Err(Error::new(ErrorKind::Usage, message));
+        }
+        ledger.generation = ledger.generation.wrapping_add(1);
+        let key = StateKey::new(ledger.slots.vacant_key(), ledger.generation);
+        ledger.slots.insert((key, on_service));
+        Ok(Self { key, _type: PhantomData })
+    }
+
+    /// Takes back the last `reserve`, as if it had not happened.
+    pub(crate) fn unreserve(self, w: &Worker) {
+        self.retire(w);
+        let ledger = &mut *w.0.seat.ledger.borrow_mut();
+        ledger.generation = ledger.generation.wrapping_sub(1);
+    }
+
+    /// Frees the name, and returns this thread's value.
+    pub(crate) fn retire(self, w: &Worker) -> Option<T> {
+        let slots = &mut w.0.seat.ledger.borrow_mut().slots;
+        if slots.get(self.key.slot()).is_some_and(|&(key, _)| key == self.key) {
+            slots.remove(self.key.slot());
+        }
+        self.uninstall(w)
+    }
+
+    pub(crate) fn install(self, w: &Worker, value: T) {
+        let mut entries = w.0.states.0.borrow_mut();
+        let slot = self.key.slot();
+        if entries.len() <= slot {
+            entries.resize_with(slot + 1, || None);
+        }
+        let _replaced = entries[slot].replace((self.key, Rc::new(RefCell::new(value))));
+        drop(entries);
+    }
+
+    pub(crate) fn uninstall(self, w: &Worker) -> Option<T> {
+        let cell = self.find(w).ok()?;
+        w.0.states.0.borrow_mut()[self.key.slot()] = None;
+        Rc::into_inner(cell).map(RefCell::into_inner)
+    }
+
+    pub(crate) fn check(self, w: &Worker) -> Result<()> {
+        self.find(w).map(drop)
+    }
+
+    pub(crate) fn is_on_service(self, w: &Worker) -> bool {
+        w.0.seat.ledger.borrow().slots.get(self.key.slot()) == Some(&(self.key, true))
+    }
+
+    pub(crate) fn bits(self) -> u64 {
+        self.key.bits()
+    }
+
+    #[inline]
+    fn find(self, w: &Worker) -> Result<Rc<RefCell<T>>> {
+        match w.0.states.0.borrow().get(self.key.slot()) {
+            Some(Some((key, value))) if *key == self.key => {
+                value.clone().downcast().map_err(|_| {
+                    refusal(w, type_name::<T>(), "the state of that name has another type")
+                })
+            }
+            _ if w.index() == w.workers() => Err(refusal(
+                w,
+                type_name::<T>(),
+                "a service thread has only what rank_state made, until into_inner",
+            )),
+            _ => Err(refusal(
+                w,
+                type_name::<T>(),
+                "it was taken by into_inner, or made in another job or on another thread",
+            )),
+        }
+    }
+}
+
+#[cold]
+fn refusal(w: &Worker, type_name: &str, why: &str) -> Error {
+    Error::new(ErrorKind::State, format!("{} cannot use this State<{type_name}>: {why}", w.name()))
+}
+
+impl<T: 'static> Scope for State<T> {
+    type Data = T;
+
+    #[inline]
+    fn enter<R>(w: &Worker, key: StateKey, f: impl FnOnce(Result<&mut T>) -> R) -> R {
+        let cell = Self { key, _type: PhantomData }.find(w);
+        let borrowed = |_| {
+            refusal(w, type_name::<T>(), "it is already borrowed, by `with` or by its own handler")
+        };
+        let mut value = cell
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|cell| cell.try_borrow_mut().map_err(borrowed));
+        f(value.as_deref_mut().map_err(|error| error.clone()))
+    }
+}
+
+/// Which names are taken. It moves with a seat, while the values stay with their thread.
+pub(super) struct Ledger {
+    /// Each with whether the service threads have a value too.
+    slots: Slab<(StateKey, bool)>,
+    generation: u32,
+}
+
+impl Ledger {
+    /// The first job of a process starts just below the wrap, and later ones far from each other.
+    pub fn new(job: u64) -> Self {
+        Self {
+            slots: Slab::new(),
+            generation: (u32::MAX - 2).wrapping_add((job as u32).wrapping_mul(0x09e3_779b)),
+        }
+    }
+}
+
+type Entry = (StateKey, Rc<dyn Any>);
+
+/// One worker's values on one thread, by slot.
+#[derive(Default)]
+pub(super) struct Table(RefCell<Vec<Option<Entry>>>);
+
+thread_local! {
+    /// By runtime and worker index. A value need not be `Send`, so between runs it waits here.
+    static TABLES: RefCell<HashMap<(u64, usize), Rc<Table>>> = RefCell::default();
+}
+
+impl Table {
+    pub fn of_this_thread(runtime: u64, index: usize) -> Rc<Self> {
+        TABLES.with_borrow_mut(|tables| tables.entry((runtime, index)).or_default().clone())
+    }
+}
+
+/// Drops the values that the calling thread keeps for a runtime.
+pub(crate) fn drop_thread_states(runtime: u64) {
+    let take = |tables: &RefCell<HashMap<_, _>>| {
+        tables.borrow_mut().extract_if(|&(owner, _), _| owner == runtime).collect::<Vec<_>>()
+    };
+    drop(TABLES.try_with(take));
+}
+
+impl<T> Clone for State<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for State<T> {}
+
+impl<T> PartialEq for State<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl<T> Eq for State<T> {}
+
+impl<T> Hash for State<T> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.key.hash(hasher);
+    }
+}
+
+impl<T> fmt::Debug for State<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "State<{}>({:#x})", type_name::<T>(), self.key.bits())
+    }
+}
+
+impl<T> Serialize for State<T> {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.key.bits().serialize(serializer)
+    }
+}
+
+impl<'de, T> Deserialize<'de> for State<T> {
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        u64::deserialize(deserializer)
+            .map(|bits| Self { key: StateKey::from_bits(bits), _type: PhantomData })
+    }
+}
