@@ -12,7 +12,8 @@ static FALLBACK: OnceLock<Dispatch> = OnceLock::new();
 /// Sets the level of the fallback. The first call in a process wins.
 pub(crate) fn init(level: LevelFilter) -> &'static Dispatch {
     FALLBACK.get_or_init(|| {
-        let format = tracing_subscriber::fmt().without_time().with_writer(std::io::stderr);
+        let format =
+            tracing_subscriber::fmt().without_time().with_ansi(false).with_writer(std::io::stderr);
         format.with_max_level(level).finish().into()
     })
 }

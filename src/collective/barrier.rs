@@ -24,11 +24,13 @@ impl Worker {
     }
 
     pub(crate) fn quiesce(&self, operation: Operation, detail: u64) -> Result<()> {
+        self.check_may_wait()?;
         let everyone = Team::everyone(self);
         let mut standstill = None;
         loop {
             // A wave is pointless while this worker still has work.
-            self.wait(Awaited::Tasks, || !self.serve() && !self.has_tasks())?;
+            self.serve_arrived();
+            self.wait(Awaited::Tasks, || !self.has_tasks())?;
             let mut wave =
                 Reduce { value: Some(self.home().tally(self.index())), root: None, f: Tally::plus };
             Exchange::new(self, &everyone, operation, detail).run(&mut wave)?;

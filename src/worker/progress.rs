@@ -144,7 +144,7 @@ impl Worker {
 
     /// Does a bounded share of all pending work. Returns whether there was any.
     #[inline]
-    pub(crate) fn serve(&self) -> bool {
+    fn serve(&self) -> bool {
         let core = &*self.0;
         let mut busy = core.seat.inbox.borrow_mut().poll(&mut &*self);
         if core.seat.activity.is_blocked() {
@@ -174,7 +174,7 @@ impl Worker {
         overdue
     }
 
-    pub(super) fn serve_arrived(&self) {
+    pub(crate) fn serve_arrived(&self) {
         self.0.seat.inbox.borrow().help_networks();
         repeat_while_busy(|| self.serve());
     }

@@ -12,7 +12,7 @@ mod services;
 
 use std::time::{Duration, Instant};
 
-use common::Outcome;
+use common::{Outcome, with_time_limit};
 use rankwire::{Config, Runtime, Worker};
 
 type Case = (&'static str, fn(&Worker) -> Outcome);
@@ -73,13 +73,6 @@ fn compute_until(mut done: impl FnMut() -> bool) {
         );
         std::thread::sleep(Duration::from_millis(1));
     }
-}
-
-/// Fails a test of this process that hangs.
-fn with_time_limit(body: impl FnOnce() -> Outcome + Send + 'static) {
-    let (sender, receiver) = std::sync::mpsc::channel();
-    std::thread::spawn(move || sender.send(body()));
-    receiver.recv_timeout(Duration::from_secs(120)).expect("the cases hung or panicked").unwrap();
 }
 
 #[test]

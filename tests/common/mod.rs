@@ -91,3 +91,13 @@ pub fn assert_error<T>(result: rankwire::Result<T>, kind: rankwire::ErrorKind, w
         "{error:?} lacks one of {words:?}"
     );
 }
+
+/// Fails a test of this process that hangs.
+pub fn with_time_limit(body: impl FnOnce() -> Outcome + Send + 'static) {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(body()));
+    receiver
+        .recv_timeout(std::time::Duration::from_secs(120))
+        .expect("the test hung or panicked")
+        .unwrap();
+}

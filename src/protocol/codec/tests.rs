@@ -19,7 +19,8 @@ fn trees() -> impl Strategy<Value = Tree> {
     let leaves = prop_oneof![
         Just(Tree::Leaf),
         any::<String>().prop_map(Tree::Text),
-        any::<(_, _, _, _, _)>().prop_map(|(a, b, c, d, e)| Tree::Numbers(a, b, c, d, e)),
+        any::<(i8, u16, i128, char, bool)>()
+            .prop_map(|(a, b, c, d, e)| Tree::Numbers(a, b, c, d, e)),
         (any::<Option<u32>>(), prop::collection::btree_map(any::<u8>(), any::<Vec<i64>>(), 0..3))
             .prop_map(|(maybe, map)| Tree::Record { maybe, unit: (), map }),
     ];

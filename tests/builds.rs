@@ -1,0 +1,151 @@
+//! Programs that must not compile, and ways of linking that the table of handlers must survive.
+//!
+//! They are built by Cargo itself, as a user's crate is: the check on a handler's size fires only
+//! in a full build.
+
+mod common;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use common::text_of;
+
+/// Writes a package that depends on this checkout.
+fn package(name: &str, manifest: &str, files: &[(&str, &str)]) -> PathBuf {
+    let (root, checkout) =
+        (Path::new(env!("CARGO_TARGET_TMPDIR")).join(name), env!("CARGO_MANIFEST_DIR"));
+    let manifest = format!(
+        "[package]\nname = '{name}'\nedition = '2024'\n[workspace]\n\
+         [dependencies]\nrankwire = {{ path = '{checkout}', default-features = false }}\n{manifest}"
+    );
+    for (file, text) in [("Cargo.toml", manifest.as_str())].iter().chain(files) {
+        fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
+        fs::write(root.join(file), text).unwrap();
+    }
+    fs::copy(Path::new(checkout).join("Cargo.lock"), root.join("Cargo.lock")).unwrap();
+    root
+}
+
+fn target_dir() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("target")
+}
+
+fn cargo(package: &Path, arguments: &[&str]) -> Output {
+    let mut command = Command::new(env!("CARGO"));
+    command
+        .current_dir(package)
+        .env("CARGO_TARGET_DIR", target_dir())
+        .arg("--offline")
+        .args(arguments);
+    command.output().unwrap()
+}
+
+fn program(body: &str) -> String {
+    format!(
+        "#![allow(unused)]\nuse rankwire::*;\n\
+         pub fn main() {{ run(Config::new().standalone(), |w| {{ {body}; Ok(()) }}).unwrap(); }}"
+    )
+}
+
+#[test]
+fn misuse_does_not_compile() {
+    let cases = [
+        (
+            "let n = 1u8; w.send(0, move |_, ()| println!(\"{n}\"), ())",
+            "a handler must capture nothing",
+        ),
+        (
+            "let n = 1u8; w.send(0, |_, ()| println!(\"{n}\"), ())",
+            "may outlive the current function",
+        ),
+        (
+            "let f: fn(&Worker, u8) = |_, _| (); w.send::<u8, _>(0, f, 1)",
+            "cannot be a function pointer",
+        ),
+        (
+            "let n = 1u8; w.call_async(0, async move |_, ()| Ok(n), ())",
+            "a handler must capture nothing",
+        ),
+        (
+            "let kept = w.state(Vec::<&[u8]>::new())?; \
+             kept.send(w, 0, |_, kept, ((), bytes)| kept.push(bytes), View((), &b\"x\"[..]))",
+            "borrowed data escapes",
+        ),
+        ("w.send(0, |_, _| (), View((), &vec![1u8]))", "write `&vector[..]`"),
+        ("w.send(0, |_, _| (), std::time::Instant::now())", "an argument is an owned serde value"),
+        ("std::thread::scope(|s| { s.spawn(|| w.id()); })", "cannot be shared between threads"),
+        (
+            "let reply = w.call(0, |_, ()| (), ()); std::thread::spawn(move || reply.wait())",
+            "cannot be sent between threads",
+        ),
+        (
+            "let state = w.state(1)?; let leaked: &mut i32 = state.with(w, |value| value)",
+            "lifetime may not live long enough",
+        ),
+    ];
+    let build =
+        |body| cargo(&package("misuse", "", &[("src/main.rs", &program(body))]), &["build"]);
+    let control = build("w.send(0, |_, n: u8| println!(\"{n}\"), 1)");
+    assert!(control.status.success(), "{}", text_of(&control));
+    for (body, complaint) in cases {
+        let output = build(body);
+        assert!(
+            !output.status.success() && text_of(&output).contains(complaint),
+            "{body}\n{}",
+            text_of(&output)
+        );
+    }
+}
+
+const CALLS: &str = "
+    fn echo<T: Wire>(w: &Worker, value: T) -> T { w.call(0, |_, value: T| value, value).wait().unwrap() }
+    println!(\"{} {}\", echo(w, 7u8), echo(w, String::from(\"calls\")))";
+
+#[test]
+fn handlers_work_with_lto_with_gnu_ld_and_in_a_cdylib() {
+    let run =
+        |program: &Path| assert_eq!(text_of(&Command::new(program).output().unwrap()), "7 calls\n");
+    let binary = package("linked", "", &[("src/main.rs", &program(CALLS))]);
+    for flags in [
+        &["-Clto=fat", "-Cembed-bitcode=yes", "-Copt-level=1"][..],
+        &["-Clink-arg=-fuse-ld=bfd"],
+        &[],
+    ] {
+        let profile = if flags.contains(&"-Clto=fat") { "lto" } else { "dev" };
+        let settings = ["--config=profile.lto.inherits='dev'", "--config=profile.lto.lto=true"];
+        let built = cargo(
+            &binary,
+            &[&["rustc", "--profile", profile], &settings[..], &["--"], flags].concat(),
+        );
+        assert!(built.status.success(), "{}", text_of(&built));
+        run(&target_dir().join(if profile == "lto" { "lto" } else { "debug" }).join("linked"));
+    }
+
+    let exported = program(CALLS) + "#[unsafe(no_mangle)] pub extern \"C\" fn start() { main() }";
+    let files = [
+        ("src/lib.rs", exported.as_str()),
+        ("host.c", "void start(void); int main(void) { start(); }"),
+    ];
+    let library = package("plugin", "[lib]\ncrate-type = ['cdylib']", &files);
+    let built = cargo(&library, &["build"]);
+    assert!(built.status.success(), "{}", text_of(&built));
+    let mut link = Command::new("cc");
+    link.current_dir(&library)
+        .args(["host.c", "-o", "host"])
+        .arg(target_dir().join("debug/libplugin.so"));
+    assert!(link.status().unwrap().success());
+    run(&library.join("host"));
+}
+
+#[test]
+fn a_handler_in_another_rust_dylib_is_refused() {
+    let main = program(CALLS).replace("use rankwire::*", "use split::*");
+    let files = [("src/lib.rs", "pub use rankwire::*;"), ("src/main.rs", &main)];
+    let output = cargo(&package("split", "[lib]\ncrate-type = ['dylib']", &files), &["run"]);
+    assert!(
+        !output.status.success() && text_of(&output).contains("different Rust dylibs"),
+        "{}",
+        text_of(&output)
+    );
+}

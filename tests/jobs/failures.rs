@@ -1,0 +1,90 @@
+//! A job that cannot go on ends, and one that is stuck says why.
+
+use std::time::Duration;
+
+use rankwire::testing::Job;
+use rankwire::{Config, Runtime};
+
+use crate::common::launcher_rank;
+
+fn failing(text: &str) -> Job {
+    Job::new(3).workers(2).time_limit(Duration::from_secs(30)).expect_failure().expect_output(text)
+}
+
+#[test]
+fn one_workers_failure_ends_the_job_while_the_others_wait() {
+    failing("aborting the job: worker 3 (rank 1) panicked: in the body").run(|w| {
+        assert!(w.id() != 3, "in the body");
+        Ok(w.wait_until(|| false)?)
+    });
+    failing("worker 4 (rank 2) failed: gave up")
+        .run(|w| if w.id() == 4 { Err("gave up".into()) } else { Ok(w.barrier()?) });
+    failing("worker 5 (rank 2) panicked: in a handler").run(|w| {
+        w.send(5, |_, ()| panic!("in a handler"), ());
+        Ok(())
+    });
+    failing("the service thread of rank 1 panicked: in a service").run(|w| {
+        w.send(w.service_of(1), |_, ()| panic!("in a service"), ());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_exits_or_is_killed_ends_the_job() {
+    failing("leaving").run(|w| {
+        if w.id() == 2 {
+            println!("leaving");
+            std::process::exit(0);
+        }
+        Ok(())
+    });
+    failing("dying").run(|w| {
+        if w.id() == 2 {
+            println!("dying");
+            rustix::process::kill_process(
+                rustix::process::getpid(),
+                rustix::process::Signal::KILL,
+            )?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    failing("the barrier at the end of the body").expect_output("entered barrier").run(|w| {
+        if w.id() == 0 {
+            w.barrier()?;
+        }
+        Ok(())
+    });
+    failing("Runtime::finish").main(|| {
+        let mut runtime = Runtime::init(Config::new())?;
+        if launcher_rank() == 1 {
+            return Err("its input is missing".into());
+        }
+        Ok(runtime.run(|_| Ok(())).map(drop)?)
+    });
+    failing("panicked between runs").main(|| {
+        let mut runtime = Runtime::init(Config::new())?;
+        assert_ne!(launcher_rank(), 1);
+        Ok(runtime.run(|_| Ok(())).map(drop)?)
+    });
+}
+
+#[test]
+fn a_stalled_wait_says_what_it_waits_for() {
+    let nap = |_: &rankwire::Worker, ()| std::thread::sleep(Duration::from_secs(1));
+    Job::new(2)
+        .env("RANKWIRE_STALL_TIME", "100ms")
+        .expect_output("for a reply from the service thread of rank 1")
+        .expect_output("for worker 0 (rank 0) in barrier")
+        .expect_output("in barrier, with no progress, for 1 batches")
+        .run(|w| {
+            if w.id() == 0 {
+                w.call(w.service_of(1), nap, ()).wait()?;
+                w.send(w.service_of(1), nap, ());
+            }
+            Ok(w.barrier()?)
+        });
+}

@@ -1,0 +1,156 @@
+//! Start-up: what is refused, and where threads run.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rankwire::testing::Job;
+use rankwire::{Config, ErrorKind, Runtime, Transport};
+
+use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, status_field, text_of};
+
+#[test]
+fn every_rank_stops_and_says_what_is_wrong() {
+    Job::new(3).main(|| {
+        let _mpi = rankwire::mpi::initialize();
+        let on_rank_2 =
+            |odd: Config| Runtime::init(if launcher_rank() == 2 { odd } else { Config::new() });
+        assert_error(
+            on_rank_2(Config::new().workers(2)),
+            ErrorKind::Config,
+            &["RANKWIRE_WORKERS=1", "rank 2", "RANKWIRE_WORKERS=2"],
+        );
+        assert_error(
+            on_rank_2(Config::new().lane_bytes(8192)),
+            ErrorKind::Config,
+            &["RANKWIRE_LANE_BYTES=8192"],
+        );
+        assert_error(
+            on_rank_2(Config::new().transport(Transport::Mpi)),
+            ErrorKind::Config,
+            &["RANKWIRE_TRANSPORT=mpi"],
+        );
+        assert_error(
+            on_rank_2(Config::new().workers(0)),
+            ErrorKind::Config,
+            &["rank 2", "Config::workers(0)"],
+        );
+        assert_error(
+            Runtime::init(Config::new().transport(Transport::Verbs).device("none")),
+            ErrorKind::Startup,
+            &["rank 0"],
+        );
+        assert_error(
+            Runtime::init(Config::new().transport(Transport::Mpi)),
+            ErrorKind::Startup,
+            &["MPI_THREAD_MULTIPLE", "Single"],
+        );
+        Ok(Runtime::init(Config::new())?.finish()?)
+    });
+}
+
+#[test]
+fn variables_are_checked() {
+    Job::new(2)
+        .env("RANKWIRE_LANE_BYTES", "lots")
+        .expect_failure()
+        .expect_output("RANKWIRE_LANE_BYTES=lots is not valid")
+        .run(|_| Ok(()));
+    Job::new(2)
+        .env("RANKWIRE_WORKER", "2")
+        .expect_output("Did you mean RANKWIRE_WORKERS?")
+        .run(|_| Ok(()));
+}
+
+#[test]
+fn two_builds_in_one_job_are_refused() {
+    // A copy with another build id differs in nothing else, not even in its number of handlers.
+    let mut bytes = fs::read(example("hello")).unwrap();
+    let note =
+        bytes.windows(8).position(|window| window == b"\x03\0\0\0GNU\0").expect("a build id");
+    bytes[note + 8] ^= 1;
+    let twin = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hello-twin");
+    fs::write(&twin, bytes).unwrap();
+    fs::set_permissions(&twin, fs::Permissions::from_mode(0o755)).unwrap();
+
+    let output = mpirun()
+        .args(["-n", "1"])
+        .arg(example("hello"))
+        .args([":", "-n", "1"])
+        .arg(twin)
+        .output()
+        .unwrap();
+    assert!(
+        !output.status.success() && text_of(&output).contains("rank 1 runs a different build"),
+        "{}",
+        text_of(&output)
+    );
+}
+
+#[test]
+fn mpi_cannot_start_twice() {
+    Job::new(1).main(|| {
+        Runtime::init(Config::new())?.finish()?;
+        assert_error(Runtime::init(Config::new()), ErrorKind::Startup, &["with_communicator"]);
+        Ok(())
+    });
+}
+
+fn allowed_cpus() -> Vec<usize> {
+    let set = rustix::thread::sched_getaffinity(None).unwrap();
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+}
+
+fn check_pins() -> Outcome {
+    let allowed = allowed_cpus();
+    rankwire::run(Config::new(), |w| {
+        let of_service = w.call(w.service_of(w.rank()), |_, ()| allowed_cpus(), ()).wait()?;
+        assert!(allowed_cpus().iter().chain(&of_service).all(|cpu| allowed.contains(cpu)));
+        if allowed.len() >= w.size() {
+            let pins = w.all_gather(allowed_cpus())?.concat();
+            assert!(pins.len() == w.size() && pins.is_sorted_by(|a, b| a != b), "{pins:?}");
+        }
+        Ok(())
+    })?;
+    assert_eq!(allowed_cpus(), allowed, "the calling thread is given back as it was");
+    Ok(())
+}
+
+#[test]
+fn pins_stay_inside_the_allowed_cpus_and_apart() {
+    Job::new(2).main(check_pins);
+    Job::new(1).workers(2).main(check_pins);
+    Job::new(1)
+        .workers(3)
+        .mpirun_args(&["--bind-to", "hwthread"])
+        .expect_output("--bind-to none")
+        .main(check_pins);
+}
+
+#[test]
+fn eight_ranks_pass_a_thousand_barriers_on_any_number_of_cores() {
+    Job::new(8).run(|w| Ok((0..1000).try_for_each(|_| w.barrier())?));
+}
+
+#[test]
+fn a_finished_runtime_leaves_no_thread_or_descriptor() {
+    Job::new(2).workers(2).main(|| {
+        let _mpi = rankwire::mpi::initialize_with_threading(rankwire::mpi::Threading::Multiple);
+        let cycle = || -> Outcome<usize> {
+            for transport in [Transport::Shm, Transport::Mpi] {
+                rankwire::run(Config::new().transport(transport), |w| {
+                    Ok(w.all_to_all(vec![1; w.size()])?)
+                })?;
+            }
+            Ok(fs::read_dir("/proc/self/fd")?.count())
+        };
+        let (threads, descriptors) = (status_field("Threads"), cycle()?);
+        assert_eq!((0..10).map(|_| cycle()).last().unwrap()?, descriptors);
+        // A joined thread stays in the kernel's count for a moment.
+        while status_field("Threads") > threads {
+            std::thread::yield_now();
+        }
+        assert!(!fs::read_to_string("/proc/self/maps")?.contains("memfd:rankwire"));
+        Ok(())
+    });
+}

@@ -1,0 +1,189 @@
+//! Jobs of one rank: failures that come back to the caller, `attach`, and allocations.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::panic;
+use std::rc::Rc;
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use common::{Outcome, assert_error, with_time_limit};
+use rankwire::{Config, ErrorKind, Runtime, State, View, Worker};
+
+fn config(workers: usize) -> Config {
+    Config::new().standalone().workers(workers)
+}
+
+#[test]
+fn an_error_comes_back_and_stops_the_other_workers() {
+    with_time_limit(|| {
+        let mut runtime = Runtime::init(config(4))?;
+        let result = runtime.run(|w| -> Outcome {
+            match w.id() {
+                0 => Ok(w.barrier()?),
+                1 => loop {
+                    w.poll();
+                },
+                2 => loop {
+                    w.send(3, |_, ()| (), ());
+                },
+                _ => Err(std::io::Error::other("no luck").into()),
+            }
+        });
+        let source = std::error::Error::source(result.as_ref().unwrap_err()).unwrap();
+        assert!(source.is::<std::io::Error>());
+        assert_error(result, ErrorKind::Failed, &["worker 3", "no luck"]);
+        assert_error(runtime.run(|_| Ok(())), ErrorKind::Failed, &["no luck"]);
+        assert_error(runtime.finish(), ErrorKind::Failed, &["no luck"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_panic_with_no_caller_continues_on_the_callers_thread() {
+    fn boom() {
+        panic::resume_unwind(Box::new(42u8));
+    }
+    with_time_limit(|| {
+        let bodies: [fn(&Worker); 6] = [
+            |_| boom(),
+            |w| w.send(0, |_, ()| boom(), ()),
+            |w| w.send(w.service_of(0), |_, ()| boom(), ()),
+            |w| w.send_all(rankwire::Targets::Workers, |_, ()| boom(), ()),
+            |w| w.call(0, |_, ()| (), ()).then(|_, _| boom()),
+            |w| drop(w.spawn(async |_| boom())),
+        ];
+        for body in bodies {
+            let on_worker_1 = |w: &Worker| Ok((w.id() == 1).then(|| body(w)));
+            let panic = panic::catch_unwind(|| rankwire::run(config(2), on_worker_1)).unwrap_err();
+            assert_eq!(panic.downcast_ref(), Some(&42u8));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn spilling_past_the_limit_ends_the_job_and_names_the_lane() {
+    with_time_limit(|| {
+        let flood = |w: &Worker, ()| {
+            (0..300).for_each(|_| w.send(0, |_, _| (), View((), &[0u8; 10_000][..])))
+        };
+        let result =
+            rankwire::run(config(1).spill_limit(1 << 20), |w| Ok(w.call(0, flood, ()).wait()?));
+        assert_error(result, ErrorKind::Failed, &["lane to worker 0", "RANKWIRE_SPILL_LIMIT"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn attached_threads_keep_their_states_and_finish_drops_them() {
+    with_time_limit(|| {
+        let (mut runtime, witness) = (Runtime::init(config(2))?, Arc::new(()));
+        let attach_twice = |index| -> Outcome<State<Rc<usize>>> {
+            let state = runtime.attach(index, |w| Ok(w.state(Rc::new(10 + w.id()))?))?;
+            let other = runtime.attach(index, |w| {
+                assert_error(
+                    runtime.attach(index, |_| Ok(())),
+                    ErrorKind::Usage,
+                    &["already attached"],
+                );
+                Ok(state.call(w, 1 - index, |_, value, ()| **value, ()))
+            })?;
+            assert_eq!(other.wait()?, 11 - index, "a reply outlives its body");
+            Ok(state)
+        };
+        let state = std::thread::scope(|scope| {
+            scope.spawn(|| attach_twice(1).unwrap());
+            attach_twice(0)
+        })?;
+        runtime.run(|w| {
+            assert_eq!(state.call(w, 0, |_, value, ()| **value, ()).wait()?, 10);
+            assert_error(
+                state.call(w, 1, |_, _, ()| (), ()).wait(),
+                ErrorKind::State,
+                &["another thread"],
+            );
+            w.rank_state(|| witness.clone())?;
+            Ok(w.state(witness.clone())?)
+        })?;
+        assert_eq!(Arc::strong_count(&witness), 4);
+        runtime.finish()?;
+        assert_eq!(Arc::strong_count(&witness), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn runtimes_run_side_by_side_and_refuse_each_others_states() {
+    with_time_limit(|| {
+        let together = Barrier::new(4);
+        let job = || {
+            rankwire::run(config(2), |w| {
+                together.wait();
+                Ok(w.state(w.id())?)
+            })
+        };
+        let stranger = std::thread::scope(|scope| {
+            scope.spawn(|| job().unwrap());
+            job()
+        })?[0];
+        rankwire::run(config(1), |w| {
+            w.state(0usize)?;
+            assert_error(
+                stranger.call(w, 0, |_, _, ()| (), ()).wait(),
+                ErrorKind::State,
+                &["another job"],
+            );
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[expect(unsafe_code)]
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn calls_and_plain_replies_allocate_nothing() {
+    with_time_limit(|| {
+        // With no timed flush, both rounds make the same batches.
+        rankwire::run(config(1).flush_interval(Duration::from_secs(3600)), |w| {
+            let sum = w.state(0u64)?;
+            let round = || -> Outcome<usize> {
+                let before = ALLOCATIONS.get();
+                for n in 0..1000u64 {
+                    (0..50).for_each(|_| sum.send(w, 0, |_, sum, n: u64| *sum += n, n));
+                    assert_eq!(w.call(0, |_, n: u64| [n; 16], n).wait()?, [n; 16]);
+                }
+                Ok(ALLOCATIONS.get() - before)
+            };
+            assert!(round()? > 0, "the first round makes the buffers");
+            assert_eq!(round()?, 0);
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
