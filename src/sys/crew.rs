@@ -12,16 +12,18 @@ use crate::sys::sched;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync + 'a);
 
+type Order = (Job<'static>, WaitGroup);
+
 /// Member 0 is whichever thread calls [`Crew::run`]; the others are threads of the crew's own.
 #[derive(Default)]
 pub(crate) struct Crew {
-    members: Vec<(Sender<(Job<'static>, WaitGroup)>, JoinHandle<()>)>,
+    members: Vec<(Sender<Order>, JoinHandle<()>)>,
 }
 
 impl Crew {
     pub fn add(&mut self, name: &str) -> Result<()> {
         let index = self.members.len() + 1;
-        let (orders, inbox) = mpsc::channel::<(Job<'static>, WaitGroup)>();
+        let (orders, inbox) = mpsc::channel::<Order>();
         let thread = sched::spawn(name, move || {
             for (job, _running) in inbox {
                 job(index);

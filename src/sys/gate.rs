@@ -20,14 +20,16 @@ const GUARDED: u8 = 1;
 const KNOCKED: u8 = 2;
 const DESERTED: u8 = 3;
 
+/// In this order: a load of `signal` stalls behind the store to `inside` if they share a word.
+#[repr(C)]
 struct Gate<T> {
     inside: AtomicBool,
+    visits: Mutex<()>,
     /// Written only under `visits`.
     signal: AtomicU8,
     /// What the owner resets `signal` to.
     resting: u8,
     value: UnsafeCell<T>,
-    visits: Mutex<()>,
 }
 
 // SAFETY: the protocol above lets one thread at a time reach `value`.

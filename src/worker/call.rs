@@ -174,18 +174,17 @@ impl Worker {
         pace: Pace,
         encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
-        let needs_attention = self.0.seat.outbox.enter(true, |outbox, news| {
+        let sealed = self.0.seat.outbox.enter(true, |outbox, news| {
             if news != News::Nothing {
-                self.hear(news, outbox);
+                self.hear(news, outbox, address.to);
             }
             let full = outbox.append(address, encode)?;
             if full {
                 outbox.seal(address.to);
             }
-            // A knock counts too, so that a slow sender still runs its own calls now and then.
-            Ok(full || news == News::Knocked)
+            Ok(full)
         });
-        if needs_attention.unwrap_or_else(|| Err(nested_call()))? {
+        if sealed.unwrap_or_else(|| Err(nested_call()))? {
             self.keep_pace(address.to, pace);
         }
         Ok(())
@@ -193,9 +192,11 @@ impl Worker {
 
     #[cold]
     #[inline(never)]
-    fn hear(&self, news: News, outbox: &mut Outbox) {
+    fn hear(&self, news: News, outbox: &mut Outbox, to: usize) {
         if news == News::Knocked {
             outbox.flush();
+            // A sender too slow to fill a frame must still run its own calls now and then.
+            outbox.cut_short(to);
         } else if let Some(flusher) = self.0.rank.flusher.get() {
             flusher.unpark();
         }

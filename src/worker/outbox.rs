@@ -149,8 +149,7 @@ impl Outbox {
         route.get_or_insert_with(|| {
             let link = self.fabric.link(self.index, to);
             let largest_packet = link.largest_packet();
-            // The call that fills a frame mostly fits in the same packet.
-            *full_at = largest_packet.min(BATCH_BYTES) / 16 * 15;
+            *full_at = batch_bytes(largest_packet);
             Box::new(Route {
                 link,
                 largest_packet,
@@ -162,12 +161,18 @@ impl Outbox {
         })
     }
 
+    /// Makes the lane's frame count as full after the next call.
+    pub fn cut_short(&mut self, to: usize) {
+        self.lanes[to].full_at = 0;
+    }
+
     /// Ends the lane's open frame, and sends it or queues it.
     pub fn seal(&mut self, to: usize) {
         let lane = &mut self.lanes[to];
         if !lane.frame.is_empty() {
             frame::close(&mut lane.frame, lane.run_start);
             lane.handler = Handler::NONE;
+            lane.full_at = lane.route.as_ref().map_or(0, |route| batch_bytes(route.largest_packet));
             let frame = mem::take(&mut lane.frame);
             self.dispatch(to, frame, Flags::default());
         }
@@ -296,6 +301,11 @@ impl Outbox {
             self.listed.iter().map(|&to| (to, self.lanes[to].route.as_deref().map_or(0, bytes)));
         lanes.max_by_key(|&(_, bytes)| bytes)
     }
+}
+
+/// A little under a packet, so that the call that fills a frame mostly fits in the same one.
+fn batch_bytes(largest_packet: usize) -> usize {
+    largest_packet.min(BATCH_BYTES) / 16 * 15
 }
 
 /// Emptied buffers. The last one given is the first taken, while it is still in the cache.

@@ -1,5 +1,6 @@
 //! The progress loop: serve, flush, spin, sleep.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 use std::{hint, panic, thread};
 
@@ -12,16 +13,24 @@ use crate::log::report;
 /// a flood.
 const MOST_ROUNDS: usize = 4096;
 const POLLS_PER_CLOCK_READING: u32 = 64;
+const LONG_YIELD: Duration = Duration::from_micros(600);
+const LONGEST_BAN: Duration = Duration::from_millis(200);
 /// Bounds on the pauses between looks at a condition that may change without a call.
 const SHORTEST_RECHECK: Duration = Duration::from_micros(100);
 const LONGEST_RECHECK: Duration = Duration::from_millis(20);
 
 /// How a thread passes the time before it sleeps.
-#[derive(Clone, Copy)]
 pub(crate) struct Patience {
-    pub spin_time: Duration,
+    spin_time: Duration,
     /// Other threads need this CPU, so it is yielded from the start.
-    pub crowded: bool,
+    crowded: bool,
+    no_yields_until: Cell<Option<Instant>>,
+}
+
+impl Patience {
+    pub fn new(spin_time: Duration, crowded: bool) -> Self {
+        Self { spin_time, crowded, no_yields_until: Cell::default() }
+    }
 }
 
 /// What a wait is for.
@@ -132,7 +141,7 @@ impl Worker {
                 self.sleep(awaited, &mut lull);
             } else {
                 seat.inbox.borrow().help_networks();
-                lull.pause(seat.patience);
+                lull.pause(&seat.patience);
             }
         };
         if lull.sleepy {
@@ -254,19 +263,30 @@ fn repeat_while_busy(mut round: impl FnMut() -> bool) {
 
 impl Lull {
     #[inline]
-    fn pause(&mut self, patience: Patience) {
+    fn pause(&mut self, patience: &Patience) {
         self.polls += 1;
-        let yields = self.yielding || patience.crowded;
-        if yields
-            || self.polls.is_multiple_of(POLLS_PER_CLOCK_READING)
-            || patience.spin_time.is_zero()
-        {
-            let now = Instant::now();
-            let waited = now - *self.since.get_or_insert(now);
-            self.sleepy = waited >= patience.spin_time;
-            // Another job may share this CPU without our knowing.
-            self.yielding = waited >= patience.spin_time / 4;
+        if self.yielding || patience.crowded || self.polls.is_multiple_of(POLLS_PER_CLOCK_READING) {
+            self.take_stock(patience);
+        } else {
+            hint::spin_loop();
         }
-        if yields && !self.sleepy { thread::yield_now() } else { hint::spin_loop() }
+    }
+
+    fn take_stock(&mut self, patience: &Patience) {
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert(now);
+        // Even if the job is not crowded, another may share this CPU without our knowing.
+        self.yielding = patience.crowded || waited >= patience.spin_time / 4;
+        let must_not_yield = patience.no_yields_until.get().is_some_and(|until| now < until);
+        self.sleepy = waited >= patience.spin_time || self.yielding && must_not_yield;
+        if self.yielding && !self.sleepy {
+            thread::yield_now();
+            // A thread that computes keeps the CPU for a whole slice, where a sleeper would have
+            // been woken ahead of it.
+            let took = now.elapsed();
+            if took >= LONG_YIELD {
+                patience.no_yields_until.set(Some(now + (took * 30).min(LONGEST_BAN)));
+            }
+        }
     }
 }

@@ -145,7 +145,9 @@ fn a_finished_runtime_leaves_no_thread_or_descriptor() {
             Ok(fs::read_dir("/proc/self/fd")?.count())
         };
         let (threads, descriptors) = (status_field("Threads"), cycle()?);
-        assert_eq!((0..10).map(|_| cycle()).last().unwrap()?, descriptors);
+        for _ in 0..10 {
+            assert_eq!(cycle()?, descriptors);
+        }
         // A joined thread stays in the kernel's count for a moment.
         while status_field("Threads") > threads {
             std::thread::yield_now();

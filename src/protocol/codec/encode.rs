@@ -49,7 +49,8 @@ macro_rules! numbers {
     ($($method:ident $number:ty,)*) => {$(
         #[inline]
         fn $method(self, value: $number) -> Done {
-            self.put(&value.to_le_bytes());
+            // Unlike `extend_from_slice`, this does not read the length again after its store.
+            self.0.extend(value.to_le_bytes());
             Ok(())
         }
     )*};

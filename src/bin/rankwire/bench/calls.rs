@@ -1,9 +1,9 @@
 //! Small calls, beside the same bytes over plain MPI.
 
-use std::hint::black_box;
-
 use rankwire::mpi::request::{Request, scope};
 use rankwire::mpi::traits::{Communicator, Destination, Source};
+
+use rankwire::{State, Worker};
 
 use super::{Bench, Figure, Outcome, check};
 
@@ -46,9 +46,7 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
     let sum = w.state(0u64)?;
     let ours = |count| {
         if bench.is_first() {
-            for value in 0..black_box(count) {
-                sum.send(w, last, |_, sum, value: u64| *sum += value, value);
-            }
+            stream(w, sum, last, count);
         }
         w.barrier()?;
         if bench.is_last() {
@@ -89,6 +87,13 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
         Ok(())
     };
     bench.compare("rate", Figure::MillionsPerSecond, ours, theirs)
+}
+
+#[inline(never)]
+fn stream(w: &Worker, sum: State<u64>, to: usize, count: u64) {
+    for value in 0..count {
+        sum.send(w, to, |_, sum, value: u64| *sum += value, value);
+    }
 }
 
 /// Starts a whole window before it waits for any of it.

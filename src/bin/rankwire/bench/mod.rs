@@ -73,9 +73,9 @@ fn threading_needed() -> Threading {
             .into_iter()
             .any(|(all, local)| variable(all).is_some() && variable(all) == variable(local));
     match variable("RANKWIRE_TRANSPORT").as_deref() {
-        Some("shm" | "verbs") => Threading::Funneled,
+        Some("shm" | "verbs") => Threading::Single,
         Some("mpi") => Threading::Multiple,
-        _ if on_one_host => Threading::Funneled,
+        _ if on_one_host => Threading::Single,
         _ => Threading::Multiple,
     }
 }
