@@ -99,6 +99,12 @@ impl Config {
         self.set("spill_limit", bytes)
     }
 
+    /// Bytes that each rank may reserve for [`Buffer`](crate::Buffer)s, rounded up to 2 MiB
+    /// (`RANKWIRE_MEMORY_LIMIT`, default the host's memory).
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        self.set("memory_limit", bytes)
+    }
+
     /// How long a batch may wait for more calls (`RANKWIRE_FLUSH_INTERVAL`, default 1 ms).
     pub fn flush_interval(self, interval: Duration) -> Self {
         self.set("flush_interval", nanoseconds(interval))

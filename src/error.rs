@@ -13,7 +13,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to match on. The message has the details.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting has a bad value, or the ranks disagree on one.
@@ -32,6 +32,10 @@ pub enum ErrorKind {
     Mismatch,
     /// The interface was used in a way that cannot work, such as waiting in a handler.
     Usage,
+    /// A limit on buffers or on locked memory was reached.
+    Memory,
+    /// An access lies outside its [`Region`](crate::Region), or the region was released.
+    Region,
     /// The path to another rank failed.
     Transport,
     /// A worker failed, so the job cannot go on.
@@ -94,7 +98,25 @@ impl std::error::Error for Error {
 
 /// An error on its way to another thread or rank.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Fault(ErrorKind, String);
+pub(crate) struct Fault(#[serde(with = "Kind")] ErrorKind, String);
+
+/// A private copy, so that the order of the variants is no public format.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum Kind {
+    Config,
+    Startup,
+    Codec,
+    Handler,
+    Timeout,
+    State,
+    Mismatch,
+    Usage,
+    Memory,
+    Region,
+    Transport,
+    Failed,
+}
 
 impl From<&Error> for Fault {
     fn from(error: &Error) -> Self {

@@ -25,13 +25,13 @@
 //!
 //! [`run`] and [`Runtime`] start a job, as [`Config`] says. A [`Worker`] makes calls and enters
 //! collectives. A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
+//! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one.
 //! The module `testing` runs a test as a job of several ranks.
 
 mod collective;
 mod config;
 mod error;
 mod log;
-#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
 mod memory;
 mod protocol;
 mod runtime;
@@ -46,8 +46,12 @@ pub use bytemuck;
 pub use collective::Team;
 pub use config::{CompletionQueues, Config, Idle, Transport};
 pub use error::{BoxError, Error, ErrorKind, Result};
+pub use memory::Buffer;
 /// The MPI bindings that [`Runtime::with_communicator`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use runtime::{Runtime, run};
-pub use worker::{Arg, Countdown, Payload, Ref, Reply, State, Targets, View, Wire, Worker};
+pub use worker::{
+    Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,
+    Value, View, Wire, Worker,
+};

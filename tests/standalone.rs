@@ -78,6 +78,24 @@ fn spilling_past_the_limit_ends_the_job_and_names_the_lane() {
 }
 
 #[test]
+fn one_large_call_to_many_is_no_spill() {
+    with_time_limit(|| {
+        let payload = vec![1u8; 3 << 20];
+        rankwire::run(config(8).spill_limit(1 << 20), |w| {
+            for _ in (0..3).filter(|_| w.id() == 0) {
+                w.send_all(
+                    rankwire::Targets::Workers,
+                    |_, ((), bytes): ((), &[u8])| assert_eq!(bytes.len(), 3 << 20),
+                    View((), &payload[..]),
+                );
+            }
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
+
+#[test]
 fn attached_threads_keep_their_states_and_finish_drops_them() {
     with_time_limit(|| {
         let (mut runtime, witness) = (Runtime::init(config(2))?, Arc::new(()));

@@ -25,6 +25,7 @@ impl Worker {
 
     pub(crate) fn quiesce(&self, operation: Operation, detail: u64) -> Result<()> {
         self.check_may_wait()?;
+        self.retire_abandoned_regions();
         let everyone = Team::everyone(self);
         let mut standstill = None;
         loop {

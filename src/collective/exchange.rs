@@ -151,7 +151,7 @@ impl<'a> Exchange<'a> {
         if self.fault.is_none()
             && let Err(error) = data(letter)
         {
-            self.fault = Some(self.w.cannot_encode(self.type_name, &error));
+            self.fault = Some(self.w.cannot_encode(self.type_name, error));
             heading(&self.fault, letter);
         }
     }
@@ -164,7 +164,7 @@ impl<'a> Exchange<'a> {
         data: impl FnOnce(&[u8]) -> Result<(), CodecError>,
     ) -> Result<()> {
         let (theirs, fault): (Signature, Option<Fault>) = codec::decode(&mut letter)
-            .map_err(|error| self.w.cannot_decode("collective's heading", &error))?;
+            .map_err(|error| self.w.cannot_decode("collective's heading", error))?;
         if theirs.team != self.signature.team {
             return Err(self.mismatch(peer, theirs));
         }
@@ -172,9 +172,7 @@ impl<'a> Exchange<'a> {
             self.fault = match fault {
                 Some(fault) => Some(fault.into()),
                 None if theirs != self.signature => Some(self.mismatch(peer, theirs)),
-                None => {
-                    data(letter).err().map(|error| self.w.cannot_decode(self.type_name, &error))
-                }
+                None => data(letter).err().map(|error| self.w.cannot_decode(self.type_name, error)),
             };
         }
         Ok(())

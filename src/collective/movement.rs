@@ -49,11 +49,11 @@ impl Plan for Scatter {
 }
 
 fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
-    codec::to_bytes(value).map(Bytes).map_err(|error| w.cannot_encode(type_name::<T>(), &error))
+    codec::to_bytes(value).map(Bytes).map_err(|error| w.cannot_encode(type_name::<T>(), error))
 }
 
 fn unpack<T: Wire>(w: &Worker, bytes: &mut &[u8]) -> Result<T> {
-    codec::decode(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), &error))
+    codec::decode(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
 }
 
 fn misuse(w: &Worker, what: &str) -> Error {

@@ -157,7 +157,7 @@ impl Team {
     /// As [`Worker::scan`].
     pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
-        let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), &error));
+        let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), error));
         let before = self.scan_before(w, Operation::Scan, copy, &f)?;
         conclude(w, before.into_iter().fold(value, |own, before| f(before, own)))
     }

@@ -20,6 +20,7 @@ pub(crate) struct Settings {
     pub transport: Transport,
     pub lane_bytes: Option<usize>,
     pub spill_limit: usize,
+    pub memory_limit: Option<usize>,
     pub flush_interval: Duration,
     pub spin_time: Duration,
     pub stall_time: Duration,
@@ -42,6 +43,7 @@ impl Default for Settings {
             transport: Transport::Auto,
             lane_bytes: None,
             spill_limit: 1 << 30,
+            memory_limit: None,
             flush_interval: Duration::from_millis(1),
             spin_time: Duration::from_micros(100),
             stall_time: Duration::from_secs(60),
@@ -77,6 +79,7 @@ const SETTERS: &[(&str, Setter)] = setters! {
     transport: |text| word(text, TRANSPORTS),
     lane_bytes: |text| size(text, 4096..=1 << 30).map(Some),
     spill_limit: |text| size(text, 1 << 20..=1 << 44),
+    memory_limit: |text| size(text, 2 << 20..=1 << 44).map(Some),
     flush_interval: |text| time(text, Duration::from_micros(50)),
     spin_time: |text| time(text, Duration::ZERO),
     stall_time: |text| time(text, Duration::from_millis(10)),
@@ -214,6 +217,7 @@ mod tests {
             .transport(Transport::Mpi)
             .lane_bytes(8192)
             .spill_limit(1 << 21)
+            .memory_limit(1 << 22)
             .flush_interval(time)
             .spin_time(time * 2)
             .stall_time(Duration::MAX)
@@ -228,7 +232,10 @@ mod tests {
             .retries(7);
         let (s, _) = resolve(config, &[]).unwrap();
         assert_eq!((s.workers, s.transport, s.pin), (2, Transport::Mpi, false));
-        assert_eq!((s.lane_bytes, s.spill_limit), (Some(8192), 1 << 21));
+        assert_eq!(
+            (s.lane_bytes, s.spill_limit, s.memory_limit),
+            (Some(8192), 1 << 21, Some(1 << 22))
+        );
         assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
         assert_eq!(s.stall_time.as_secs(), 365 * 86_400);
         assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));

@@ -1,5 +1,24 @@
-//! Memory that lies in a chosen NUMA zone.
+//! Memory that lies in a chosen NUMA zone, is shared inside a host, and is registered with the
+//! RDMA device.
 
-mod zone;
+mod block;
+mod buffer;
+mod cache;
+mod exposure;
+mod heap;
+mod host;
+#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+mod packets;
+mod ranges;
+#[cfg(test)]
+mod tests;
+mod turnstile;
 
-pub(crate) use zone::{Block, ZoneAllocator};
+pub(crate) use block::{Allocator, Block, Ticket};
+pub use buffer::Buffer;
+pub(crate) use exposure::{Access, Exposures, RegionId, Window};
+pub(crate) use heap::Purpose;
+pub(crate) use host::{HostMemory, Limits, Registered};
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub(crate) use host::{Registrar, locked_memory};
+pub(crate) use packets::{Packet, PacketPool};

@@ -21,8 +21,9 @@ impl Window {
         self.0 as usize / 4
     }
 
-    pub fn cost(self, packet_bytes: usize) -> u32 {
-        (packet_bytes as u32).max(self.0 / Self::MOST_PACKETS)
+    /// Of a packet, or of a block of any size.
+    pub fn cost(self, bytes: usize) -> u32 {
+        (bytes.min(self.largest_packet()) as u32).max(self.0.div_ceil(Self::MOST_PACKETS))
     }
 
     pub fn admits(self, in_flight: u32, cost: u32) -> bool {

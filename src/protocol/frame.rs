@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! frame  = run*
-//! run    = key:u64 length:u32 call*        key = handler id (high 20 bits), state (low 44)
-//! call   = argument                        one-way; an empty argument is one zero byte
-//!        | record                          a call that wants a reply, or a reply
+//! run    = key:u64 count:u32 length:u32 call*     key = handler id (high 20 bits), state (low 44)
+//! call   = argument                               one-way
+//!        | record                                 a call that wants a reply, or a reply
 //! record = token:u32 length:u32 value
 //! ```
 //!
@@ -54,13 +54,14 @@ impl StateKey {
 pub(crate) struct Run<'a> {
     pub handler: usize,
     pub state: StateKey,
+    pub count: u32,
     pub calls: &'a [u8],
 }
 
-/// Appends a run's header, and returns where its calls start, for [`close`].
+/// Appends a run's header, and returns where its calls start, for [`close_run`].
 #[inline]
 pub(crate) fn open_run(frame: &mut Vec<u8>, handler: usize, state: StateKey) -> usize {
-    let mut header = [0; 8 + LENGTH_BYTES];
+    let mut header = [0; 16];
     header[..8].copy_from_slice(&((handler as u64) << STATE_BITS | state.0).to_le_bytes());
     frame.extend_from_slice(&header);
     frame.len()
@@ -73,6 +74,12 @@ pub(crate) fn open_record(frame: &mut Vec<u8>, token: u32) -> usize {
     frame.len()
 }
 
+#[inline]
+pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
+    frame[start - 8..start - LENGTH_BYTES].copy_from_slice(&count.to_le_bytes());
+    close(frame, start);
+}
+
 /// Fills in the length of the run or record that began at `start`.
 #[inline]
 pub(crate) fn close(frame: &mut [u8], start: usize) {
@@ -83,10 +90,12 @@ pub(crate) fn close(frame: &mut [u8], start: usize) {
 #[inline]
 pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Result<Run<'a>, CodecError> {
     let key = u64::from_le_bytes(take_array(frame)?);
+    let count = u32::from_le_bytes(take_array(frame)?);
     let calls = take_sized(frame)?;
     Ok(Run {
         handler: (key >> STATE_BITS) as usize,
         state: StateKey(key & StateKey::NONE.0),
+        count,
         calls,
     })
 }
@@ -116,7 +125,7 @@ mod tests {
         let record = open_record(&mut frame, 9);
         frame.extend_from_slice(b"abc");
         close(&mut frame, record);
-        close(&mut frame, run);
+        close_run(&mut frame, run, 1);
         let run = open_run(&mut frame, 0, StateKey::NONE);
         frame[run - LENGTH_BYTES..].fill(0xff);
         frame.extend_from_slice(b"the rest");
@@ -124,9 +133,10 @@ mod tests {
         let mut rest = &frame[..];
         let mut first = next_run(&mut rest).unwrap();
         assert_eq!((first.handler, first.state, first.state.slot()), (MOST_HANDLERS - 1, state, 7));
+        assert_eq!(first.count, 1);
         assert_eq!(next_record(&mut first.calls).unwrap(), (9, &b"abc"[..]));
         assert_eq!(next_run(&mut rest).unwrap().calls, b"the rest");
-        assert!(next_run(&mut &frame[..14]).is_err());
+        assert!(next_run(&mut &frame[..18]).is_err());
     }
 
     #[test]

@@ -11,10 +11,12 @@ impl Flags {
     pub const ODD_PHASE: Self = Self(1);
     /// The frame is a collective's message: it holds no calls, and quiescence does not count it.
     pub const COLLECTIVE: Self = Self(2);
-    /// The frame continues in the lane's next packet.
+    /// The frame is not whole yet: this is a piece of it, or a block attached to it.
     pub const MORE: Self = Self(4);
     /// The packet only returns credit, and needs none.
     pub const CREDIT_ONLY: Self = Self(8);
+    /// The packet says where a block lies. Without `MORE`, that block is the frame.
+    pub const BLOCK: Self = Self(16);
 
     #[inline]
     pub fn has(self, flag: Self) -> bool {
@@ -35,7 +37,9 @@ pub(crate) struct Envelope {
     pub to: u32,
     /// Credit returned to the opposite lane.
     pub credit: u32,
-    pub flags: u32,
+    /// How many more of the opposite lane's blocks have been read, and may be freed.
+    pub pulled: u16,
+    pub flags: u16,
 }
 
 #[cfg(feature = "mpi")]

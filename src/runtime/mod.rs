@@ -115,7 +115,7 @@ impl Runtime {
             Ok((connected, own_threads))
         });
         match started {
-            Ok((startup::Connected { rank, placement, .. }, (threads, seats, crew))) => {
+            Ok((startup::Connected { rank, placement }, (threads, seats, crew))) => {
                 let seats = seats.into_iter().map(|seat| Mutex::new(Some(seat))).collect();
                 Ok(Self {
                     live: Some(Live { world, rank, placement, seats, threads, crew }),

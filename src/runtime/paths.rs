@@ -13,7 +13,7 @@ use super::world::World;
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::ZoneAllocator;
+use crate::memory::PacketPool;
 use crate::protocol::credit::Window;
 use crate::sys::mpi::Comm;
 use crate::transport::Station;
@@ -79,7 +79,7 @@ pub(super) fn open(
             _ => {}
         }
     }
-    let remote = (0..world.ranks).filter(|&rank| !station.shares_memory_with(rank));
+    let remote = (0..world.ranks).filter(|&rank| station.position_of(rank).is_none());
     let (over_verbs, over_mpi): (Vec<_>, Vec<_>) =
         remote.partition(|&rank| share_fabric(world.rank, rank));
     report!(
@@ -90,10 +90,7 @@ pub(super) fn open(
 
     let mut allocators = HashMap::new();
     let mut allocator = |spot: &Spot| {
-        allocators
-            .entry(spot.zone)
-            .or_insert_with(|| Arc::new(ZoneAllocator::new(spot.zone)))
-            .clone()
+        allocators.entry(spot.zone).or_insert_with(|| Arc::new(PacketPool::new(spot.zone))).clone()
     };
     let zones = rdma::Zones {
         callable: placement.callable().map(&mut allocator).collect(),

@@ -6,16 +6,16 @@ use super::placement::Placement;
 use super::world::World;
 use crate::config::Settings;
 use crate::error::Result;
-use crate::memory::ZoneAllocator;
+use crate::memory::PacketPool;
 use crate::transport::network::{Exchange, Network};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(super) use crate::transport::verbs::Adapter;
 
 /// The allocator of each thread's zone.
 pub(super) struct Zones {
-    pub callable: Vec<Arc<ZoneAllocator>>,
+    pub callable: Vec<Arc<PacketPool>>,
     #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), expect(dead_code))]
-    pub services: Vec<Arc<ZoneAllocator>>,
+    pub services: Vec<Arc<PacketPool>>,
 }
 
 /// Collective. Connects `adapter`, on the ranks that have one, to `peers`.
@@ -33,6 +33,8 @@ pub(super) fn connect(
     use crate::error::{Error, ErrorKind};
     use crate::protocol::codec;
 
+    let all_pin_freely =
+        !world.all_gather(crate::sys::mapping::locked_memory_limit().is_some()).contains(&true);
     let prepare = |adapter: Adapter| {
         if settings.idle == Idle::Spin && !placement.services_are_alone {
             let message = format!(
@@ -42,7 +44,7 @@ pub(super) fn connect(
             );
             return Err(Error::new(ErrorKind::Config, message));
         }
-        adapter.prepare(exchange, settings, peers, &zones.callable, &zones.services)
+        adapter.prepare(exchange, settings, peers, &zones.callable, &zones.services, all_pin_freely)
     };
     let network = world.agree(adapter.map(prepare).transpose())?;
 
@@ -57,7 +59,7 @@ pub(super) fn connect(
     // Receives are posted by now, and nothing is sent until all have agreed.
     let cpus: Vec<_> = placement.services.iter().map(|spot| &spot.cpus[..]).collect();
     world.agree(
-        network.as_ref().map_or(Ok(()), |network| network.start(&theirs, settings.idle, &cpus)),
+        network.as_ref().map_or(Ok(()), |network| network.connect(&theirs, settings.idle, &cpus)),
     )?;
     Ok(network.map(|network| Box::new(network) as _))
 }

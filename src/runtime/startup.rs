@@ -10,12 +10,15 @@ use super::world::{World, host_name};
 use crate::config::{Config, Settings, Size, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
+use crate::memory::{HostMemory, Limits};
 use crate::protocol::shape::Shape;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::{Mapping, memory_file};
 use crate::sys::{sched, topology};
 use crate::transport::shm::{Layout, Segment};
 use crate::transport::{Fabric, Station};
 use crate::worker::{Rank, build_identity};
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// What each rank tells the others first.
 #[derive(Serialize, Deserialize)]
@@ -33,8 +36,6 @@ pub(super) struct Introduction {
 pub(super) struct Connected {
     pub rank: Arc<Rank>,
     pub placement: Placement,
-    /// Rank 0's count of earlier runtimes.
-    pub job: u64,
 }
 
 pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
@@ -68,8 +69,27 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     };
     let shape = Shape { ranks: world.ranks, workers: settings.workers };
     let layout = Layout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
-    let segment = Segment::new(map_lanes(world, &neighbours, layout, everyone[0].nonce)?, layout);
-    let station = Station::new(shape, world.rank, segment, neighbours);
+    let all_limits = world.all_gather(Limits::new(settings.memory_limit, neighbours.len()));
+    let limits: Vec<_> = neighbours.iter().map(|&rank| all_limits[rank]).collect();
+    let sizes = [
+        layout.bytes().next_multiple_of(HUGE_PAGE),
+        limits.iter().map(|rank| rank.address_space()).sum(),
+    ];
+    let [lanes, buffers] = map_shared(world, &neighbours, sizes, everyone[0].nonce)?;
+
+    let mut nodes: Vec<_> = placement.callable().map(|spot| spot.zone).collect();
+    nodes.sort_unstable();
+    nodes.dedup();
+    let zones =
+        placement.callable().map(|spot| nodes.partition_point(|&node| node < spot.zone)).collect();
+    let memory = HostMemory::new(
+        buffers,
+        &limits,
+        neighbours.partition_point(|&rank| rank < world.rank),
+        &nodes,
+    );
+    let station =
+        Station::new(shape, world.rank, Segment::new(lanes, layout), neighbours, memory, zones);
     for (index, spot) in placement.callable().enumerate() {
         spot.zone.inspect(|&zone| station.place_inbox(index, zone));
     }
@@ -78,8 +98,10 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     let networks = super::paths::open(world, &everyone, &station, &settings, &placement)?;
     #[cfg(not(feature = "mpi"))]
     let networks = None;
-    let rank = Rank::new(Fabric::new(station, networks), settings, local_rank, world.aborter());
-    Ok(Connected { job: world.all_gather(rank.serial)[0], rank, placement })
+    let serials = world.all_gather(Rank::next_serial());
+    let rank =
+        Rank::new(Fabric::new(station, networks), settings, local_rank, &serials, world.aborter());
+    Ok(Connected { rank, placement })
 }
 
 fn compare_settings(everyone: &[Introduction]) -> Result<()> {
@@ -131,21 +153,30 @@ fn place(
     placement
 }
 
-/// Collective. Maps the memory that `neighbours` share.
+/// Collective. Maps the memory that `neighbours` share, in two parts: for lanes and for buffers.
 #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-fn map_lanes(world: &World, neighbours: &[usize], layout: Layout, nonce: u64) -> Result<Mapping> {
-    let mapped = match neighbours {
-        #[cfg(feature = "mpi")]
-        _ if world.ranks > 1 => match share_file(world, neighbours, layout, nonce)? {
-            Some(file) => Mapping::shared(file, layout.bytes()),
-            None => Mapping::private(layout.bytes()),
-        },
-        _ => Mapping::private(layout.bytes()),
+fn map_shared(
+    world: &World,
+    neighbours: &[usize],
+    sizes: [usize; 2],
+    nonce: u64,
+) -> Result<[Mapping; 2]> {
+    let bytes = sizes[0] + sizes[1];
+    #[cfg(feature = "mpi")]
+    let file = share_file(world, neighbours, bytes, nonce)?;
+    #[cfg(not(feature = "mpi"))]
+    let file: Option<std::os::fd::OwnedFd> = None;
+    let map = |offset, len| match &file {
+        Some(file) => Mapping::shared(file, offset, len),
+        // Under strict overcommit private memory is charged in full, and a file's only as used.
+        None => Mapping::private(len).or_else(|_| Mapping::shared(memory_file(len)?, 0, len)),
     };
+    let mapped = map(0, sizes[0]).and_then(|lanes| Ok([lanes, map(sizes[0], sizes[1])?]));
     world.agree(mapped.map_err(|error| {
         Error::startup(format!(
-            "cannot map {} of address space for the lanes: {error}. Raise ulimit -v, or lower RANKWIRE_LANE_BYTES.",
-            Size(layout.bytes()),
+            "cannot map {} of address space for lanes and buffers: {error}. Raise ulimit -v, or lower \
+             RANKWIRE_LANE_BYTES and RANKWIRE_MEMORY_LIMIT.",
+            Size(bytes),
         ))
     }))
 }
@@ -155,14 +186,13 @@ fn map_lanes(world: &World, neighbours: &[usize], layout: Layout, nonce: u64) ->
 fn share_file(
     world: &World,
     neighbours: &[usize],
-    layout: Layout,
+    bytes: usize,
     nonce: u64,
 ) -> Result<Option<std::os::fd::OwnedFd>> {
     use std::io;
     use std::os::fd::AsFd;
 
     use crate::sys::fd_passing::{Giver, Taker};
-    use crate::sys::mapping::memory_file;
 
     let first = neighbours[0];
     let (gives, takes) = (world.rank == first && neighbours.len() > 1, world.rank != first);
@@ -170,10 +200,10 @@ fn share_file(
     let explain = |error: io::Error| {
         Error::startup(format!(
             "cannot share memory with the other ranks on its host: {error}. They must have one user and \
-             one network namespace; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
+             one network namespace, and be fewer than net.core.somaxconn; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
         ))
     };
-    let offer = gives.then(|| Ok((Giver::listen(&name)?, memory_file(layout.bytes())?)));
+    let offer = gives.then(|| Ok((Giver::listen(&name)?, memory_file(bytes)?)));
     let offer = world.agree(offer.transpose().map_err(explain))?;
     let taker = world.agree(takes.then(|| Taker::connect(&name)).transpose().map_err(explain))?;
     let given = offer.map(|(giver, file)| giver.give(file.as_fd()).map(|()| file));

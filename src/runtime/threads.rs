@@ -21,17 +21,16 @@ pub(super) struct Threads {
 
 impl Threads {
     /// Also returns the workers' seats.
-    pub fn start(Connected { rank, placement, job }: &Connected) -> Result<(Self, Vec<Seat>)> {
+    pub fn start(Connected { rank, placement }: &Connected) -> Result<(Self, Vec<Seat>)> {
         let (workers, spin_time) = (rank.settings.workers, rank.settings.spin_time);
         let mut flusher = Flusher::default();
         let patience = || Patience::new(spin_time, placement.crowded);
-        let seats = (0..workers)
-            .map(|index| Seat::new(rank, index, patience(), *job, &mut flusher))
-            .collect();
+        let seats =
+            (0..workers).map(|index| Seat::new(rank, index, patience(), &mut flusher)).collect();
         // It must not spin on a worker's CPU.
         let spin_time = if placement.services_are_alone { spin_time } else { Duration::ZERO };
         let patience = Patience::new(spin_time, true);
-        let seat = Seat::new(rank, workers, patience, *job, &mut flusher);
+        let seat = Seat::new(rank, workers, patience, &mut flusher);
 
         let cpus = &placement.services[0].cpus;
         flusher.start(rank, cpus)?;

@@ -14,6 +14,7 @@ use crate::log::report;
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    shared: bool,
 }
 
 // SAFETY: it only hands out a raw pointer; those who use that pointer synchronise.
@@ -29,6 +30,13 @@ pub(crate) fn memory_file(len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// `None` if there is none.
+pub(crate) fn locked_memory_limit() -> Option<usize> {
+    rustix::process::getrlimit(rustix::process::Resource::Memlock)
+        .current
+        .map(|bytes| bytes as usize)
+}
+
 impl Mapping {
     const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -36,24 +44,47 @@ impl Mapping {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address, so nothing is overwritten.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, Self::READ_WRITE, flags) }?;
-        Ok(Self::own(base.cast(), len))
+        Ok(Self::own(base.cast(), len, false))
     }
 
-    pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
-        if (fs::fstat(&file)?.st_size as u64) < len as u64 {
+    pub fn shared(file: impl AsFd, offset: usize, len: usize) -> io::Result<Self> {
+        if (fs::fstat(&file)?.st_size as u64) < (offset + len) as u64 {
             return Err(io::Error::other("the shared file is shorter than agreed"));
         }
         let flags = MapFlags::SHARED | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address, so nothing is overwritten.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, Self::READ_WRITE, flags, file, 0) }?;
-        Ok(Self::own(base.cast(), len))
+        let base = unsafe {
+            mm::mmap(ptr::null_mut(), len, Self::READ_WRITE, flags, file, offset as u64)
+        }?;
+        Ok(Self::own(base.cast(), len, true))
     }
 
-    fn own(base: *mut u8, len: usize) -> Self {
-        // A child must not keep the job's memory alive, nor make registered pages copy-on-write.
-        // SAFETY: the range is the new mapping, and the advice changes no content.
-        let _ = unsafe { mm::madvise(base.cast(), len, Advice::LinuxDontFork) };
-        Self { base: NonNull::new(base).expect("mmap does not return null"), len }
+    fn own(base: *mut u8, len: usize, shared: bool) -> Self {
+        // A child must not keep the job's memory alive, nor make registered pages copy-on-write. A
+        // core dump must not walk what is mostly empty address space.
+        for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
+            // SAFETY: the range is the new mapping, and the advice changes no content.
+            let _ = unsafe { mm::madvise(base.cast(), len, advice) };
+        }
+        Self { base: NonNull::new(base).expect("mmap does not return null"), len, shared }
+    }
+
+    /// It has no effect where the system gives none. `offset` is page-aligned.
+    pub fn prefer_huge_pages(&self, offset: usize, len: usize) {
+        // SAFETY: the range is mapped, and the advice changes no content.
+        let _ = unsafe {
+            mm::madvise(self.at(offset, len).as_ptr().cast(), len, Advice::LinuxHugepage)
+        };
+    }
+
+    /// Gives pages back to the system. They read as zeros afterwards.
+    ///
+    /// # Safety
+    /// No process uses the range.
+    pub unsafe fn discard(&self, offset: usize, len: usize) {
+        let advice = if self.shared { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
+        // SAFETY: the range is mapped, and its content matters to nobody.
+        let _ = unsafe { mm::madvise(self.at(offset, len).as_ptr().cast(), len, advice) };
     }
 
     /// The address of `len` bytes at `offset`, which must lie inside the mapping.

@@ -1,8 +1,11 @@
 //! MPI: its life cycle, the collectives of start-up, and owned non-blocking requests.
 
-use std::ffi::c_int;
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::sync::Mutex;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, Once};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -16,12 +19,18 @@ use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives};
 
 use crate::error::{Error, Result};
 
+/// The number of live [`Comm`]s. They may be in use on other threads, so MPI must outlast them.
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// Set if this thread initialised MPI for a `Comm`. The last one to close finalises it.
+    static UNIVERSE: Cell<Option<ManuallyDrop<Universe>>> = const { Cell::new(None) };
+}
+
 /// A private duplicate of a communicator. MPI's default error handler makes every failure fatal.
 pub(crate) struct Comm {
     // Freeing is collective, so it is never left to a drop on some error path.
     comm: ManuallyDrop<SimpleCommunicator>,
-    /// Set if MPI was initialised for this communicator, and is to be finalised with it.
-    universe: Option<ManuallyDrop<Universe>>,
     threading: Threading,
     home: ThreadId,
 }
@@ -41,19 +50,23 @@ impl Comm {
                  Runtime::run instead, or initialise MPI yourself and use Runtime::with_communicator.",
             ));
         }
-        let universe = mpi::initialize_with_threading(Threading::Multiple);
-        let mut world = Self::duplicate(&SimpleCommunicator::world());
-        world.universe = universe.map(|(universe, _)| ManuallyDrop::new(universe));
-        Ok(world)
+        if let Some((universe, _)) = mpi::initialize_with_threading(Threading::Multiple) {
+            UNIVERSE.set(Some(ManuallyDrop::new(universe)));
+        }
+        Ok(Self::duplicate(&SimpleCommunicator::world()))
     }
 
     pub fn duplicate(original: &impl Communicator) -> Self {
         let comm = original.duplicate();
+        static WATCH: Once = Once::new();
+        WATCH.call_once(watch_finalisation);
+        // SeqCst, on all sides: it is rare, and simplest.
+        LIVE.fetch_add(1, Ordering::SeqCst);
         // SAFETY: both handles are valid. The duplicate inherits the program's handler otherwise.
         unsafe { ffi::MPI_Comm_set_errhandler(comm.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL) };
         Self {
             comm: ManuallyDrop::new(comm),
-            universe: None,
+
             threading: environment::threading_support(),
             home: thread::current().id(),
         }
@@ -109,12 +122,12 @@ impl Comm {
         receive_parts(&counts, |parts| self.comm().all_to_all_varcount_into(&outgoing, parts))
     }
 
-    /// Collective. Frees the communicator, and finalises MPI if it was initialised here.
+    /// Collective. Frees the communicator, and with the last one finalises MPI if it was initialised here.
     pub fn close(self) {
         assert!(self.is_callable(), "MPI's thread level forbids a call from this thread");
-        if !environment::is_finalized() {
-            drop(ManuallyDrop::into_inner(self.comm));
-            drop(self.universe.map(ManuallyDrop::into_inner));
+        drop(ManuallyDrop::into_inner(self.comm));
+        if LIVE.fetch_sub(1, Ordering::SeqCst) == 1 {
+            drop(UNIVERSE.take().map(ManuallyDrop::into_inner));
         }
     }
 
@@ -143,6 +156,42 @@ impl Comm {
                 request,
             )
         })
+    }
+}
+
+/// `MPI_Finalize` first deletes the attributes of `MPI_COMM_SELF`, while MPI still works.
+fn watch_finalisation() {
+    unsafe extern "C" fn on_delete(
+        _: ffi::MPI_Comm,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+    ) -> c_int {
+        if LIVE.load(Ordering::SeqCst) > 0 {
+            eprintln!(
+                "rankwire: aborting the job: MPI is being finalised under a live Runtime. Finish the Runtime first."
+            );
+            abort(None);
+        }
+        0
+    }
+    unsafe extern "C" fn on_copy(
+        _: ffi::MPI_Comm,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+        _: *mut c_void,
+        copies: *mut c_int,
+    ) -> c_int {
+        // SAFETY: MPI passes a place for the answer.
+        unsafe { *copies = 0 };
+        0
+    }
+    let mut key = 0;
+    // SAFETY: the callbacks have MPI's signatures, and ignore the null pointers.
+    unsafe {
+        ffi::MPI_Comm_create_keyval(Some(on_copy), Some(on_delete), &mut key, ptr::null_mut());
+        ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
     }
 }
 

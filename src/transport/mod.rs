@@ -1,5 +1,6 @@
 //! Moving packets between threads: through shared memory, verbs or MPI.
 
+mod arrivals;
 pub(crate) mod bell;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
@@ -11,11 +12,13 @@ pub(crate) mod verbs;
 
 use std::sync::{Arc, OnceLock};
 
+use arrivals::Arrivals;
 use bell::Bell;
-use network::{Arrivals, NetworkLink, Networks};
+use network::{NetworkLink, Networks};
 use shm::{RingLink, Rings, Segment};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::memory::{Allocator, Block, HostMemory};
 use crate::protocol::packet::Flags;
 use crate::protocol::shape::Shape;
 
@@ -25,18 +28,42 @@ pub(crate) trait Link: Send {
 
     /// Returns false if the lane is full. The sender's bell then rings when there is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
+
+    fn carries(&self) -> Carries;
+
+    /// As `push`, for a block of this rank's mapping, on a link that carries blocks. It takes as
+    /// much room as its bytes would, up to one packet's, which bounds the blocks in flight.
+    fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
+}
+
+/// Which blocks a link moves without copying them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
+pub(crate) enum Carries {
+    Bytes,
+    /// The program's own, but none of the runtime's: the target may be short of locked memory.
+    Buffers,
+    Anything,
 }
 
 /// Where a thread's packets go.
 pub(crate) trait Sink {
     /// Returns false to leave the packet, and those behind it on its lane, for later.
-    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]) -> bool;
+    fn admits(&mut self, flags: Flags) -> bool;
+
+    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]);
+
+    /// An error stands for a block that there was no memory for.
+    fn take_block(&mut self, from: usize, flags: Flags, block: Result<Block>);
 }
 
-/// What the threads of one rank share: their bells, and whether the rank can go on.
+/// What the threads of one rank share: their bells, their memory, and whether the rank can go on.
 pub(crate) struct Station {
     pub shape: Shape,
     pub rank: usize,
+    pub memory: Arc<HostMemory>,
+    /// The zone of each thread, by index.
+    zones: Vec<usize>,
     segment: Arc<Segment>,
     /// The ranks that share the segment, in order.
     neighbours: Vec<usize>,
@@ -50,10 +77,21 @@ impl Station {
         rank: usize,
         segment: Arc<Segment>,
         neighbours: Vec<usize>,
+        memory: Arc<HostMemory>,
+        zones: Vec<usize>,
     ) -> Arc<Self> {
         let position = neighbours.binary_search(&rank).expect("a rank shares memory with itself");
         let first_slot = position * shape.threads_per_rank();
-        Arc::new(Self { shape, rank, segment, neighbours, first_slot, failure: OnceLock::new() })
+        Arc::new(Self {
+            shape,
+            rank,
+            memory,
+            zones,
+            segment,
+            neighbours,
+            first_slot,
+            failure: OnceLock::new(),
+        })
     }
 
     /// The bell of this rank's thread with that index.
@@ -62,9 +100,14 @@ impl Station {
         self.segment.bell(self.first_slot + index)
     }
 
-    #[cfg(feature = "mpi")]
-    pub fn shares_memory_with(&self, rank: usize) -> bool {
-        self.neighbours.binary_search(&rank).is_ok()
+    /// A rank's position among those that share memory with this one, if it does.
+    #[inline]
+    pub fn position_of(&self, rank: usize) -> Option<usize> {
+        self.neighbours.binary_search(&rank).ok()
+    }
+
+    pub fn allocator(&self, index: usize) -> Allocator {
+        Allocator::new(&self.memory, self.zones[index])
     }
 
     pub fn wake_all(&self) {
@@ -107,12 +150,12 @@ impl Fabric {
 
     /// Opens the lane from this rank's thread `index` to the thread `to`. Once for each lane.
     pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
-        let Station { shape, segment, neighbours, first_slot, .. } = &*self.station;
+        let Station { shape, segment, neighbours, first_slot, memory, .. } = &*self.station;
         let (rank, their_index) = shape.locate(to);
         match neighbours.binary_search(&rank) {
             Ok(position) => {
                 let slot = position * shape.threads_per_rank() + their_index;
-                Box::new(RingLink::new(segment, first_slot + index, slot))
+                Box::new(RingLink::new(segment, first_slot + index, slot, memory))
             }
             Err(_) => {
                 let networks = self.networks.as_ref().expect("start-up found a path to every rank");
@@ -132,6 +175,7 @@ impl Fabric {
                 &self.station.segment,
                 self.station.first_slot + index,
                 self.ids.clone(),
+                &self.station.memory,
             ),
             arrivals: self.networks.as_ref().map(|networks| Arrivals::new(networks, index)),
         }
@@ -156,13 +200,6 @@ impl Inbox {
     pub fn help_networks(&self) {
         if let Some(arrivals) = &self.arrivals {
             arrivals.networks().help();
-        }
-    }
-
-    /// Offers again the packets that the sink has declined.
-    pub fn retry_declined(&mut self) {
-        if let Some(arrivals) = &mut self.arrivals {
-            arrivals.retry_declined();
         }
     }
 

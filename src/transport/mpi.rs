@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use super::network::{Exchange, Network};
+use super::network::{Exchange, Network, Rdma};
 use crate::error::Result;
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, Transfer};
@@ -122,6 +122,10 @@ impl Network for MpiNetwork {
             transfers.sends.push_back(comm.start_send(rank, bytes));
         }
         true
+    }
+
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        None
     }
 
     fn help(&self) {

@@ -3,24 +3,30 @@
 //! A network moves messages between ranks, in order for each pair of threads. The [`Exchange`]
 //! copies each message into its target's zone and queue, and keeps each lane's credit.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
+use bytemuck::{Pod, Zeroable};
 use crossbeam_queue::SegQueue;
+use futures_channel::oneshot;
 
-use super::{Link, Sink, Station};
-use crate::error::{Error, ErrorKind};
+use super::{Carries, Link, Station};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
-use crate::memory::{Block, ZoneAllocator};
+use crate::memory::{Block, Packet, PacketPool, Purpose, Registered};
 use crate::protocol::credit::Window;
 use crate::protocol::packet::{Envelope, Flags};
+use crate::sys::sync::lock;
 
 pub(crate) trait Network: Send + Sync {
     fn largest_packet(&self) -> usize;
 
     /// Returns false if there is no room now. The rank's threads are then woken when there is.
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool;
+
+    /// `None` if it moves only messages.
+    fn rdma(&self) -> Option<&dyn Rdma>;
 
     /// Polls on the calling thread, unless another thread is polling.
     fn help(&self);
@@ -32,28 +38,90 @@ pub(crate) trait Network: Send + Sync {
     fn stop(&self);
 }
 
+pub(crate) trait Rdma {
+    /// `Buffers` or `Anything`.
+    fn carries(&self) -> Carries;
+
+    /// Starts a transfer between the local thread `index` and the memory of the thread `peer`.
+    fn start(&self, index: usize, peer: usize, transfer: Transfer);
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+/// Registered memory on another host.
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
+pub(crate) struct Remote {
+    pub address: u64,
+    pub key: u32,
+    /// Keeps the key valid.
+    pub _lease: Option<Arc<dyn Send + Sync>>,
+}
+
+/// A whole block, read from or written to remote memory.
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
+pub(crate) struct Transfer {
+    pub direction: Direction,
+    pub local: Registered,
+    pub block: Block,
+    pub remote: Remote,
+    done: oneshot::Sender<Block>,
+}
+
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+impl Transfer {
+    pub fn finish(self) {
+        drop((self.local, self.remote));
+        // If nobody waits any more, the block is freed.
+        let _ = self.done.send(self.block);
+    }
+}
+
+/// The packet that tells a target where to read a block.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Loan {
+    pub address: u64,
+    pub len: usize,
+    pub key: u32,
+    pub is_buffer: u32,
+}
+
 /// The credit between a local thread and one remote thread. All accesses are Relaxed: the counts
 /// guard no memory, and the bell's fences order them against sleep.
 #[derive(Default)]
 struct Account {
     /// The cost of packets sent whose credit has not come back.
     in_flight: AtomicU32,
-    /// Credit for packets run here, not yet returned.
-    owed: AtomicU32,
+    /// Not yet told: the credit for packets run here, and in the high half the blocks pulled.
+    owed: AtomicU64,
 }
 
-struct Delivery {
-    from: usize,
-    flags: Flags,
-    block: Block,
+pub(super) struct Delivery {
+    pub from: usize,
+    pub flags: Flags,
+    packet: Packet,
     len: usize,
 }
 
+impl Delivery {
+    pub fn bytes(&self) -> &[u8] {
+        &self.packet[..self.len]
+    }
+}
+
+/// Blocks that a target has yet to read, oldest first.
+type Lent = VecDeque<(Registered, Block)>;
+
 struct Mailbox {
     queue: SegQueue<Delivery>,
-    zone: Arc<ZoneAllocator>,
+    zone: Arc<PacketPool>,
     /// By the remote thread's id.
     accounts: Box<[Account]>,
+    lent: Mutex<HashMap<usize, Lent>>,
 }
 
 /// Where the networks hand over what they receive.
@@ -76,12 +144,13 @@ impl Exchange {
     pub fn new(
         station: Arc<Station>,
         window: Window,
-        zones: &[Arc<ZoneAllocator>],
+        zones: &[Arc<PacketPool>],
         hosts: Vec<String>,
     ) -> Arc<Self> {
-        let mailbox = |zone: &Arc<ZoneAllocator>| Mailbox {
+        let mailbox = |zone: &Arc<PacketPool>| Mailbox {
             queue: SegQueue::new(),
             zone: zone.clone(),
+            lent: Mutex::default(),
             accounts: (0..station.shape.threads()).map(|_| Account::default()).collect(),
         };
         let mailboxes = zones.iter().map(mailbox).collect();
@@ -104,16 +173,27 @@ impl Exchange {
         let (_, index) = shape.locate(envelope.to as usize);
         let mailbox = &self.mailboxes[index];
         mailbox.accounts[from].in_flight.fetch_sub(envelope.credit, Ordering::Relaxed);
+        if envelope.pulled > 0 {
+            lock(&mailbox.lent).entry(from).or_default().drain(..usize::from(envelope.pulled));
+        }
         if !flags.has(Flags::CREDIT_ONLY) {
-            let mut block = match mailbox.zone.take(payload.len()) {
-                Ok(block) => block,
+            let mut packet = match mailbox.zone.take(payload.len()) {
+                Ok(packet) => packet,
                 Err(error) => return self.fail(&format!("has no memory for a message: {error}")),
             };
-            block[..payload.len()].copy_from_slice(payload);
-            mailbox.queue.push(Delivery { from, flags, block, len: payload.len() });
+            packet[..payload.len()].copy_from_slice(payload);
+            mailbox.queue.push(Delivery { from, flags, packet, len: payload.len() });
         }
         self.received.fetch_add(1, Ordering::Relaxed);
         self.station.bell(index).ring();
+    }
+
+    pub(super) fn next_delivery(&self, index: usize) -> Option<Delivery> {
+        self.mailboxes[index].queue.pop()
+    }
+
+    pub(super) fn recycle(&self, index: usize, delivery: Delivery) {
+        self.mailboxes[index].zone.release(delivery.packet);
     }
 
     /// Call it before a last look for room: then either the look or `note_room` sees the other.
@@ -180,6 +260,38 @@ impl Networks {
         self.all.iter().for_each(|network| network.stop());
     }
 
+    pub fn has_rdma_to(&self, rank: usize) -> bool {
+        self.routes[rank].is_some_and(|route| self.all[usize::from(route)].rdma().is_some())
+    }
+
+    /// Starts a transfer with a thread that RDMA reaches. The block comes back when it is complete.
+    pub fn transfer(
+        &self,
+        index: usize,
+        peer: usize,
+        direction: Direction,
+        block: Block,
+        remote: Remote,
+    ) -> Result<oneshot::Receiver<Block>> {
+        let (done, receiver) = oneshot::channel();
+        let transfer = Transfer { direction, local: block.registration()?, block, remote, done };
+        self.towards(peer).rdma().expect("its key came over RDMA").start(index, peer, transfer);
+        Ok(receiver)
+    }
+
+    /// Notes that the local thread `index` is done with a packet or a pulled block of `len` bytes.
+    pub(super) fn owe(&self, index: usize, peer: usize, len: usize, pulled: bool) {
+        let owed = u64::from(pulled) << 32 | u64::from(self.exchange.window.cost(len));
+        self.account(index, peer).owed.fetch_add(owed, Ordering::Relaxed);
+    }
+
+    /// Returns credit if it is due. False if there was no room for that.
+    pub(super) fn settle(&self, index: usize, peer: usize) -> bool {
+        let owed = self.account(index, peer).owed.load(Ordering::Relaxed);
+        !self.exchange.window.must_return(owed as u32)
+            || self.send(index, peer, Flags::CREDIT_ONLY, &[])
+    }
+
     fn towards(&self, id: usize) -> &dyn Network {
         let (rank, _) = self.exchange.station.shape.locate(id);
         &*self.all[usize::from(self.routes[rank].expect("start-up found a path to every rank"))]
@@ -193,10 +305,12 @@ impl Networks {
     fn send(&self, index: usize, to: usize, flags: Flags, payload: &[u8]) -> bool {
         let station = &self.exchange.station;
         let owed = &self.account(index, to).owed;
+        let told = owed.swap(0, Ordering::Relaxed);
         let envelope = Envelope {
             from: station.shape.id(station.rank, index) as u32,
             to: to as u32,
-            credit: owed.swap(0, Ordering::Relaxed),
+            credit: told as u32,
+            pulled: (told >> 32) as u16,
             flags: flags.0.into(),
         };
         let sent = self.towards(to).send(envelope, payload);
@@ -204,7 +318,7 @@ impl Networks {
             self.exchange.sent.fetch_add(1, Ordering::Relaxed);
         } else {
             // The packet stays with its sender, who will try again and take this credit along.
-            owed.fetch_add(envelope.credit, Ordering::Relaxed);
+            owed.fetch_add(told, Ordering::Relaxed);
         }
         sent
     }
@@ -220,6 +334,30 @@ impl NetworkLink {
     pub fn new(networks: &Arc<Networks>, index: usize, to: usize) -> Self {
         Self { networks: networks.clone(), index, to }
     }
+
+    /// Sends a packet that stands for `len` bytes, if there is credit and room.
+    fn send(&self, flags: Flags, bytes: &[u8], len: usize) -> bool {
+        let in_flight = &self.networks.account(self.index, self.to).in_flight;
+        let cost = self.networks.exchange.window.cost(len);
+        if !self.has_credit(len) {
+            return false;
+        }
+        // Charged first, since the credit may be back before `send` returns.
+        in_flight.fetch_add(cost, Ordering::Relaxed);
+        let sent = self.networks.send(self.index, self.to, flags, bytes);
+        if !sent {
+            in_flight.fetch_sub(cost, Ordering::Relaxed);
+        }
+        sent
+    }
+
+    fn has_credit(&self, len: usize) -> bool {
+        let window = self.networks.exchange.window;
+        window.admits(
+            self.networks.account(self.index, self.to).in_flight.load(Ordering::Relaxed),
+            window.cost(len),
+        )
+    }
 }
 
 impl Link for NetworkLink {
@@ -231,78 +369,37 @@ impl Link for NetworkLink {
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
-        let window = self.networks.exchange.window;
-        let in_flight = &self.networks.account(self.index, self.to).in_flight;
-        let cost = window.cost(bytes.len());
-        if !window.admits(in_flight.load(Ordering::Relaxed), cost) {
-            return false;
+        self.send(flags, bytes, bytes.len())
+    }
+
+    fn carries(&self) -> Carries {
+        self.networks.towards(self.to).rdma().map_or(Carries::Bytes, Rdma::carries)
+    }
+
+    fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
+        let exchange = &self.networks.exchange;
+        if !self.has_credit(block.len()) {
+            return Err(block);
         }
-        // Charged first, since the credit may be back before `send` returns.
-        in_flight.fetch_add(cost, Ordering::Relaxed);
-        let sent = self.networks.send(self.index, self.to, flags, bytes);
-        if !sent {
-            in_flight.fetch_sub(cost, Ordering::Relaxed);
-        }
-        sent
-    }
-}
-
-/// The packets that the networks have queued for one thread.
-pub(super) struct Arrivals {
-    networks: Arc<Networks>,
-    index: usize,
-    declined: VecDeque<Delivery>,
-    /// Once declined, now ahead of the queue.
-    retries: VecDeque<Delivery>,
-    /// Threads whose credit is due but found no room to leave.
-    creditors: Vec<usize>,
-}
-
-impl Arrivals {
-    const PACKETS_PER_POLL: usize = 16;
-
-    pub fn new(networks: &Arc<Networks>, index: usize) -> Self {
-        let (declined, retries, creditors) = Default::default();
-        Self { networks: networks.clone(), index, declined, retries, creditors }
-    }
-
-    pub fn networks(&self) -> &Networks {
-        &self.networks
-    }
-
-    /// A sink that declines a packet must decline all later ones of its lane until this is called.
-    pub fn retry_declined(&mut self) {
-        self.declined.append(&mut self.retries);
-        std::mem::swap(&mut self.declined, &mut self.retries);
-    }
-
-    #[inline(never)]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let (networks, index) = (&*self.networks, self.index);
-        let (mailbox, window) = (&networks.exchange.mailboxes[index], networks.exchange.window);
-        let settle = |peer: usize| {
-            !window.must_return(mailbox.accounts[peer].owed.load(Ordering::Relaxed))
-                || networks.send(index, peer, Flags::CREDIT_ONLY, &[])
+        let registered = match block.registration() {
+            Ok(registered) => registered,
+            Err(error) => {
+                exchange.fail(&error.to_string());
+                return Err(block);
+            }
         };
-        self.creditors.retain(|&peer| !settle(peer));
-
-        let mut changed = false;
-        for _ in 0..Self::PACKETS_PER_POLL {
-            let Some(delivery) = self.retries.pop_front().or_else(|| mailbox.queue.pop()) else {
-                break;
-            };
-            changed = true;
-            let Delivery { from, flags, len, .. } = delivery;
-            if !sink.take(from, flags, &delivery.block[..len]) {
-                self.declined.push_back(delivery);
-                continue;
-            }
-            mailbox.zone.release(delivery.block);
-            mailbox.accounts[from].owed.fetch_add(window.cost(len), Ordering::Relaxed);
-            if !settle(from) && !self.creditors.contains(&from) {
-                self.creditors.push(from);
-            }
+        let loan = Loan {
+            address: block.start().addr().get() as u64,
+            len: block.len(),
+            key: registered.remote_key,
+            is_buffer: (block.purpose() == Purpose::Buffers).into(),
+        };
+        // Lent first, since it may have been read before `send` returns.
+        let lent = &exchange.mailboxes[self.index].lent;
+        lock(lent).entry(self.to).or_default().push_back((registered, block));
+        if self.send(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&loan), loan.len) {
+            return Ok(());
         }
-        changed
+        Err(lock(lent).entry(self.to).or_default().pop_back().expect("nobody was told of it").1)
     }
 }

@@ -4,32 +4,52 @@ use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::codec::{self, CodecError, take, take_array, take_length};
+use super::cargo::{Output, Source};
+use crate::memory::Buffer;
+use crate::protocol::codec::{self, CodecError};
 
 /// A value that can cross a lane: any owned type with serde's two traits.
 ///
 /// Fields are told apart by position, so attributes that need their names (`flatten`, `untagged`,
-/// `tag`, `skip_serializing_if`) give an error.
+/// `tag`) or that skip a field on one side only give an error.
 pub trait Wire: Serialize + DeserializeOwned + 'static {}
 
 impl<T: Serialize + DeserializeOwned + 'static> Wire for T {}
 
-/// The argument of a call: a [`Wire`] value, a [`View`] or a [`Ref`]. It is sealed.
+/// The argument of a call: a [`Value`], a [`View`] or a [`Ref`]. It is sealed.
 #[diagnostic::on_unimplemented(
-    note = "an argument is an owned serde value, `Ref(&value)`, or `View(head, slice)`"
+    note = "an argument is an owned serde value, `Ref(&value)`, `View(head, slice)`, a `Buffer`, or `Parcel(head, buffer)`"
 )]
 pub trait Arg: sealed::Arg {
     /// What the handler gets.
     type Received<'a>;
 
     #[doc(hidden)]
-    fn encode(self, frame: &mut Vec<u8>) -> Result<(), CodecError>;
+    fn encode(self, out: &mut Output<'_>) -> Result<(), CodecError>;
 
+    /// `f` also gets the number of bytes that are left.
     #[doc(hidden)]
     fn decode<R>(
         input: &mut &[u8],
-        f: impl FnOnce(Self::Received<'_>) -> R,
+        source: Source<'_>,
+        f: impl FnOnce(Self::Received<'_>, usize) -> R,
     ) -> Result<R, CodecError>;
+}
+
+/// What is owned and arrives as itself, and so can be a reply too: a [`Wire`] value, a [`Buffer`]
+/// or a [`Parcel`]. It is sealed.
+#[diagnostic::on_unimplemented(
+    note = "a reply is an owned serde value, a `Buffer`, or `Parcel(head, buffer)`"
+)]
+pub trait Value: sealed::Arg + Sized + 'static {
+    #[doc(hidden)]
+    const HAS_BUFFERS: bool;
+
+    #[doc(hidden)]
+    fn pack(self, out: &mut Output<'_>) -> Result<(), CodecError>;
+
+    #[doc(hidden)]
+    fn unpack(input: &mut &[u8], source: Source<'_>) -> Result<Self, CodecError>;
 }
 
 /// An argument made of a [`Wire`] head and a borrowed `str` or slice of plain data.
@@ -52,6 +72,19 @@ pub struct View<'a, Head, P: ?Sized>(pub Head, pub &'a P);
 #[derive(Debug)]
 pub struct Ref<'a, T>(pub &'a T);
 
+/// A pair that may hold [`Buffer`]s, as a tuple or another serde type cannot. Parcels nest.
+///
+/// ```
+/// # use rankwire::{Buffer, Parcel};
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// let row = Parcel("row 7".to_owned(), w.buffer_from(&[1u32, 2, 3])?);
+/// let describe = |_: &_, Parcel(name, row): Parcel<String, Buffer<u32>>| format!("{name}: {row:?}");
+/// assert_eq!(w.call(0, describe, row).wait()?, "row 7: [1, 2, 3]");
+/// # Ok(()) }).unwrap();
+/// ```
+#[derive(Debug)]
+pub struct Parcel<A, B>(pub A, pub B);
+
 /// What a [`View`] can borrow: `str`, or a slice of [`Pod`] values. It is sealed.
 #[diagnostic::on_unimplemented(
     note = "a View borrows a `str` or a slice of `Pod` values: write `&vector[..]` or `text.as_str()`"
@@ -67,114 +100,146 @@ mod sealed {
     pub trait Arg {}
 
     pub trait Payload {
-        fn put(&self, frame: &mut Vec<u8>);
-        fn lend<R>(input: &mut &[u8], f: impl FnOnce(&Self) -> R) -> Result<R, CodecError>;
+        type Item: bytemuck::Pod;
+
+        fn items(&self) -> &[Self::Item];
+        fn from_items(items: &[Self::Item]) -> Result<&Self, CodecError>;
     }
 }
 
-impl<T: Wire> sealed::Arg for T {}
+impl sealed::Payload for str {
+    type Item = u8;
+
+    #[inline]
+    fn items(&self) -> &[u8] {
+        self.as_bytes()
+    }
+
+    #[inline]
+    fn from_items(bytes: &[u8]) -> Result<&str, CodecError> {
+        str::from_utf8(bytes).map_err(CodecError::new)
+    }
+}
+
+impl<T: Pod> sealed::Payload for [T] {
+    type Item = T;
+
+    #[inline]
+    fn items(&self) -> &[T] {
+        self
+    }
+
+    #[inline]
+    fn from_items(items: &[T]) -> Result<&[T], CodecError> {
+        Ok(items)
+    }
+}
+
+/// Makes a `Value` an argument.
+macro_rules! arrives_as_itself {
+    (<$($parameter:ident: $bound:ident),*> $value:ty) => {
+        impl<$($parameter: $bound),*> sealed::Arg for $value {}
+
+        impl<$($parameter: $bound),*> Arg for $value {
+            type Received<'a> = Self;
+
+            #[inline]
+            fn encode(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+                self.pack(out)
+            }
+
+            #[inline]
+            fn decode<R>(input: &mut &[u8], source: Source<'_>, f: impl FnOnce(Self, usize) -> R) -> Result<R, CodecError> {
+                Self::unpack(input, source).map(|value| f(value, input.len()))
+            }
+        }
+    };
+}
+
+arrives_as_itself!(<T: Wire> T);
+arrives_as_itself!(<T: Pod> Buffer<T>);
+arrives_as_itself!(<A: Value, B: Value> Parcel<A, B>);
+
+impl<T: Wire> Value for T {
+    const HAS_BUFFERS: bool = false;
+
+    #[inline]
+    fn pack(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+        codec::encode(&self, out.bytes)
+    }
+
+    #[inline]
+    fn unpack(input: &mut &[u8], _: Source<'_>) -> Result<T, CodecError> {
+        codec::decode(input)
+    }
+}
+
+impl<T: Pod> Value for Buffer<T> {
+    const HAS_BUFFERS: bool = true;
+
+    fn pack(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+        out.put_buffer(self)
+    }
+
+    fn unpack(input: &mut &[u8], source: Source<'_>) -> Result<Self, CodecError> {
+        source.take_buffer(input)
+    }
+}
+
+impl<A: Value, B: Value> Value for Parcel<A, B> {
+    const HAS_BUFFERS: bool = A::HAS_BUFFERS || B::HAS_BUFFERS;
+
+    #[inline]
+    fn pack(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+        self.0.pack(out)?;
+        self.1.pack(out)
+    }
+
+    #[inline]
+    fn unpack(input: &mut &[u8], source: Source<'_>) -> Result<Self, CodecError> {
+        Ok(Self(A::unpack(input, source)?, B::unpack(input, source)?))
+    }
+}
+
 impl<T: Wire> sealed::Arg for Ref<'_, T> {}
-impl<Head: Wire, P: Payload + ?Sized> sealed::Arg for View<'_, Head, P> {}
-
-impl<T: Wire> Arg for T {
-    type Received<'a> = T;
-
-    #[inline]
-    fn encode(self, frame: &mut Vec<u8>) -> Result<(), CodecError> {
-        codec::encode(&self, frame)
-    }
-
-    #[inline]
-    fn decode<R>(input: &mut &[u8], f: impl FnOnce(T) -> R) -> Result<R, CodecError> {
-        codec::decode(input).map(f)
-    }
-}
 
 impl<T: Wire> Arg for Ref<'_, T> {
     type Received<'a> = T;
 
     #[inline]
-    fn encode(self, frame: &mut Vec<u8>) -> Result<(), CodecError> {
-        codec::encode(self.0, frame)
+    fn encode(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+        codec::encode(self.0, out.bytes)
     }
 
     #[inline]
-    fn decode<R>(input: &mut &[u8], f: impl FnOnce(T) -> R) -> Result<R, CodecError> {
-        codec::decode(input).map(f)
+    fn decode<R>(
+        input: &mut &[u8],
+        source: Source<'_>,
+        f: impl FnOnce(T, usize) -> R,
+    ) -> Result<R, CodecError> {
+        T::decode(input, source, f)
     }
 }
+
+impl<Head: Wire, P: Payload + ?Sized> sealed::Arg for View<'_, Head, P> {}
 
 impl<Head: Wire, P: Payload + ?Sized> Arg for View<'_, Head, P> {
     type Received<'a> = (Head, &'a P);
 
     #[inline]
-    fn encode(self, frame: &mut Vec<u8>) -> Result<(), CodecError> {
-        codec::encode(&self.0, frame)?;
-        self.1.put(frame);
+    fn encode(self, out: &mut Output<'_>) -> Result<(), CodecError> {
+        codec::encode(&self.0, out.bytes)?;
+        out.put_slice(self.1.items());
         Ok(())
     }
 
     #[inline]
-    fn decode<R>(input: &mut &[u8], f: impl FnOnce((Head, &P)) -> R) -> Result<R, CodecError> {
+    fn decode<R>(
+        input: &mut &[u8],
+        source: Source<'_>,
+        f: impl FnOnce((Head, &P), usize) -> R,
+    ) -> Result<R, CodecError> {
         let head = codec::decode(input)?;
-        P::lend(input, |payload| f((head, payload)))
-    }
-}
-
-impl sealed::Payload for str {
-    #[inline]
-    fn put(&self, frame: &mut Vec<u8>) {
-        self.as_bytes().put(frame);
-    }
-
-    #[inline]
-    fn lend<R>(input: &mut &[u8], f: impl FnOnce(&str) -> R) -> Result<R, CodecError> {
-        <[u8]>::lend(input, |bytes| str::from_utf8(bytes).map(f).map_err(CodecError::new))?
-    }
-}
-
-/// Every transport keeps frames aligned to this.
-const FRAME_ALIGNMENT: usize = 8;
-
-// length:u64, then for a type that needs alignment padding:u8 and so many zeros, then the items.
-impl<T: Pod> sealed::Payload for [T] {
-    #[inline]
-    fn put(&self, frame: &mut Vec<u8>) {
-        frame.extend_from_slice(&(self.len() as u64).to_le_bytes());
-        if align_of::<T>() > 1 {
-            let start = (frame.len() + 1).next_multiple_of(align_of::<T>().min(FRAME_ALIGNMENT));
-            frame.push((start - frame.len() - 1) as u8);
-            frame.resize(start, 0);
-        }
-        if size_of::<T>() > 0 {
-            frame.extend_from_slice(bytemuck::cast_slice(self));
-        }
-    }
-
-    #[inline]
-    fn lend<R>(input: &mut &[u8], f: impl FnOnce(&[T]) -> R) -> Result<R, CodecError> {
-        let len = take_length(input)?;
-        if align_of::<T>() > 1 {
-            let [padding] = take_array(input)?;
-            take(input, padding.into())?;
-        }
-        let bytes = take(input, len.saturating_mul(size_of::<T>()))?;
-        let copy;
-        Ok(f(match bytemuck::try_cast_slice(bytes) {
-            Ok(items) if size_of::<T>() > 0 => items,
-            _ => {
-                copy = aligned_copy(bytes, len);
-                &copy
-            }
-        }))
-    }
-}
-
-#[cold]
-fn aligned_copy<T: Pod>(bytes: &[u8], len: usize) -> Vec<T> {
-    if size_of::<T>() == 0 {
-        bytemuck::zeroed_vec(len)
-    } else {
-        bytemuck::pod_collect_to_vec(bytes)
+        source.lend_slice(input, |items, left| Ok(f((head, P::from_items(items)?), left)))?
     }
 }

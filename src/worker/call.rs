@@ -3,15 +3,20 @@
 use std::any::type_name;
 
 use super::dispatch::{self, Scope, Stateless};
-use super::handler::Handler;
+
+use super::cargo::Output;
 use super::outbox::{Address, Outbox};
 use super::reply::{self, Decode};
-use super::{Arg, Awaited, Reply, Wire, Worker};
+use super::{Arg, Awaited, Reply, Value, Worker};
 use crate::config::Size;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, StateKey};
 use crate::sys::gate::News;
+
+/// See `within_window`.
+const WINDOW_BYTES: usize = 8 << 20;
+const LEAST_COST: usize = 32 << 10;
 
 /// Whether a call that fills its lane may wait for the target, where the context allows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,14 +77,17 @@ impl Worker {
     pub fn call<A, R, F>(&self, to: usize, f: F, a: A) -> Reply<R>
     where
         A: Arg,
-        R: Wire,
+        R: Value,
         F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
-        self.call_in::<Stateless, A, R, _>(to, StateKey::NONE, move |w, _, a| f(w, a), a)
+        self.call_in::<Stateless, A, R, _>(to, StateKey::NONE, move |w, _, a| Ok(f(w, a)), a)
     }
 
     /// As [`call`](Self::call), for a handler that awaits. It starts in its turn, and other
     /// handlers run while it is suspended. An `Err` or a panic is the reply's error.
+    ///
+    /// A suspended handler holds no room in its lane, so it is the caller that bounds how many there
+    /// are, by waiting for their replies.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
@@ -90,12 +98,12 @@ impl Worker {
     #[track_caller]
     pub fn call_async<A, R, F>(&self, to: usize, f: F, a: A) -> Reply<R>
     where
-        A: Wire,
-        R: Wire,
+        A: Value,
+        R: Value,
         F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
     {
         let address = Address { to, handler: dispatch::for_async(f), state: StateKey::NONE };
-        self.request(address, type_name::<A>(), |frame| a.encode(frame), reply::decode_wire)
+        self.request(address, type_name::<A>(), |out| a.pack(out), reply::decode_value)
     }
 
     #[inline(always)]
@@ -108,8 +116,8 @@ impl Worker {
     {
         self.check_id(to);
         let address = Address { to, handler: dispatch::for_sends::<S, A, F>(f), state };
-        if let Err(error) = self.append(address, pace, |frame| a.encode(frame)) {
-            self.defer(self.cannot_encode(type_name::<A>(), &error));
+        if let Err(error) = self.append(address, pace, |out| a.encode(out)) {
+            self.defer(self.cannot_encode(type_name::<A>(), error));
         }
     }
 
@@ -119,11 +127,11 @@ impl Worker {
     where
         S: Scope,
         A: Arg,
-        R: Wire,
-        F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+        R: Value,
+        F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
     {
         let address = Address { to, handler: dispatch::for_calls::<S, A, R, F, false>(f), state };
-        self.request(address, type_name::<A>(), |frame| a.encode(frame), reply::decode_wire)
+        self.request(address, type_name::<A>(), |out| a.encode(out), reply::decode_value)
     }
 
     /// Sends a record that carries the token of a new reply.
@@ -133,7 +141,7 @@ impl Worker {
         &self,
         address: Address,
         argument_type: &str,
-        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+        encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
         decode: Decode<R>,
     ) -> Reply<R> {
         self.check_id(address.to);
@@ -141,13 +149,13 @@ impl Worker {
         let reply = Reply::new(replies, Some(address.to), decode);
         let token = reply.token();
         // If encoding panics, no answer is expected, and dropping the reply frees its slot.
-        let sent = self.append_record(address, token, |frame| {
-            encode(frame)?;
+        let sent = self.append_record(address, token, |out| {
+            encode(out)?;
             replies.expect_answer(token);
             Ok(())
         });
         if let Err(error) = sent {
-            replies.fail(token, self.cannot_encode(argument_type, &error));
+            replies.fail(token, self.cannot_encode(argument_type, error));
         }
         reply
     }
@@ -157,12 +165,12 @@ impl Worker {
         &self,
         address: Address,
         token: u32,
-        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+        encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
-        self.append(address, Pace::Wait, |frame| {
-            let start = frame::open_record(frame, token);
-            encode(frame)?;
-            frame::close(frame, start);
+        self.append(address, Pace::Wait, |out| {
+            let start = frame::open_record(out.bytes, token);
+            encode(out)?;
+            frame::close(out.bytes, start);
             Ok(())
         })
     }
@@ -172,7 +180,7 @@ impl Worker {
         &self,
         address: Address,
         pace: Pace,
-        encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+        encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
         let sealed = self.0.seat.outbox.enter(true, |outbox, news| {
             if news != News::Nothing {
@@ -253,20 +261,29 @@ impl Worker {
         self.0.seat.outbox.enter(false, |outbox, _| f(outbox)).unwrap_or_default()
     }
 
-    /// Sends a record that answers the call with this token.
-    #[inline]
-    pub(super) fn reply<R: Wire>(&self, to: usize, token: u32, value: R) -> Result<()> {
-        let address =
-            Address { to, handler: Handler::of::<dispatch::Answers>(), state: StateKey::NONE };
-        self.append_record(address, token, |frame| value.encode(frame))
-            .map_err(|error| self.cannot_encode(type_name::<R>(), &error))
+    /// Starts an operation that no lane's back-pressure bounds. A body first waits until earlier
+    /// ones leave room for it, or have all finished.
+    pub(super) fn within_window<R>(
+        &self,
+        bytes: usize,
+        start: impl FnOnce() -> Reply<R>,
+    ) -> Reply<R> {
+        let (replies, cost) = (&self.0.replies, bytes.max(LEAST_COST));
+        let has_room = || replies.in_flight() == 0 || replies.in_flight() + cost <= WINDOW_BYTES;
+        if self.may_wait() && !has_room() && self.wait(Awaited::Window, has_room).is_err() {
+            self.leave_if_job_failed();
+        }
+        let reply = start();
+        replies.charge(reply.token(), cost);
+        reply
     }
 
     #[cold]
-    pub(crate) fn cannot_encode(&self, type_name: &str, error: &CodecError) -> Error {
-        Error::new(
+    pub(crate) fn cannot_encode(&self, type_name: &str, error: CodecError) -> Error {
+        Error::wrap(
             ErrorKind::Codec,
-            format!("{} cannot encode a {type_name}: {error}", self.name()),
+            format_args!("{} cannot encode a {type_name}", self.name()),
+            error.into_inner(),
         )
     }
 }

@@ -1,4 +1,4 @@
-//! Running calls: from a packet to its frame, its runs, and their handlers.
+//! The trampolines: each runs a run of calls with its handler inlined, and sees to the answers.
 
 use std::any::type_name;
 use std::marker::PhantomData;
@@ -6,78 +6,34 @@ use std::panic::{self, AssertUnwindSafe};
 
 use futures_lite::FutureExt;
 
+use super::cargo::Attached;
 use super::handler::{Handler, Trampoline, conjure};
-use super::{Arg, Context, View, Wire, Worker};
+use super::outbox::Address;
+use super::{Arg, Context, Value, View, Worker};
 use crate::error::{BoxError, Error, ErrorKind, Fault, Panic, Result, panic_message};
 use crate::protocol::codec::{self, CodecError};
-use crate::protocol::frame::{self, StateKey};
-use crate::protocol::packet::Flags;
-use crate::transport::Sink;
-
-impl Sink for &Worker {
-    #[inline]
-    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]) -> bool {
-        let activity = &self.0.seat.activity;
-        if flags.has(Flags::ODD_PHASE) != activity.odd_phase() {
-            // The sender has left a barrier. A worker is still inside it, and must leave first. A
-            // service thread takes no part in barriers, and learns of them this way.
-            if self.index() < self.workers() {
-                return false;
-            }
-            activity.set_odd_phase(flags.has(Flags::ODD_PHASE));
-        }
-        if flags.has(Flags::MORE) || !self.0.partial.borrow().is_empty() {
-            self.take_piece(from, flags, bytes);
-        } else {
-            self.take_frame(from, flags, bytes);
-        }
-        true
-    }
-}
+use crate::protocol::frame::{self, Run, StateKey};
 
 impl Worker {
-    #[inline(never)]
-    fn take_piece(&self, from: usize, flags: Flags, bytes: &[u8]) {
-        let earlier = self.0.partial.borrow_mut().remove(&from);
-        if earlier.is_none() && !flags.has(Flags::MORE) {
-            return self.take_frame(from, flags, bytes);
-        }
-        let mut frame = earlier.unwrap_or_else(|| self.0.mail.borrow_mut().spare.take());
-        frame.extend_from_slice(bytes);
-        if flags.has(Flags::MORE) {
-            self.0.partial.borrow_mut().insert(from, frame);
-        } else {
-            self.take_frame(from, flags, &frame);
-            self.0.mail.borrow_mut().spare.give(frame);
-        }
-    }
-
-    fn take_frame(&self, from: usize, flags: Flags, mut runs: &[u8]) {
-        if flags.has(Flags::COLLECTIVE) {
-            return self.0.mail.borrow_mut().deliver(from, runs);
-        }
-        self.run_guarded(Context::Handler, from, || {
-            while !runs.is_empty() {
-                let run = frame::next_run(&mut runs).expect("a frame holds whole runs");
-                Handler::entry(run.handler).expect("all ranks have the same handlers")(
-                    self, run.state, run.calls,
-                );
-            }
-        });
-        if self.0.replied.take() {
-            self.with_outbox(|outbox| outbox.ship(from));
-        }
-        self.0.seat.activity.finish_work();
-    }
-
-    /// Runs code whose panic has no caller to go to, and so ends the job.
+    /// Answers a call with its result.
     #[inline]
-    pub(super) fn run_guarded(&self, context: Context, caller: usize, f: impl FnOnce()) {
-        if let Err(panic) =
-            panic::catch_unwind(AssertUnwindSafe(|| self.within(context, caller, f)))
-        {
-            self.0.rank.crash(self.id(), panic);
-        }
+    fn reply<R: Value>(&self, to: usize, token: u32, value: R) -> Result<()> {
+        let handler = if R::HAS_BUFFERS {
+            Handler::of::<AnswersWithBlocks>()
+        } else {
+            Handler::of::<Answers>()
+        };
+        let sent =
+            self.append_record(Address { to, handler, state: StateKey::NONE }, token, |out| {
+                let first = out.attached();
+                value.pack(out)?;
+                if R::HAS_BUFFERS {
+                    codec::encode(&[first, out.attached()], out.bytes)
+                } else {
+                    Ok(())
+                }
+            });
+        sent.map_err(|error| self.cannot_encode(type_name::<R>(), error))
     }
 
     /// Answers a call with an error.
@@ -92,16 +48,20 @@ impl Worker {
 
     /// Tells the caller that its one-way calls did not run.
     #[cold]
-    fn bounce(&self, error: &Error) {
-        let error = Error::new(error.kind(), format!("one-way calls were dropped: {error}"));
+    fn bounce(&self, calls: u32, error: &Error) {
+        let error = Error::new(
+            error.kind(),
+            format!("one-way calls were dropped ({calls} in a row): {error}"),
+        );
         self.send(self.caller(), |w, fault: Fault| w.defer(fault.into()), Fault::from(&error));
     }
 
     #[cold]
-    pub(crate) fn cannot_decode(&self, type_name: &str, error: &CodecError) -> Error {
-        Error::new(
+    pub(crate) fn cannot_decode(&self, type_name: &str, error: CodecError) -> Error {
+        Error::wrap(
             ErrorKind::Codec,
-            format!("{} cannot decode a {type_name}: {error}", self.name()),
+            format_args!("{} cannot decode a {type_name}", self.name()),
+            error.into_inner(),
         )
     }
 
@@ -143,8 +103,9 @@ impl Scope for Stateless {
 }
 
 #[inline(always)]
-fn each_record(mut records: &[u8], mut f: impl FnMut(u32, &[u8])) {
-    while !records.is_empty() {
+fn each_record(run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) {
+    let mut records = run.calls;
+    for _ in 0..run.count {
         let (token, value) = frame::next_record(&mut records).expect("a run holds whole records");
         f(token, value);
     }
@@ -163,55 +124,64 @@ where
 
 struct Sends<S, A, F>(PhantomData<(S, A, F)>);
 
+impl<S, A, F> Sends<S, A, F>
+where
+    S: Scope,
+    A: Arg,
+    F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
+{
+    /// A function of its own, so that the compiler knows that `data` has no alias. An error comes
+    /// with the number of calls not run: without lengths, those behind a bad one cannot be found.
+    #[inline(never)]
+    fn run_all(
+        w: &Worker,
+        data: &mut S::Data,
+        mut calls: &[u8],
+        count: u32,
+    ) -> Result<(), (u32, CodecError)> {
+        for left in (1..count + 1).rev() {
+            let run = |a: A::Received<'_>, bytes_left| {
+                codec::expect_end(if left == 1 { bytes_left } else { 0 })
+                    .map(|()| conjure::<F>()(w, data, a))
+            };
+            A::decode(&mut calls, w.source(), run).flatten().map_err(|error| (left, error))?;
+        }
+        Ok(())
+    }
+}
+
 impl<S, A, F> Trampoline for Sends<S, A, F>
 where
     S: Scope,
     A: Arg,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
-    fn run(w: &Worker, state: StateKey, calls: &[u8]) {
-        // A function of its own, so that the compiler knows that `data` has no alias.
-        #[inline(never)]
-        fn run_all<D, A: Arg>(
-            w: &Worker,
-            data: &mut D,
-            mut calls: &[u8],
-            f: impl Fn(&Worker, &mut D, A::Received<'_>),
-        ) -> Result<(), CodecError> {
-            while !calls.is_empty() {
-                let before = calls.len();
-                A::decode(&mut calls, |a| f(w, data, a))?;
-                if calls.len() == before {
-                    calls = &calls[1..];
-                }
-            }
-            Ok(())
-        }
-
-        let ran = S::enter(w, state, |data| {
-            run_all::<_, A>(w, data?, calls, conjure::<F>())
-                .map_err(|error| w.cannot_decode(type_name::<A>(), &error))
+    fn run(w: &Worker, run: &Run<'_>) {
+        let ran = S::enter(w, run.state, |data| {
+            Self::run_all(w, data.map_err(|error| (run.count, error))?, run.calls, run.count)
+                .map_err(|(left, error)| (left, w.cannot_decode(type_name::<A>(), error)))
         });
-        if let Err(error) = ran {
-            w.bounce(&error);
+        if let Err((dropped @ 1.., error)) = ran {
+            w.bounce(dropped, &error);
         }
     }
 }
 
-/// With `RELAYED`, the argument comes inside a [`Relayed`].
+/// With `RELAYED`, the argument comes inside a [`Relayed`]. The handler's error is the reply's.
 #[inline(always)]
 pub(super) fn for_calls<S, A, R, F, const RELAYED: bool>(_: F) -> Handler
 where
     S: Scope,
     A: Arg,
-    R: Wire,
-    F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    R: Value,
+    F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
 {
     Handler::of::<Calls<S, A, R, F, RELAYED>>()
 }
 
-/// The id of the thread that made a call, and its encoded argument, padded to whole words.
-pub(super) type Relayed<'a> = View<'a, usize, [u64]>;
+/// The id of the thread that made a call and the length of its encoded argument, then that
+/// argument in whole words, which keeps it aligned.
+pub(super) type Relayed<'a> = View<'a, (usize, usize), [u64]>;
 
 struct Calls<S, A, R, F, const RELAYED: bool>(PhantomData<(S, A, R, F)>);
 
@@ -219,33 +189,39 @@ impl<S, A, R, F, const RELAYED: bool> Trampoline for Calls<S, A, R, F, RELAYED>
 where
     S: Scope,
     A: Arg,
-    R: Wire,
-    F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+    R: Value,
+    F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
 {
-    fn run(w: &Worker, state: StateKey, calls: &[u8]) {
+    fn run(w: &Worker, run: &Run<'_>) {
         let from = w.caller();
         w.0.replied.set(true);
-        S::enter(w, state, |data| {
+        S::enter(w, run.state, |data| {
             let data = match data {
                 Ok(data) => data,
-                Err(error) => return each_record(calls, |token, _| w.refuse(from, token, &error)),
+                Err(error) => return each_record(run, |token, _| w.refuse(from, token, &error)),
             };
-            let mut call =
-                |mut argument: &[u8]| A::decode(&mut argument, |a| conjure::<F>()(w, data, a));
-            each_record(calls, |token, mut value| {
+            let mut call = |mut argument: &[u8]| {
+                let run = |a: A::Received<'_>, left| {
+                    codec::expect_end(left).map(|()| conjure::<F>()(w, data, a))
+                };
+                A::decode(&mut argument, w.source(), run).flatten()
+            };
+            each_record(run, |token, mut value| {
                 w.answer(from, token, || {
                     let result = if RELAYED {
-                        let unwrap = |(origin, words): (usize, &[u64])| {
-                            w.within(Context::Handler, origin, || call(bytemuck::cast_slice(words)))
+                        let unwrap = |((origin, len), words): ((usize, usize), &[u64]), _| {
+                            w.within(Context::Handler, origin, || {
+                                call(&bytemuck::cast_slice(words)[..len])
+                            })
                         };
-                        Relayed::decode(&mut value, unwrap).flatten()
+                        Relayed::decode(&mut value, w.source(), unwrap).flatten()
                     } else {
                         call(value)
                     };
                     w.reply(
                         from,
                         token,
-                        result.map_err(|error| w.cannot_decode(type_name::<A>(), &error))?,
+                        result.map_err(|error| w.cannot_decode(type_name::<A>(), error))??,
                     )
                 });
             });
@@ -256,8 +232,8 @@ where
 #[inline(always)]
 pub(super) fn for_async<A, R, F>(_: F) -> Handler
 where
-    A: Wire,
-    R: Wire,
+    A: Value,
+    R: Value,
     F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
 {
     Handler::of::<AsyncCalls<A, R, F>>()
@@ -267,17 +243,17 @@ struct AsyncCalls<A, R, F>(PhantomData<(A, R, F)>);
 
 impl<A, R, F> Trampoline for AsyncCalls<A, R, F>
 where
-    A: Wire,
-    R: Wire,
+    A: Value,
+    R: Value,
     F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
 {
-    fn run(w: &Worker, _: StateKey, calls: &[u8]) {
+    fn run(w: &Worker, run: &Run<'_>) {
         let from = w.caller();
         w.0.replied.set(true);
-        each_record(calls, |token, value| {
+        each_record(run, |token, value| {
             w.answer(from, token, || {
-                let a = codec::from_bytes(value)
-                    .map_err(|error| w.cannot_decode(type_name::<A>(), &error))?;
+                let a = super::reply::decode_value(value, w.source())
+                    .map_err(|error| w.cannot_decode(type_name::<A>(), error))?;
                 let own = w.another_handle();
                 w.start_task(async move {
                     let (w, f) = (&own, conjure::<F>());
@@ -305,11 +281,26 @@ where
 }
 
 /// Replies.
-pub(super) struct Answers;
+struct Answers;
 
 impl Trampoline for Answers {
-    fn run(w: &Worker, _: StateKey, records: &[u8]) {
-        each_record(records, |token, value| w.0.replies.answer(token, value));
+    fn run(w: &Worker, run: &Run<'_>) {
+        each_record(run, |token, value| w.0.replies.answer(token, value, None));
+        w.run_callbacks();
+    }
+}
+
+/// Replies that each end with the range of their blocks' indices.
+struct AnswersWithBlocks;
+
+impl Trampoline for AnswersWithBlocks {
+    fn run(w: &Worker, run: &Run<'_>) {
+        each_record(run, |token, value| {
+            let (value, indices) = value.split_last_chunk::<8>().expect("`reply` added them");
+            let [first, end] = bytemuck::cast(*indices);
+            let blocks: Attached = w.0.attached.split_off(first..end);
+            w.0.replies.answer(token, value, Some(Box::new(blocks)));
+        });
         w.run_callbacks();
     }
 }

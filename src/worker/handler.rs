@@ -9,15 +9,15 @@ use std::arch::asm;
 use std::mem::size_of;
 
 use super::Worker;
-use crate::protocol::frame::{MOST_HANDLERS, StateKey};
+use crate::protocol::frame::{MOST_HANDLERS, Run};
 use crate::sys::build_id;
 
 /// Runs the calls of one run. It must be sound for any bytes.
 pub(super) trait Trampoline {
-    fn run(w: &Worker, state: StateKey, calls: &[u8]);
+    fn run(w: &Worker, run: &Run<'_>);
 }
 
-type Entry = fn(&Worker, StateKey, &[u8]);
+type Entry = fn(&Worker, &Run<'_>);
 
 unsafe extern "C" {
     // The linker defines both for a section whose name is a C identifier.

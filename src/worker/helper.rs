@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Reply, State, Wire, Worker};
+use super::{Parcel, Reply, State, Value, Worker};
 
 impl Worker {
     /// Runs `f(a)` on a helper thread of `rank`, where it may block without holding up any other
-    /// call. Such calls run side by side, in no particular order. A panic is the reply's error.
+    /// call. Such calls run side by side, in no particular order. A panic is the reply's error. As
+    /// with [`call_async`](Self::call_async), the caller bounds how many are under way.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
@@ -17,8 +18,8 @@ impl Worker {
     #[track_caller]
     pub fn call_helper<A, R, F>(&self, rank: usize, f: F, a: A) -> Reply<R>
     where
-        A: Wire + Send,
-        R: Wire + Send,
+        A: Value + Send,
+        R: Value + Send,
         F: Fn(A) -> R + Copy + Send + Sync + 'static,
     {
         self.call_async(
@@ -35,14 +36,14 @@ impl<T: Send + Sync + 'static> State<Arc<T>> {
     #[track_caller]
     pub fn call_helper<A, R, F>(self, w: &Worker, rank: usize, f: F, a: A) -> Reply<R>
     where
-        A: Wire + Send,
-        R: Wire + Send,
+        A: Value + Send,
+        R: Value + Send,
         F: Fn(&T, A) -> R + Copy + Send + Sync + 'static,
     {
-        let pass_on = async move |w: &Worker, (state, a): (Self, A)| {
+        let pass_on = async move |w: &Worker, Parcel(state, a): Parcel<Self, A>| {
             let value = state.try_with(w, |value| value.clone())?;
             Ok(blocking::unblock(move || f(&value, a)).await)
         };
-        w.call_async(w.service_of(rank), pass_on, (self, a))
+        w.call_async(w.service_of(rank), pass_on, Parcel(self, a))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::outbox::Spare;
+use super::route::Spare;
 use super::{Awaited, Worker};
 use crate::error::Result;
 
@@ -58,7 +58,7 @@ impl Worker {
             return Ok(());
         }
         self.wait(Awaited::Collective(collective, None), || {
-            !self.with_outbox(|outbox| outbox.holds_letters())
+            !self.with_outbox(|outbox| outbox.backlogs.hold_letters())
         })
     }
 
@@ -66,6 +66,6 @@ impl Worker {
     pub(crate) fn enter_next_phase(&self) {
         let seat = &self.0.seat;
         seat.activity.set_odd_phase(!seat.activity.odd_phase());
-        seat.inbox.borrow_mut().retry_declined();
+        self.0.rank.station.memory.collect_returns();
     }
 }

@@ -1,21 +1,28 @@
 //! A thread's view of the job: making calls, running them, and waiting.
 
 mod arg;
+mod buffers;
 mod call;
+mod cargo;
 mod countdown;
 mod dispatch;
 mod flusher;
 mod handler;
 mod helper;
+mod intake;
+mod lease;
 mod mail;
 mod outbox;
 mod progress;
 mod rank;
+mod region;
 mod relay;
 mod replies;
 mod reply;
+mod route;
 mod seat;
 mod state;
+mod stats;
 mod tasks;
 
 use std::cell::{Cell, RefCell};
@@ -24,17 +31,20 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use arg::{Arg, Payload, Ref, View, Wire};
+pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
+pub use buffers::Exposed;
 pub use countdown::Countdown;
 pub(crate) use flusher::Flusher;
 pub(crate) use handler::build_identity;
 pub(crate) use progress::{Awaited, Patience};
 pub(crate) use rank::Rank;
+pub use region::{Atomic, Region};
 pub use relay::Targets;
 pub use reply::Reply;
 pub(crate) use seat::Seat;
 pub use state::State;
 pub(crate) use state::drop_thread_states;
+pub use stats::Stats;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::shape::Shape;
@@ -51,6 +61,9 @@ use crate::protocol::shape::Shape;
 /// a [`State::with`]. Calls from one thread to another start once each, in the order sent. A
 /// handler may send, but not wait: see [`call_async`](Self::call_async).
 ///
+/// Types cannot tell a zero-sized token that proves something about one process, such as that its
+/// CPU has some instruction, from nothing. A handler must not capture one.
+///
 /// # Panics
 ///
 /// Methods that take an id or a rank panic if it is out of range.
@@ -66,7 +79,9 @@ struct Core {
     /// The frame being run has made a reply.
     replied: Cell<bool>,
     /// Frames that have come in part, by sender.
-    partial: RefCell<HashMap<usize, Vec<u8>>>,
+    partial: RefCell<HashMap<usize, intake::Partial>>,
+    /// The blocks of the frame being run.
+    attached: cargo::Attached,
     /// What went wrong under a `send`, kept for the next wait.
     deferred: RefCell<Option<Error>>,
     mail: RefCell<mail::Mail>,
@@ -74,8 +89,6 @@ struct Core {
     tasks: tasks::Tasks,
     states: Rc<state::Table>,
     departures: RefCell<Vec<countdown::Departure>>,
-    /// The cost of this worker's `send_all`s that have not finished.
-    relaying: Cell<usize>,
 }
 
 /// Whose code the thread is running.

@@ -13,6 +13,7 @@ use crate::log::report;
 /// a flood.
 const MOST_ROUNDS: usize = 4096;
 const POLLS_PER_CLOCK_READING: u32 = 64;
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const LONG_YIELD: Duration = Duration::from_micros(600);
 const LONGEST_BAN: Duration = Duration::from_millis(200);
 /// Bounds on the pauses between looks at a condition that may change without a call.
@@ -42,7 +43,9 @@ pub(crate) enum Awaited {
     Future,
     /// Room on the lane to this thread.
     Lane(usize),
-    Relays,
+    /// Room for another call to many, or another one-sided transfer.
+    Window,
+
     /// A collective, and in it this worker's message.
     Collective(&'static str, Option<usize>),
     Tasks,
@@ -102,7 +105,12 @@ impl Worker {
 
     /// The body of a service thread. It has nobody to return an error to, so one ends the job.
     pub(crate) fn serve_until(&self, stop: impl FnMut() -> bool) -> Result<()> {
-        self.wait(Awaited::Calls, stop)
+        self.wait(Awaited::Calls, stop).inspect_err(|error| {
+            // The workers' waits get their turn first.
+            if error.kind() == ErrorKind::Transport {
+                thread::sleep(GRACE_AFTER_FAILURE);
+            }
+        })
     }
 
     #[inline]
@@ -176,8 +184,7 @@ impl Worker {
         let now = Instant::now();
         let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
         if overdue {
-            let mut inbox = self.0.seat.inbox.borrow_mut();
-            repeat_while_busy(|| inbox.poll(&mut &*self));
+            repeat_while_busy(|| self.0.seat.inbox.borrow_mut().poll(&mut &*self));
             self.0.replies.expire(now);
         }
         overdue
@@ -240,7 +247,7 @@ impl Worker {
             Awaited::Condition => "the condition of wait_until".to_owned(),
             Awaited::Future => "the future of block_on".to_owned(),
             Awaited::Lane(to) => format!("room on its lane to {}", name(to)),
-            Awaited::Relays => "its earlier send_all calls to run".to_owned(),
+            Awaited::Window => "its earlier calls to many, puts and gets to finish".to_owned(),
             Awaited::Collective(collective, Some(peer)) => {
                 format!("{} in {collective}", name(peer))
             }

@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 
+use super::lease::Leases;
 use super::seat::Activity;
 use crate::config::Settings;
 use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
 use crate::log::report;
+use crate::memory::Exposures;
 use crate::protocol::quiescence::Tally;
 use crate::sys::sync::lock;
 use crate::transport::{Fabric, Station};
@@ -24,6 +26,10 @@ pub(crate) struct Rank {
     pub local_rank: usize,
     /// Tells the runtimes of one process apart.
     pub serial: u64,
+    /// Rank 0's `serial`. It tells this job's states and regions from an earlier one's.
+    pub job: u64,
+    pub(super) exposures: Arc<Exposures>,
+    pub(super) leases: Leases,
     /// Where worker 0 leaves a new `rank_state` for the other threads.
     pub offer: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// By thread index.
@@ -35,22 +41,31 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
+    pub fn next_serial() -> u64 {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: only uniqueness matters.
+        SERIALS.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// `serials` has every rank's.
     pub fn new(
         fabric: Arc<Fabric>,
         settings: Settings,
         local_rank: usize,
+        serials: &[u64],
         abort: Option<Abort>,
     ) -> Arc<Self> {
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
         let station = fabric.station.clone();
         Arc::new(Self {
             activities: (0..station.shape.threads_per_rank()).map(|_| Activity::new()).collect(),
+            serial: serials[station.rank],
+            job: serials[0],
+            exposures: Exposures::new(&station.memory, serials[0]),
+            leases: Leases::default(),
             station,
             fabric,
             settings,
             local_rank,
-            // Relaxed: only uniqueness matters.
-            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
             offer: Mutex::default(),
             flusher: OnceLock::new(),
             abort,

@@ -9,18 +9,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::cargo::{Output, Source};
 use super::dispatch::{self, Relayed, Scope, Stateless};
 use super::handler::Handler;
 use super::outbox::Address;
-use super::reply::Decode;
-use super::{Arg, Awaited, Context, Reply, State, View, Wire, Worker};
+use super::{Arg, Context, Reply, State, View, Wire, Worker};
 use crate::error::{BoxError, Result};
 use crate::protocol::codec::{self, Bytes, CodecError};
 use crate::protocol::frame::StateKey;
-
-/// A body waits while its unfinished `send_all`s cost more than this, each at least `LEAST_COST`.
-const WINDOW_BYTES: usize = 1 << 20;
-const LEAST_COST: usize = 4 << 10;
 
 /// The threads that a call to many goes to. The sender is not left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +43,7 @@ struct Order {
 
 impl Worker {
     /// As [`send`](Self::send), to many threads. The argument is encoded once, and no rank sends it
-    /// to more than log₂(ranks) others.
+    /// to more than log₂(ranks) others. Each target gets its own copy of a `Buffer`.
     ///
     /// One sender's `send_all`s and `call_all`s start at each target in the order made. They take
     /// another path than its direct calls, so they have no order against those.
@@ -77,7 +73,7 @@ impl Worker {
         R: Wire,
         F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
-        self.call_all_in::<Stateless, A, R, _>(targets, StateKey::NONE, move |w, _, a| f(w, a), a).0
+        self.call_all_in::<Stateless, A, R, _>(targets, StateKey::NONE, move |w, _, a| f(w, a), a)
     }
 
     #[track_caller]
@@ -88,31 +84,15 @@ impl Worker {
         F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
         // The empty replies are what bounds the relays' memory.
-        let (reply, bytes) = self.call_all_in::<S, A, (), _>(
+        let reply = self.call_all_in::<S, A, (), _>(
             targets,
             state,
             move |w, data, a| w.run_guarded(Context::Handler, w.caller(), || f(w, data, a)),
             a,
         );
-        self.pace_relays(reply, bytes.max(LEAST_COST));
+        reply.then(|w, result| result.err().into_iter().for_each(|error| w.defer(error)));
     }
 
-    fn pace_relays(&self, reply: Reply<Vec<()>>, cost: usize) {
-        self.0.relaying.update(|relaying| relaying + cost);
-        reply.then(move |w, result| {
-            w.0.relaying.update(|relaying| relaying - cost);
-            if let Err(error) = result {
-                w.defer(error);
-            }
-        });
-        // The newest call does not count, so a single one never waits, whatever its size.
-        let has_room = || self.0.relaying.get() <= WINDOW_BYTES + cost;
-        if self.may_wait() && !has_room() && self.wait(Awaited::Relays, has_room).is_err() {
-            self.leave_if_job_failed();
-        }
-    }
-
-    /// Also returns the size of the argument.
     #[track_caller]
     fn call_all_in<S, A, R, F>(
         &self,
@@ -120,7 +100,7 @@ impl Worker {
         state: StateKey,
         f: F,
         a: A,
-    ) -> (Reply<Vec<R>>, usize)
+    ) -> Reply<Vec<R>>
     where
         S: Scope,
         A: Arg,
@@ -136,7 +116,8 @@ impl Worker {
             }
             Targets::Services => workers..workers + 1,
         };
-        let handler = dispatch::for_calls::<S, A, R, F, true>(f).id();
+        let handler =
+            dispatch::for_calls::<S, A, R, _, true>(move |w, data, a| Ok(f(w, data, a))).id();
         let order = Order {
             origin: self.id(),
             handler,
@@ -145,16 +126,19 @@ impl Worker {
             offsets: 0..self.ranks(),
         };
         let mut argument = Vec::new();
-        let encoded = a.encode(&mut argument);
+        let encoded = a.encode(&mut Output { bytes: &mut argument, hold: None });
         let bytes = argument.len();
-        let encode =
-            |frame: &mut _| encoded.and_then(|()| codec::encode(&(order, Bytes(argument)), frame));
+        let encode = |out: &mut Output<'_>| {
+            encoded.and_then(|()| codec::encode(&(order, Bytes(argument)), out.bytes))
+        };
         let address = Address {
             to: self.service_of(self.rank()),
             handler: dispatch::for_async(relay),
             state: StateKey::NONE,
         };
-        (self.request(address, type_name::<A>(), encode, decode_results::<R> as Decode<_>), bytes)
+        self.within_window(bytes, || {
+            self.request(address, type_name::<A>(), encode, decode_results::<R>)
+        })
     }
 }
 
@@ -167,11 +151,12 @@ struct Results {
     values: Bytes,
 }
 
-fn decode_results<R: Wire>(bytes: &[u8]) -> Result<Vec<R>, CodecError> {
+fn decode_results<R: Wire>(bytes: &[u8], _: Source<'_>) -> Result<Vec<R>, CodecError> {
     let Results { count, wrapped, values } = codec::from_bytes(bytes)?;
     let mut rest = &values.0[..];
     let mut results =
         (0..count).map(|_| codec::decode(&mut rest)).collect::<Result<Vec<R>, _>>()?;
+    codec::expect_end(rest.len())?;
     results.rotate_right(wrapped);
     Ok(results)
 }
@@ -193,13 +178,8 @@ async fn relay(w: &Worker, (order, argument): (Order, Bytes)) -> Result<Results,
             handler,
             state: StateKey::from_bits(order.state),
         };
-        let relayed: Relayed<'_> = View(order.origin, &words[..]);
-        w.request(
-            address,
-            "relayed call",
-            |frame| relayed.encode(frame),
-            |bytes| Ok(bytes.to_vec()),
-        )
+        let relayed: Relayed<'_> = View((order.origin, argument.0.len()), &words[..]);
+        w.request(address, "relayed call", |out| relayed.encode(out), |bytes, _| Ok(bytes.to_vec()))
     };
     let leaves: Vec<_> = order.indices.clone().map(leaf).collect();
     drop((argument, words));
@@ -246,7 +226,7 @@ impl<T: 'static> State<T> {
         R: Wire,
         F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
-        w.call_all_in::<Self, A, R, F>(targets, self.key, f, a).0
+        w.call_all_in::<Self, A, R, F>(targets, self.key, f, a)
     }
 }
 

@@ -11,15 +11,17 @@ use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
+use super::cargo::Attached;
 use super::{Context, Core, Worker};
 use crate::error::{Error, ErrorKind};
+use crate::memory::Allocator;
 
 /// A slot keeps a buffer up to this size for its next reply.
 const KEPT_BYTES: usize = 4096;
 
 pub(super) enum Outcome {
-    /// The encoded value is in the slot's buffer.
-    Encoded,
+    /// The encoded value is in the slot's buffer, and these are its blocks.
+    Encoded(Option<Box<Attached>>),
     Value(Box<dyn Any>),
     Failed(Error),
 }
@@ -42,6 +44,8 @@ struct Slot {
     waiter: Option<Waiter>,
     deadline: Option<Instant>,
     source: Option<usize>,
+    /// What it adds to `Replies::in_flight` until its answer comes.
+    cost: usize,
 }
 
 #[derive(Default)]
@@ -59,11 +63,20 @@ pub(super) struct Replies {
     slots: RefCell<Slots>,
     /// There may be a deadline or a ready callback.
     chores: Cell<bool>,
+    /// The cost of unanswered operations that no lane's back-pressure bounds.
+    in_flight: Cell<usize>,
+    pub allocator: Allocator,
 }
 
 impl Replies {
-    pub fn new(worker: Weak<Core>) -> Rc<Self> {
-        Rc::new(Self { worker, slots: RefCell::default(), chores: Cell::default() })
+    pub fn new(worker: Weak<Core>, allocator: Allocator) -> Rc<Self> {
+        Rc::new(Self {
+            worker,
+            slots: RefCell::default(),
+            chores: Cell::default(),
+            in_flight: Cell::default(),
+            allocator,
+        })
     }
 
     /// `None` once the body that made this table has ended.
@@ -89,6 +102,19 @@ impl Replies {
         self.slots.borrow_mut().all[token as usize].expected = true;
     }
 
+    /// Counts an operation towards `in_flight`, unless its answer has come.
+    pub fn charge(&self, token: u32, cost: usize) {
+        let slot = &mut self.slots.borrow_mut().all[token as usize];
+        if slot.expected {
+            slot.cost = cost;
+            self.in_flight.update(|total| total + cost);
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
     #[inline]
     pub fn is_settled(&self, token: u32) -> bool {
         self.slots.borrow().all[token as usize].settled
@@ -100,8 +126,8 @@ impl Replies {
     }
 
     #[inline]
-    pub fn answer(&self, token: u32, value: &[u8]) {
-        self.conclude(token, Outcome::Encoded, value);
+    pub fn answer(&self, token: u32, value: &[u8], blocks: Option<Box<Attached>>) {
+        self.conclude(token, Outcome::Encoded(blocks), value);
     }
 
     #[cold]
@@ -115,6 +141,7 @@ impl Replies {
         let mut slots = self.slots.borrow_mut();
         let slot = &mut slots.all[token as usize];
         slot.expected = false;
+        self.in_flight.update(|total| total - mem::take(&mut slot.cost));
         if !slot.held {
             slots.free.push(token);
         } else if !slot.settled {

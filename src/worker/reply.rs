@@ -7,17 +7,22 @@ use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
+use super::cargo::{Attached, Source};
 use super::replies::{Outcome, Replies, Waiter};
-use super::{Awaited, Context, Wire, Worker};
+use super::{Awaited, Context, Value, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::codec::{self, CodecError};
 
 /// Turns the bytes of an answer into its value.
-pub(super) type Decode<R> = fn(&[u8]) -> Result<R, CodecError>;
+pub(super) type Decode<R> = fn(&[u8], Source<'_>) -> Result<R, CodecError>;
 
 #[inline]
-pub(super) fn decode_wire<R: Wire>(bytes: &[u8]) -> Result<R, CodecError> {
-    codec::from_bytes(bytes)
+pub(super) fn decode_value<R: Value>(
+    mut bytes: &[u8],
+    source: Source<'_>,
+) -> Result<R, CodecError> {
+    let value = R::unpack(&mut bytes, source)?;
+    codec::expect_end(bytes.len()).map(|()| value)
 }
 
 /// The result of a call, a local task or a countdown, once it comes.
@@ -104,12 +109,20 @@ impl<R: 'static> Reply<R> {
     #[inline]
     fn take(&self) -> Result<R> {
         self.table.take(self.token, |outcome, bytes| match outcome {
-            Outcome::Encoded => (self.decode)(bytes).map_err(|error| {
-                Error::new(
-                    ErrorKind::Codec,
-                    format!("cannot decode a reply, a {}: {error}", type_name::<R>()),
-                )
-            }),
+            Outcome::Encoded(blocks) => {
+                let none = Attached::default();
+                let source = Source {
+                    allocator: &self.table.allocator,
+                    attached: blocks.as_deref().unwrap_or(&none),
+                };
+                (self.decode)(bytes, source).map_err(|error| {
+                    Error::wrap(
+                        ErrorKind::Codec,
+                        format_args!("cannot decode a reply, a {}", type_name::<R>()),
+                        error.into_inner(),
+                    )
+                })
+            }
             Outcome::Value(value) => Ok(*value.downcast().expect("a promise has its reply's type")),
             Outcome::Failed(error) => Err(error),
         })
@@ -165,10 +178,31 @@ pub(super) struct Promise(u32);
 
 impl Worker {
     pub(super) fn promise<R>(&self) -> (Promise, Reply<R>) {
-        let reply = Reply::new(&self.0.replies, None, |_| unreachable!("a promise gives a value"));
+        let reply =
+            Reply::new(&self.0.replies, None, |_, _| unreachable!("a promise gives a value"));
         self.0.replies.expect_answer(reply.token);
         self.0.seat.activity.start_work();
         (Promise(reply.token), reply)
+    }
+
+    /// A reply that is there already.
+    #[inline]
+    pub(super) fn ready<R: 'static>(&self, result: Result<R>) -> Reply<R> {
+        let (promise, reply) = self.promise();
+        self.fulfil(promise, result);
+        reply
+    }
+
+    /// As `ready`, and without the allocation.
+    #[inline]
+    pub(super) fn ready_number<R: bytemuck::Pod>(&self, result: Result<R>) -> Reply<R> {
+        let reply =
+            Reply::new(&self.0.replies, None, |bytes, _| Ok(bytemuck::pod_read_unaligned(bytes)));
+        match result {
+            Ok(number) => self.0.replies.answer(reply.token, bytemuck::bytes_of(&number), None),
+            Err(error) => self.0.replies.fail(reply.token, error),
+        }
+        reply
     }
 
     pub(super) fn fulfil<R: 'static>(&self, promise: Promise, result: Result<R>) {

@@ -14,6 +14,7 @@ use super::state::{Ledger, Table};
 use super::tasks::Tasks;
 use super::{Context, Core, Flusher, Patience, Rank, Worker};
 use crate::error::{BoxError, Result};
+use crate::memory::Allocator;
 use crate::protocol::quiescence::{Detector, Tally};
 use crate::protocol::shape::Shape;
 use crate::sys::gate::{self, Owner};
@@ -28,21 +29,16 @@ pub(crate) struct Seat {
     pub(super) activity: Arc<Activity>,
     pub(super) inbox: RefCell<Inbox>,
     pub(super) patience: Patience,
+    pub(super) allocator: Allocator,
     pub(super) ledger: RefCell<Ledger>,
+    pub(super) bytes_by_rdma: Cell<u64>,
     pub detector: Cell<Detector>,
     /// How many splits into teams this worker has taken part in.
     pub splits: Cell<u32>,
 }
 
 impl Seat {
-    /// `job` is the same on all ranks, and tells this job's states from an earlier one's.
-    pub fn new(
-        rank: &Rank,
-        index: usize,
-        patience: Patience,
-        job: u64,
-        flusher: &mut Flusher,
-    ) -> Self {
+    pub fn new(rank: &Rank, index: usize, patience: Patience, flusher: &mut Flusher) -> Self {
         let shape = rank.station.shape;
         let activity = rank.activities[index].clone();
         let (outbox, visitor) =
@@ -56,7 +52,9 @@ impl Seat {
             activity,
             inbox: RefCell::new(rank.fabric.inbox(index)),
             patience,
-            ledger: RefCell::new(Ledger::new(job)),
+            allocator: rank.station.allocator(index),
+            ledger: RefCell::new(Ledger::new(rank.job)),
+            bytes_by_rdma: Cell::default(),
             detector: Cell::default(),
             splits: Cell::default(),
         }
@@ -79,14 +77,16 @@ impl Seat {
             partial: RefCell::default(),
             deferred: RefCell::default(),
             mail: RefCell::default(),
-            replies: Replies::new(core.clone()),
+            replies: Replies::new(core.clone(), self.allocator.clone()),
             tasks: Tasks::new(rank.station.clone(), self.index),
             states: Table::of_this_thread(rank.serial, self.index),
             departures: RefCell::default(),
-            relaying: Cell::default(),
+            attached: Default::default(),
             seat: self,
         }));
-        match panic::catch_unwind(AssertUnwindSafe(|| body(&worker))) {
+        match panic::catch_unwind(AssertUnwindSafe(|| {
+            worker.0.seat.allocator.with_cache(|| body(&worker))
+        })) {
             Ok(Ok(value)) if rank.station.failure().is_none() => {
                 let core =
                     Rc::into_inner(worker.0).expect("only tasks hold the worker, and none is left");

@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::call::Pace;
 use super::dispatch::Scope;
-use super::{Arg, Context, Reply, Wire, Worker};
+use super::{Arg, Context, Reply, Value, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::StateKey;
 
@@ -69,10 +69,10 @@ impl<T: 'static> State<T> {
     pub fn call<A, R, F>(self, w: &Worker, to: usize, f: F, a: A) -> Reply<R>
     where
         A: Arg,
-        R: Wire,
+        R: Value,
         F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
-        w.call_in::<Self, A, R, F>(to, self.key, f, a)
+        w.call_in::<Self, A, R, _>(to, self.key, move |w, value, a| Ok(f(w, value, a)), a)
     }
 
     /// Borrows this worker's own value. No handler runs meanwhile, so `f` may send but not wait.

@@ -128,11 +128,19 @@ impl Worker {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn spawn<R: 'static>(&self, f: impl AsyncFnOnce(&Worker) -> R + 'static) -> Reply<R> {
+        self.spawn_fallible(async move |w| Ok(f(w).await))
+    }
+
+    /// As `spawn`, and the task's error is the reply's.
+    pub(super) fn spawn_fallible<R: 'static>(
+        &self,
+        f: impl AsyncFnOnce(&Worker) -> Result<R> + 'static,
+    ) -> Reply<R> {
         let (promise, reply) = self.promise();
         let own = self.another_handle();
         let key = self.add_task(async move {
-            let value = f(&own).await;
-            own.fulfil(promise, Ok(value));
+            let result = f(&own).await;
+            own.fulfil(promise, result);
         });
         self.0.tasks.all.borrow()[key].alarm.wake_by_ref();
         reply

@@ -2,8 +2,8 @@
 
 use rankwire::{ErrorKind, Team, Worker};
 
+use crate::common::suite::{Case, far, scaled};
 use crate::common::{Outcome, assert_error};
-use crate::{Case, far, scaled};
 
 crate::cases![
     among_all_workers,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rankwire::{Ref, State, View, Worker};
 
 use crate::common::Outcome;
-use crate::{Case, compute_until, far, scaled};
+use crate::common::suite::{Case, compute_until, far, scaled};
 
 crate::cases![
     each_thread_runs_its_own_calls,

@@ -8,8 +8,8 @@ use rankwire::{ErrorKind, Reply, State, Worker};
 use serde::ser::SerializeTuple;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::common::suite::far;
 use crate::common::{Outcome, assert_error};
-use crate::far;
 
 crate::cases![
     a_serialize_that_fails_panics_or_sends,
@@ -143,6 +143,30 @@ fn a_value_that_cannot_be_decoded(w: &Worker) -> Outcome {
     );
     w.send(far(w), |_, _: Loose| (), Loose::Number(1));
     assert_error(w.barrier(), ErrorKind::Codec, &["one-way calls were dropped", "Loose"]);
+
+    #[derive(Default, Serialize, Deserialize)]
+    struct WritesMore(u64, #[serde(skip_deserializing)] u64);
+    #[derive(Default, Serialize, Deserialize)]
+    struct ReadsMore(
+        u64,
+        #[serde(skip_serializing)]
+        #[expect(dead_code)]
+        u64,
+    );
+    assert_error(
+        w.call(far(w), |_, _: WritesMore| -> u8 { unreachable!() }, WritesMore::default()).wait(),
+        ErrorKind::Codec,
+        &["fewer bytes"],
+    );
+    assert_error(
+        w.call(far(w), |_, ()| WritesMore::default(), ()).wait(),
+        ErrorKind::Codec,
+        &["fewer bytes"],
+    );
+    w.send(far(w), |_, _: WritesMore| unreachable!(), WritesMore::default());
+    assert_error(w.barrier(), ErrorKind::Codec, &["(1 in a row)", "fewer bytes"]);
+    w.send(far(w), |_, _: ReadsMore| unreachable!(), ReadsMore::default());
+    assert_error(w.barrier(), ErrorKind::Codec, &["(1 in a row)", "more bytes"]);
     assert_lane_works(w)
 }
 

@@ -11,9 +11,9 @@ use futures::channel::{mpsc, oneshot};
 use futures::stream::FuturesUnordered;
 use rankwire::{BoxError, ErrorKind, State, View, Worker};
 
+use crate::common::suite::{compute_until, far, scaled};
 use crate::common::{Outcome, assert_error};
 use crate::errors::quiet_panic;
-use crate::{compute_until, far, scaled};
 
 crate::cases![
     combinators_and_wakers_from_other_threads,

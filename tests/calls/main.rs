@@ -1,5 +1,4 @@
-//! One body of cases, run over every transport. `CASE=word` runs only those with that word in
-//! their names.
+//! Calls and collectives: one body of cases, run over every transport.
 
 mod collectives;
 #[path = "../common/mod.rs"]
@@ -10,19 +9,9 @@ mod futures_and_tasks;
 mod pressure;
 mod services;
 
-use std::time::{Duration, Instant};
-
-use common::{Outcome, with_time_limit};
-use rankwire::{Config, Runtime, Worker};
-
-type Case = (&'static str, fn(&Worker) -> Outcome);
-
-macro_rules! cases {
-    ($($case:ident),* $(,)?) => {
-        pub const CASES: &[crate::Case] = &[$((stringify!($case), $case)),*];
-    };
-}
-use cases;
+use common::suite::{Case, run_cases};
+use common::with_time_limit;
+use rankwire::Config;
 
 /// Each needs at least four workers, and two in each rank.
 const ALL: &[&[Case]] = &[
@@ -33,47 +22,6 @@ const ALL: &[&[Case]] = &[
     services::CASES,
     collectives::CASES,
 ];
-
-fn run_cases(config: Config, cases: &[&[Case]]) -> Outcome {
-    let filter = std::env::var("CASE").unwrap_or_default();
-    // With no timer to end a sleep, a lost wake-up is a hang.
-    let mut runtime = Runtime::init(config.stall_time(Duration::from_secs(3600)))?;
-    for (name, case) in cases.concat().into_iter().filter(|(name, _)| name.contains(&filter)) {
-        let start = Instant::now();
-        let ids = runtime.run(|w| {
-            if w.id() == 0 {
-                println!("{name} ...");
-            }
-            case(w).map(|()| w.id())
-        })?;
-        if ids[0] == 0 {
-            println!("    passed in {:.1?}", start.elapsed());
-        }
-    }
-    Ok(runtime.finish()?)
-}
-
-/// `full` on a real host, and less in the lab, which is some hundred times slower.
-fn scaled(full: usize, in_lab: usize) -> usize {
-    if common::is_in_lab() { in_lab } else { full }
-}
-
-/// A worker at the far end, in another rank if there are several.
-fn far(w: &Worker) -> usize {
-    w.size() - 1 - w.id()
-}
-
-/// Computes, outside the runtime, until `done`.
-fn compute_until(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(
-            start.elapsed() < Duration::from_secs(40),
-            "what the worker computes for never happened"
-        );
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
 
 #[test]
 fn standalone() {
@@ -92,27 +40,18 @@ fn collectives_for_one_to_nine_workers() {
 #[cfg(feature = "mpi")]
 mod ranks {
     use rankwire::Transport;
-    use rankwire::testing::Job;
 
     use super::*;
-
-    pub fn job(ranks: usize, workers: usize) -> Job {
-        Job::new(ranks).workers(workers).time_limit(Duration::from_secs(300))
-    }
-
-    pub fn with_default_and_smallest_lanes(job: &Job, config: &Config) {
-        job.clone().main(|| run_cases(config.clone(), ALL));
-        job.clone().main(|| run_cases(config.clone().lane_bytes(4096), ALL));
-    }
+    use crate::common::suite::{job, with_default_and_smallest_lanes};
 
     #[test]
     fn over_shm() {
-        with_default_and_smallest_lanes(&job(3, 2), &Config::new().transport(Transport::Shm));
+        with_default_and_smallest_lanes(&job(3, 2), ALL, &Config::new().transport(Transport::Shm));
     }
 
     #[test]
     fn over_mpi() {
-        with_default_and_smallest_lanes(&job(3, 2), &Config::new().transport(Transport::Mpi));
+        with_default_and_smallest_lanes(&job(3, 2), ALL, &Config::new().transport(Transport::Mpi));
     }
 
     #[test]
@@ -136,39 +75,26 @@ mod ranks {
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod lab {
-    use rankwire::{CompletionQueues, Idle, Transport};
+    use std::time::Duration;
 
-    use super::ranks::{job, with_default_and_smallest_lanes};
+    use rankwire::{CompletionQueues, Idle, Runtime, Transport};
+
     use super::*;
     use crate::common::in_lab;
+    use crate::common::suite::{job, on_three_transports, with_default_and_smallest_lanes};
 
     #[test]
     fn over_verbs() {
         in_lab("--nodes 2 --numa 2", || {
             let job =
                 job(2, 2).env("RANKWIRE_LOG", "info").expect_output("reaches ranks [1] over verbs");
-            with_default_and_smallest_lanes(&job, &Config::new().transport(Transport::Verbs));
+            with_default_and_smallest_lanes(&job, ALL, &Config::new().transport(Transport::Verbs));
         });
     }
 
-    /// Ranks 0 and 3 share node0, and node2 has no device.
     #[test]
     fn over_all_three_transports_at_once() {
-        in_lab("--nodes 3", || {
-            if std::env::var_os("RANKWIRE_TEST_JOB").is_none() {
-                let removed = std::process::Command::new("on-node")
-                    .args(["node2", "rm /dev/infiniband/uverbs2"])
-                    .status();
-                assert!(removed.unwrap().success());
-            }
-            job(4, 2)
-                .env("RANKWIRE_LOG", "info")
-                .expect_output("rank 0 on node0 reaches ranks [1] over verbs, [2] over MPI")
-                .expect_output(
-                    "fall back from verbs to MPI: rank 2 on node2: there is no RDMA device",
-                )
-                .main(|| run_cases(Config::new(), ALL));
-        });
+        on_three_transports(ALL);
     }
 
     #[test]

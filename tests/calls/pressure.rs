@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rankwire::{State, View, Worker};
 
+use crate::common::suite::{Case, compute_until, far, scaled};
 use crate::common::{Outcome, status_field};
-use crate::{Case, compute_until, far, scaled};
 
 crate::cases![
     all_flood_and_each_handler_sends_two_more,

@@ -5,9 +5,9 @@ use std::sync::{Arc, Barrier};
 
 use rankwire::{ErrorKind, Targets, View, Worker};
 
+use crate::common::suite::{compute_until, scaled};
 use crate::common::{Outcome, assert_error};
 use crate::errors::quiet_panic;
-use crate::{compute_until, scaled};
 
 crate::cases![
     service_threads_answer_while_workers_compute,

@@ -1,6 +1,8 @@
 //! What several test files use: the lab, and programs with a time limit.
 #![allow(dead_code)]
 
+pub mod suite;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};

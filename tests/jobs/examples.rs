@@ -39,6 +39,19 @@ fn inside_mpi_agrees_with_its_sequential_count() {
     );
 }
 
+#[test]
+pub fn halo_agrees_with_its_sequential_run() {
+    let arguments = ["40", "10"].map(PathBuf::from);
+    assert!(
+        stdout_of(run_example("halo", 4, &arguments))
+            .starts_with(b"40 x 40 cells on 2 x 2 workers, 10 steps: equal")
+    );
+    assert!(
+        stdout_of(run_example("halo", 3, &arguments))
+            .starts_with(b"40 x 40 cells on 1 x 3 workers, 10 steps: equal")
+    );
+}
+
 fn assert_counts_agree(files: &[PathBuf]) {
     let mut counts = BTreeMap::new();
     for text in files.iter().map(|file| fs::read(file).unwrap()) {

@@ -88,3 +88,21 @@ fn parts_of_a_job_run_their_own_runtimes() {
         Ok(runtime.finish()?)
     });
 }
+
+#[test]
+fn mpi_outlasts_every_runtime() {
+    Job::new(2).env("RANKWIRE_TRANSPORT", "mpi").main(|| {
+        let (first, mut second) = (Runtime::init(Config::new())?, Runtime::init(Config::new())?);
+        first.finish()?;
+        assert_eq!(second.run(|w| Ok(w.all_reduce(1, |a, b| a + b)?))?, [2]);
+        second.finish()?;
+        assert!(mpi::environment::is_finalized());
+        Ok(())
+    });
+    Job::new(2).expect_failure().expect_output("finalised under a live Runtime").main(|| {
+        let universe = mpi::initialize().unwrap();
+        let _runtime = Runtime::with_communicator(&universe.world(), Config::new())?;
+        drop(universe);
+        Ok(())
+    });
+}

@@ -31,6 +31,7 @@ fn programs_run_across_two_hosts() {
             inside_mpi::ask_a_rank_that_sits_in_mpi(Transport::Verbs)
         });
         examples::wordcount_agrees_with_a_sequential_count();
+        examples::halo_agrees_with_its_sequential_run();
     });
 }
 
@@ -73,7 +74,7 @@ fn a_pulled_cable_ends_the_job_and_names_the_peer() {
         job()
             .env("RANKWIRE_RETRIES", "2")
             .expect_failure()
-            .expect_output("rank 0 on node0 lost its connection to rank 1 on node1")
+            .expect_output("the wait said: rank 0 on node0 lost its connection to rank 1 on node1")
             .run(|w| {
                 if w.id() == 0 {
                     w.call(1, |_, ()| (), ()).wait()?;
@@ -83,7 +84,7 @@ fn a_pulled_cable_ends_the_job_and_names_the_peer() {
                             .status()?
                             .success()
                     );
-                    w.call(1, |_, ()| (), ()).wait()?;
+                    println!("the wait said: {}", w.call(1, |_, ()| (), ()).wait().unwrap_err());
                 }
                 Ok(w.wait_until(|| false)?)
             });

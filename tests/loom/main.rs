@@ -9,6 +9,8 @@ mod gate;
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
 mod sys;
+#[path = "../../src/memory/turnstile.rs"]
+mod turnstile;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -139,7 +141,7 @@ fn a_ring_delivers_in_order_while_both_ends_sleep() {
                 for nth in 0..PACKETS.len() {
                     let mut pushed = Pushed::No;
                     wait_until(Bell(writer_bell), || {
-                        pushed = writer.push(nth as u8, &packet(nth));
+                        pushed = writer.push(nth as u8, &packet(nth), packet(nth).len());
                         pushed != Pushed::No
                     });
                     if pushed == Pushed::Unwatched {
@@ -200,4 +202,37 @@ fn the_gate_lets_one_side_in_at_a_time_and_loses_no_news() {
             assert_eq!([heard, heard_last].contains(&News::Deserted), visits[1]);
         });
     }
+}
+
+#[test]
+fn no_access_overlaps_a_regions_retirement_or_reaches_its_successor() {
+    struct Region(AtomicU64, UnsafeCell<u32>);
+    // SAFETY: loom checks every access to the cell.
+    unsafe impl Sync for Region {}
+
+    model(Some(3), || {
+        let region = Arc::new(Region(AtomicU64::new(0), UnsafeCell::new(0)));
+        let users = [1, 2].map(|generation| {
+            let region = region.clone();
+            thread::spawn(move || {
+                let turnstile = turnstile::Turnstile(&region.0);
+                if turnstile.enter(generation) {
+                    // SAFETY: loom checks it.
+                    assert_eq!(region.1.with(|contents| unsafe { *contents }), generation);
+                    turnstile.leave();
+                }
+            })
+        });
+        let turnstile = turnstile::Turnstile(&region.0);
+        for generation in [1, 2] {
+            // SAFETY: loom checks it.
+            region.1.with_mut(|contents| unsafe { *contents = generation });
+            turnstile.open(generation);
+            turnstile.close();
+            while !turnstile.is_empty() {
+                thread::yield_now();
+            }
+        }
+        users.into_iter().for_each(|user| user.join().unwrap());
+    });
 }

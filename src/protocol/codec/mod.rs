@@ -20,20 +20,30 @@ compile_error!("rankwire needs a little-endian target");
 
 /// One word wide, so that results travel in registers.
 #[derive(Debug)]
-#[expect(clippy::box_collection)]
-pub struct CodecError(Box<String>);
+pub struct CodecError(Box<Cause>);
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 impl CodecError {
     #[cold]
     #[inline(never)]
     pub(crate) fn new(message: impl fmt::Display) -> Self {
-        Self(Box::new(message.to_string()))
+        Self::wrap(message.to_string())
+    }
+
+    #[cold]
+    pub(crate) fn wrap(cause: impl Into<Cause>) -> Self {
+        Self(Box::new(cause.into()))
+    }
+
+    pub(crate) fn into_inner(self) -> Cause {
+        *self.0
     }
 }
 
 impl fmt::Display for CodecError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        self.0.fmt(f)
     }
 }
 
@@ -106,7 +116,14 @@ pub(crate) fn to_bytes<T: Serialize + 'static>(value: &T) -> Result<Vec<u8>, Cod
 
 #[inline]
 pub(crate) fn from_bytes<T: DeserializeOwned + 'static>(mut input: &[u8]) -> Result<T, CodecError> {
-    decode(&mut input)
+    let value = decode(&mut input)?;
+    expect_end(input.len()).map(|()| value)
+}
+
+/// Bytes that are left over show a type whose two halves disagree.
+#[inline]
+pub(crate) fn expect_end(bytes_left: usize) -> Result<(), CodecError> {
+    if bytes_left == 0 { Ok(()) } else { Err(asymmetric("fewer")) }
 }
 
 #[inline]
@@ -136,7 +153,15 @@ fn take_numbers<N: Pod>(input: &mut &[u8]) -> Result<Vec<N>, CodecError> {
 #[cold]
 #[inline(never)]
 fn truncated() -> CodecError {
-    CodecError::new("the bytes end before the value does")
+    asymmetric("more")
+}
+
+#[cold]
+#[inline(never)]
+fn asymmetric(how_many: &str) -> CodecError {
+    CodecError::new(format_args!(
+        "its Deserialize reads {how_many} bytes than its Serialize wrote: is a field skipped on one side only?"
+    ))
 }
 
 /// Bytes that are copied whole even inside another value.

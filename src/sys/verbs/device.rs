@@ -9,6 +9,7 @@ use super::{created, ffi, succeeded};
 use crate::sys::mapping::Mapping;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
+const IBV_QPF_GRH_REQUIRED: u8 = 1;
 
 /// A port of a device, as it was when listed.
 #[derive(Clone, Debug)]
@@ -16,7 +17,9 @@ pub(crate) struct Port {
     pub device: String,
     pub number: u8,
     pub active: bool,
-    pub ethernet: bool,
+    /// Its packets need a global routing header, as on RoCE and on some virtual functions.
+    pub needs_grh: bool,
+    pub largest_message: usize,
     pub zone: Option<usize>,
     pub lid: u16,
     /// As `enum ibv_mtu`: larger is larger.
@@ -48,6 +51,8 @@ pub(crate) struct Device {
     pub most_send_requests: usize,
     pub most_receive_requests: usize,
     pub most_completions: usize,
+    /// RDMA reads under way on one queue pair, in either direction.
+    pub most_reads: u8,
 }
 
 /// Calls `f` with the devices that speak the InfiniBand transport, which RoCE does and iWARP not.
@@ -116,6 +121,7 @@ impl Device {
             most_send_requests: limits.max_qp_wr as usize,
             most_receive_requests: limits.max_srq_wr as usize,
             most_completions: limits.max_cqe as usize,
+            most_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
         })
     }
 
@@ -135,7 +141,8 @@ impl Device {
                 device: self.name.clone(),
                 number,
                 active: attr.state == ffi::ibv_port_state::IBV_PORT_ACTIVE,
-                ethernet,
+                needs_grh: ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0,
+                largest_message: attr.max_msg_sz as usize,
                 zone,
                 lid: attr.lid,
                 mtu: attr.active_mtu,
@@ -169,14 +176,25 @@ impl Device {
         Some(Gid { index, raw, kind })
     }
 
-    /// Pins a range for this device's own reads and writes. Other hosts get no access.
+    /// Pins a range for this device's own reads and writes.
     pub fn register(
         self: &Arc<Self>,
         memory: &Arc<Mapping>,
         offset: usize,
         len: usize,
+        remote: RemoteAccess,
     ) -> io::Result<Registration> {
-        let access = ffi::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
+        use ffi::ibv_access_flags as Access;
+        let access = match remote {
+            RemoteAccess::None => Access::IBV_ACCESS_LOCAL_WRITE,
+            RemoteAccess::Read => Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_READ,
+            RemoteAccess::ReadAndWrite => {
+                Access::IBV_ACCESS_LOCAL_WRITE
+                    | Access::IBV_ACCESS_REMOTE_READ
+                    | Access::IBV_ACCESS_REMOTE_WRITE
+            }
+        };
+        let access = access.0 as i32;
         let start = memory.at(offset, len).as_ptr().cast();
         // SAFETY: the range is mapped, and stays so as long as the registration.
         let region = created(unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start, len, access) })?;
@@ -202,6 +220,14 @@ impl Drop for Device {
     }
 }
 
+/// What other hosts may do with registered memory, given its key.
+#[derive(Clone, Copy)]
+pub(crate) enum RemoteAccess {
+    None,
+    Read,
+    ReadAndWrite,
+}
+
 /// Memory that a device may use.
 pub(crate) struct Registration {
     region: NonNull<ffi::ibv_mr>,
@@ -212,6 +238,11 @@ impl Registration {
     pub fn local_key(&self) -> u32 {
         // SAFETY: the region lives as long as `self`.
         unsafe { self.region.as_ref().lkey }
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: the region lives as long as `self`.
+        unsafe { self.region.as_ref().rkey }
     }
 }
 

@@ -6,9 +6,9 @@ mod queues;
 use std::io;
 use std::ptr::NonNull;
 
-pub(crate) use device::{Device, Gid, GidKind, Port, Registration, list_ports};
+pub(crate) use device::{Device, Gid, GidKind, Port, Registration, RemoteAccess, list_ports};
 pub(crate) use queues::{
-    Channel, Completion, CompletionQueue, Endpoint, Payload, QueuePair, Route, SharedReceiveQueue,
+    Channel, Completion, CompletionQueue, Endpoint, QueuePair, Request, Route, SharedReceiveQueue,
     Span,
 };
 

@@ -175,23 +175,27 @@ pub(crate) struct Endpoint {
     pub lid: u16,
     pub gid: [u8; 16],
     pub mtu: u32,
+    pub needs_grh: bool,
+    pub most_reads: u8,
+    pub largest_message: usize,
 }
 
-/// The local half of a connection.
+/// What only the local end of a connection knows.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub port: u8,
-    pub mtu: u32,
-    /// Set if packets carry a global routing header, as on RoCE they must.
-    pub gid_index: Option<u8>,
+    pub gid_index: u8,
     pub retries: u8,
 }
 
-/// What a send carries.
-pub(crate) enum Payload<'a> {
-    /// Two pieces that are copied into the request, so they need no registration.
-    Inline([&'a [u8]; 2]),
-    Registered(Span),
+/// An entry of a send queue.
+pub(crate) enum Request<'a> {
+    /// Sends two pieces that are copied into the request, so they need no registration.
+    SendInline([&'a [u8]; 2]),
+    Send(Span),
+    /// Fills the span from a remote address, with that memory's key.
+    Read(Span, u64, u32),
+    Write(Span, u64, u32),
 }
 
 pub(crate) struct QueuePair {
@@ -246,29 +250,32 @@ impl QueuePair {
     }
 
     /// Takes the queue pair through its states to ready-to-send.
-    pub fn connect(&self, route: Route, peer: Endpoint) -> io::Result<()> {
+    pub fn connect(&self, route: Route, local: Endpoint, peer: Endpoint) -> io::Result<()> {
         use ffi::ibv_qp_attr_mask as Mask;
         use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
         // SAFETY: all-zero bytes are a valid `ibv_qp_attr`.
         let mut attr: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
         attr.port_num = route.port;
-        attr.path_mtu = route.mtu.min(peer.mtu);
+        attr.qp_access_flags = (ffi::ibv_access_flags::IBV_ACCESS_REMOTE_READ
+            | ffi::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
+            .0;
+        attr.path_mtu = local.mtu.min(peer.mtu);
         attr.dest_qp_num = peer.queue_pair;
         attr.rq_psn = Self::FIRST_SEQUENCE_NUMBER;
         attr.sq_psn = Self::FIRST_SEQUENCE_NUMBER;
-        attr.max_dest_rd_atomic = 1;
-        attr.max_rd_atomic = 1;
+        attr.max_dest_rd_atomic = local.most_reads.min(peer.most_reads);
+        attr.max_rd_atomic = attr.max_dest_rd_atomic;
         attr.min_rnr_timer = Self::NOT_READY_PAUSE;
         attr.rnr_retry = Self::NOT_READY_RETRY_FOR_EVER;
         attr.timeout = Self::ACK_TIMEOUT;
         attr.retry_cnt = route.retries;
         attr.ah_attr.port_num = route.port;
         attr.ah_attr.dlid = peer.lid;
-        if let Some(index) = route.gid_index {
+        if local.needs_grh || peer.needs_grh {
             attr.ah_attr.is_global = 1;
             attr.ah_attr.grh.dgid.raw = peer.gid;
-            attr.ah_attr.grh.sgid_index = index;
+            attr.ah_attr.grh.sgid_index = route.gid_index;
             attr.ah_attr.grh.hop_limit = u8::MAX;
         }
 
@@ -295,19 +302,19 @@ impl QueuePair {
     }
 
     /// # Safety
-    /// A registered payload must stay unchanged until a completion of this or a later request is
-    /// polled, or the queue pair is destroyed.
-    pub unsafe fn post_send(
-        &self,
-        id: u64,
-        payload: Payload<'_>,
-        signalled: bool,
-    ) -> io::Result<()> {
+    /// The device owns a request's span until a completion of this or a later request is polled, or
+    /// the queue pair is destroyed.
+    pub unsafe fn post(&self, id: u64, work: Request<'_>, signalled: bool) -> io::Result<()> {
         // SAFETY: all-zero bytes are a valid `ibv_send_wr`.
         let mut request: ffi::ibv_send_wr = unsafe { mem::zeroed() };
         let mut entries = [ffi::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2];
-        match payload {
-            Payload::Inline(pieces) => {
+        request.opcode = match work {
+            Request::SendInline(_) | Request::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND,
+            Request::Read(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
+            Request::Write(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+        };
+        match work {
+            Request::SendInline(pieces) => {
                 request.send_flags = ffi::ibv_send_flags::IBV_SEND_INLINE.0;
                 for piece in pieces.into_iter().filter(|piece| !piece.is_empty()) {
                     entries[request.num_sge as usize] =
@@ -315,13 +322,16 @@ impl QueuePair {
                     request.num_sge += 1;
                 }
             }
-            Payload::Registered(span) => (entries[0], request.num_sge) = (span.entry(), 1),
+            Request::Send(span) => (entries[0], request.num_sge) = (span.entry(), 1),
+            Request::Read(span, remote_addr, rkey) | Request::Write(span, remote_addr, rkey) => {
+                (entries[0], request.num_sge) = (span.entry(), 1);
+                request.wr.rdma = ffi::rdma_t { remote_addr, rkey };
+            }
         }
         if signalled {
             request.send_flags |= ffi::ibv_send_flags::IBV_SEND_SIGNALED.0;
         }
         request.wr_id = id;
-        request.opcode = ffi::ibv_wr_opcode::IBV_WR_SEND;
         request.sg_list = entries.as_mut_ptr();
         // SAFETY: the queue pair is alive, and the request is copied before the call returns.
         succeeded(unsafe {

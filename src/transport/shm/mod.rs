@@ -1,5 +1,7 @@
 //! Lanes inside a host: a ring for each, which the target reads directly.
 
+#![allow(unsafe_code)]
+
 mod ring;
 mod segment;
 
@@ -9,7 +11,8 @@ use ring::{Pushed, Reader, Writer};
 use segment::SharedRing;
 pub(crate) use segment::{Layout, Segment};
 
-use super::{Link, Sink};
+use super::{Carries, Link, Sink};
+use crate::memory::{Block, HostMemory, Ticket};
 use crate::protocol::packet::Flags;
 use crate::sys::sync::Ordering;
 
@@ -20,13 +23,32 @@ const ALWAYS_WATCHED: usize = 2;
 pub(super) struct RingLink {
     writer: Writer<SharedRing>,
     segment: Arc<Segment>,
+    memory: Arc<HostMemory>,
     from: usize,
     to: usize,
 }
 
 impl RingLink {
-    pub fn new(segment: &Arc<Segment>, from: usize, to: usize) -> Self {
-        Self { writer: segment.writer(from, to), segment: segment.clone(), from, to }
+    pub fn new(segment: &Arc<Segment>, from: usize, to: usize, memory: &Arc<HostMemory>) -> Self {
+        Self {
+            writer: segment.writer(from, to),
+            segment: segment.clone(),
+            memory: memory.clone(),
+            from,
+            to,
+        }
+    }
+
+    #[inline]
+    fn push_padded(&mut self, flags: Flags, bytes: &[u8], len: usize) -> bool {
+        let pushed = self.writer.push(flags.0, bytes, len);
+        if pushed == Pushed::Unwatched {
+            // Release: a reader that takes the notice finds the packet.
+            self.segment.notices(self.to)[self.from / 64]
+                .fetch_or(1 << (self.from % 64), Ordering::Release);
+            self.segment.bell(self.to).ring();
+        }
+        pushed != Pushed::No
     }
 }
 
@@ -36,14 +58,23 @@ impl Link for RingLink {
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
-        let pushed = self.writer.push(flags.0, bytes);
-        if pushed == Pushed::Unwatched {
-            // Release: a reader that takes the notice finds the packet.
-            self.segment.notices(self.to)[self.from / 64]
-                .fetch_or(1 << (self.from % 64), Ordering::Release);
-            self.segment.bell(self.to).ring();
+        assert!(!flags.has(Flags::BLOCK));
+        self.push_padded(flags, bytes, bytes.len())
+    }
+
+    fn carries(&self) -> Carries {
+        Carries::Anything
+    }
+
+    fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
+        assert!(block.lies_in(&self.memory));
+        let len = block.len().clamp(size_of::<Ticket>(), self.largest_packet());
+        let ticket = block.into_ticket();
+        if self.push_padded(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&ticket), len) {
+            return Ok(());
         }
-        pushed != Pushed::No
+        // SAFETY: the ticket was made just now, and did not leave.
+        Err(unsafe { Block::redeem(&self.memory, ticket) })
     }
 }
 
@@ -60,15 +91,28 @@ pub(super) struct Rings {
     slot: usize,
     /// The thread id of each slot.
     ids: Arc<[usize]>,
+    memory: Arc<HostMemory>,
     watched: Vec<Source>,
     /// By slot: rings that were used and are not watched now.
     resting: Vec<Option<Source>>,
 }
 
 impl Rings {
-    pub fn new(segment: &Arc<Segment>, slot: usize, ids: Arc<[usize]>) -> Self {
+    pub fn new(
+        segment: &Arc<Segment>,
+        slot: usize,
+        ids: Arc<[usize]>,
+        memory: &Arc<HostMemory>,
+    ) -> Self {
         let resting = (0..segment.threads()).map(|_| None).collect();
-        Self { segment: segment.clone(), slot, ids, watched: Vec::new(), resting }
+        Self {
+            segment: segment.clone(),
+            slot,
+            ids,
+            memory: memory.clone(),
+            watched: Vec::new(),
+            resting,
+        }
     }
 
     /// Offers one packet from each ring that has one. Returns whether anything changed.
@@ -84,7 +128,10 @@ impl Rings {
         let mut changed = noticed;
         let mut stale = false;
         for source in &mut self.watched {
-            if source.reader.pop(|flags, bytes| sink.take(source.id, Flags(flags), bytes)) {
+            if source
+                .reader
+                .pop(|flags, bytes| offer(sink, &self.memory, source.id, Flags(flags), bytes))
+            {
                 (changed, source.empty_polls) = (true, 0);
                 if source.reader.give_back() {
                     self.segment.bell(source.slot).ring();
@@ -136,4 +183,24 @@ impl Rings {
             self.resting[slot] = Some(source);
         }
     }
+}
+
+#[inline]
+fn offer(
+    sink: &mut impl Sink,
+    memory: &Arc<HostMemory>,
+    from: usize,
+    flags: Flags,
+    bytes: &[u8],
+) -> bool {
+    let admitted = sink.admits(flags);
+    if admitted && flags.has(Flags::BLOCK) {
+        let ticket = bytemuck::pod_read_unaligned(&bytes[..size_of::<Ticket>()]);
+        // SAFETY: only `push_block` sets the flag, on a ticket of the mapping that the ring's two
+        // ends share. An admitted packet is read once, and the ring orders the sender's accesses.
+        sink.take_block(from, flags, Ok(unsafe { Block::redeem(memory, ticket) }));
+    } else if admitted {
+        sink.take(from, flags, bytes);
+    }
+    admitted
 }

@@ -104,10 +104,11 @@ impl<M: RingMemory> Writer<M> {
         (self.memory.capacity() / 4 / LINE * LINE).min(MOST_PACKET_BYTES) - HEADER
     }
 
+    /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
     #[inline]
-    pub fn push(&mut self, flags: u8, bytes: &[u8]) -> Pushed {
-        assert!(bytes.len() <= self.largest_packet());
-        let size = footprint(bytes.len());
+    pub fn push(&mut self, flags: u8, bytes: &[u8], len: usize) -> Pushed {
+        assert!(bytes.len() <= len && len <= self.largest_packet());
+        let size = footprint(len);
         let to_end = self.memory.capacity() - self.cursor.offset;
         let padding = if size > to_end { to_end } else { 0 };
         if !self.has_room(padding + size) {
@@ -122,7 +123,7 @@ impl<M: RingMemory> Writer<M> {
         }
         // SAFETY: the range is free, and the reader looks at nothing past the unpublished header.
         unsafe { self.memory.write(self.cursor.offset + HEADER, bytes) };
-        self.publish((bytes.len() as u64) << LENGTH_SHIFT | u64::from(flags), size);
+        self.publish((len as u64) << LENGTH_SHIFT | u64::from(flags), size);
 
         // Pairs with the fence in `unwatch`: the reader sees the packet, or we see it leave.
         fence(Ordering::SeqCst);

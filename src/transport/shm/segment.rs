@@ -187,7 +187,7 @@ mod tests {
             let forged = (0..words).map(|_| (count + random.u64(..16)) << 32 | 1 << 11);
             let packet: Vec<u8> = forged.flat_map(u64::to_le_bytes).collect();
             assert_ne!(
-                writer.push(count as u8, &packet),
+                writer.push(count as u8, &packet, packet.len()),
                 Pushed::No,
                 "an empty ring takes any packet"
             );

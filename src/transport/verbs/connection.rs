@@ -1,4 +1,4 @@
-//! The sending side of a queue pair: slots, buffers and selective signalling.
+//! The sending side of a queue pair: slots, buffers, selective signalling, and long transfers.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -7,18 +7,24 @@ use std::sync::{Arc, Mutex};
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::memory::Block;
+use crate::memory::Packet;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Payload, QueuePair};
+use crate::sys::verbs::{Endpoint, QueuePair, Request, Route, Span};
+use crate::transport::network::{Direction, Transfer};
 
 /// Marks the ids of sends. The low 32 bits are the send's number.
 pub(super) const SEND_ID: u64 = 1 << 63;
 
+/// A transfer is cut into pieces of this size, or of the ports' limit if that is lower. Calls can
+/// pass between the pieces.
+const PIECE_BYTES: usize = 1 << 20;
+const MOST_PIECES: u32 = 8;
+
 /// Registered buffers for the sends from one zone.
-pub(super) type SendPool = ArrayQueue<Block>;
+pub(super) type SendPool = ArrayQueue<Packet>;
 
 pub(super) struct Connection {
-    // Declared first, so that it is destroyed before the buffers that it may still read.
+    // Declared first, so that it is destroyed before the memory that it may still use.
     pub queue_pair: QueuePair,
     pub peer: usize,
     /// Slots are counted here: some devices accept an overrun in silence.
@@ -26,25 +32,48 @@ pub(super) struct Connection {
     sends: Mutex<Sends>,
 }
 
-/// Sends are numbered from 1, wrapping.
+/// What the device uses until a request completes.
+enum InUse {
+    Buffer(Packet, Arc<SendPool>),
+    /// A piece of a transfer. The last one holds the transfer.
+    Piece(Option<Transfer>),
+}
+
+/// Requests are numbered, wrapping.
 struct Sends {
     posted: u32,
     signalled: u32,
     completed: u32,
-    buffers: VecDeque<(u32, Block, Arc<SendPool>)>,
+    in_use: VecDeque<(u32, InUse)>,
+    pieces: u32,
+    piece_bytes: usize,
+    /// Transfers that are not wholly posted, and how much of the first is.
+    transfers: VecDeque<Transfer>,
+    offset: usize,
 }
 
 impl Connection {
     pub fn new(queue_pair: QueuePair, peer: usize, depth: usize) -> Self {
         // Just below the wrap, so that every connection crosses it.
         let origin = u32::MAX - 20;
+        let (in_use, transfers) = Default::default();
         let sends = Sends {
             posted: origin,
             signalled: origin,
             completed: origin,
-            buffers: VecDeque::new(),
+            in_use,
+            pieces: 0,
+            piece_bytes: PIECE_BYTES,
+            transfers,
+            offset: 0,
         };
         Self { queue_pair, peer, depth: depth as u32, sends: Mutex::new(sends) }
+    }
+
+    pub fn connect(&self, route: Route, local: Endpoint, peer: Endpoint) -> io::Result<()> {
+        lock(&self.sends).piece_bytes =
+            PIECE_BYTES.min(local.largest_message).min(peer.largest_message);
+        self.queue_pair.connect(route, local, peer)
     }
 
     /// Returns false if the send queue is full, or the message needs a buffer and none is free.
@@ -52,41 +81,108 @@ impl Connection {
     pub fn send(&self, pieces: [&[u8]; 2], pool: &Arc<SendPool>) -> io::Result<bool> {
         let len = pieces[0].len() + pieces[1].len();
         let sends = &mut *lock(&self.sends);
-        if sends.posted.wrapping_sub(sends.completed) >= self.depth {
+        if sends.outstanding() >= self.depth {
             return Ok(false);
         }
-        let number = sends.posted.wrapping_add(1);
-        let mut signalled = number.wrapping_sub(sends.signalled) >= self.depth / 2;
-        let payload = if len <= self.queue_pair.inline_bytes {
-            Payload::Inline(pieces)
+        let mut signalled = sends.next().wrapping_sub(sends.signalled) >= self.depth / 2;
+        let request = if len <= self.queue_pair.inline_bytes {
+            Request::SendInline(pieces)
         } else {
-            let Some(mut block) = pool.pop() else { return Ok(false) };
+            let Some(mut buffer) = pool.pop() else { return Ok(false) };
             // An unsignalled send keeps its buffer until some later send on this queue pair
             // completes, which may be never. So at most half the pool goes to such sends.
             signalled |= pool.len() < pool.capacity() / 2;
-            let (head, tail) = block[..len].split_at_mut(pieces[0].len());
+            let (head, tail) = buffer[..len].split_at_mut(pieces[0].len());
             head.copy_from_slice(pieces[0]);
             tail.copy_from_slice(pieces[1]);
-            let span = block.span(len);
-            sends.buffers.push_back((number, block, pool.clone()));
-            Payload::Registered(span)
+            let span = buffer.span(len);
+            sends.in_use.push_back((sends.next(), InUse::Buffer(buffer, pool.clone())));
+            Request::Send(span)
         };
-        // SAFETY: the block stays in `buffers` until `complete` passes its number.
-        unsafe { self.queue_pair.post_send(SEND_ID | u64::from(number), payload, signalled) }?;
-        sends.posted = number;
-        if signalled {
-            sends.signalled = number;
-        }
-        Ok(true)
+        // SAFETY: the buffer stays in `in_use` until `complete` passes its number.
+        unsafe { self.post(sends, request, signalled) }.map(|()| true)
     }
 
-    /// Frees the slots and buffers of the send with this id, and of all before it.
-    pub fn complete(&self, id: u64) {
+    /// Starts a transfer, now or when slots are free.
+    pub fn transfer(&self, transfer: Transfer) -> io::Result<()> {
+        let sends = &mut *lock(&self.sends);
+        sends.transfers.push_back(transfer);
+        self.post_pieces(sends)
+    }
+
+    /// A quarter of the slots is left to calls. Under half are ever unsignalled, so whatever stops
+    /// this loop ends with a completion.
+    fn post_pieces(&self, sends: &mut Sends) -> io::Result<()> {
+        while sends.pieces < MOST_PIECES
+            && sends.outstanding() < self.depth - self.depth / 4
+            && let Some(Transfer { direction, block, local, remote, .. }) = sends.transfers.front()
+        {
+            let (offset, len) = (sends.offset, sends.piece_bytes.min(block.len() - sends.offset));
+            let span = Span {
+                start: block.start().as_ptr().wrapping_add(offset),
+                len,
+                key: local.local_key,
+            };
+            let request = match direction {
+                Direction::Read => Request::Read(span, remote.address + offset as u64, remote.key),
+                Direction::Write => {
+                    Request::Write(span, remote.address + offset as u64, remote.key)
+                }
+            };
+            let is_last = offset + len == block.len();
+            sends.offset = if is_last { 0 } else { offset + len };
+            sends.pieces += 1;
+            let transfer = is_last.then(|| sends.transfers.pop_front()).flatten();
+            sends.in_use.push_back((sends.next(), InUse::Piece(transfer)));
+            // SAFETY: the block stays in `transfers`, then in `in_use`, until its last piece completes.
+            unsafe { self.post(sends, request, true) }?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    unsafe fn post(
+        &self,
+        sends: &mut Sends,
+        request: Request<'_>,
+        signalled: bool,
+    ) -> io::Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.queue_pair.post(SEND_ID | u64::from(sends.next()), request, signalled) }?;
+        sends.posted = sends.next();
+        if signalled {
+            sends.signalled = sends.posted;
+        }
+        Ok(())
+    }
+
+    /// Frees the slots and the memory of the request with this id, and of all before it.
+    pub fn complete(&self, id: u64) -> io::Result<()> {
         let sends = &mut *lock(&self.sends);
         sends.completed = id as u32;
-        let is_done = |entry: &mut (u32, _, _)| (id as u32).wrapping_sub(entry.0) as i32 >= 0;
-        while let Some((_, block, pool)) = sends.buffers.pop_front_if(is_done) {
-            assert!(pool.push(block).is_ok(), "a pool has room for its own buffers");
+        let is_done = |entry: &mut (u32, _)| (id as u32).wrapping_sub(entry.0) as i32 >= 0;
+        while let Some((_, in_use)) = sends.in_use.pop_front_if(is_done) {
+            match in_use {
+                InUse::Buffer(buffer, pool) => {
+                    assert!(pool.push(buffer).is_ok(), "a pool has room for its own buffers")
+                }
+                InUse::Piece(transfer) => {
+                    sends.pieces -= 1;
+                    transfer.into_iter().for_each(Transfer::finish);
+                }
+            }
         }
+        self.post_pieces(sends)
+    }
+}
+
+impl Sends {
+    fn next(&self) -> u32 {
+        self.posted.wrapping_add(1)
+    }
+
+    fn outstanding(&self) -> u32 {
+        self.posted.wrapping_sub(self.completed)
     }
 }

@@ -12,7 +12,8 @@ use connection::{Connection, SendPool};
 use poller::Poller;
 pub(crate) use setup::Adapter;
 
-use super::network::{Exchange, Network};
+use super::Carries;
+use super::network::{Exchange, Network, Rdma, Transfer};
 use crate::config::Idle;
 use crate::error::{Error, Result};
 use crate::protocol::packet::Envelope;
@@ -30,6 +31,7 @@ pub(crate) struct VerbsNetwork {
     pools: Vec<Arc<SendPool>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     exchange: Arc<Exchange>,
+    carries: Carries,
     local: Endpoint,
     route: Route,
     device: String,
@@ -46,11 +48,16 @@ impl VerbsNetwork {
     }
 
     /// Connects to what each rank has told, and starts a service thread on each set of CPUs.
-    pub fn start(&self, endpoints: &[Vec<Endpoint>], idle: Idle, cpus: &[&[usize]]) -> Result<()> {
+    pub fn connect(
+        &self,
+        endpoints: &[Vec<Endpoint>],
+        idle: Idle,
+        cpus: &[&[usize]],
+    ) -> Result<()> {
         for (connection, &endpoint) in
             self.connections.iter().flatten().zip(endpoints.iter().flatten())
         {
-            connection.queue_pair.connect(self.route, endpoint).map_err(|error| {
+            connection.connect(self.route, self.local, endpoint).map_err(|error| {
                 Error::startup(format!(
                     "cannot connect {} to {}: {error}. Check that the two ports reach each other; \
                      choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
@@ -65,6 +72,32 @@ impl VerbsNetwork {
         }
         Ok(())
     }
+
+    /// A lane keeps to one queue pair, which keeps its order.
+    fn connection(&self, index: usize, peer: usize) -> &Connection {
+        let (rank, their_index) = self.exchange.station.shape.locate(peer);
+        let to_peer = &self.connections[rank];
+        &to_peer[(index + their_index) % to_peer.len()]
+    }
+
+    fn cannot_post(&self, connection: &Connection, error: &std::io::Error) {
+        self.exchange.fail(&format!(
+            "cannot send to {} over {}: {error}",
+            self.exchange.name(connection.peer),
+            self.device
+        ));
+    }
+}
+
+impl Rdma for VerbsNetwork {
+    fn carries(&self) -> Carries {
+        self.carries
+    }
+
+    fn start(&self, index: usize, peer: usize, transfer: Transfer) {
+        let connection = self.connection(index, peer);
+        connection.transfer(transfer).unwrap_or_else(|error| self.cannot_post(connection, &error));
+    }
 }
 
 impl Network for VerbsNetwork {
@@ -73,28 +106,21 @@ impl Network for VerbsNetwork {
     }
 
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
-        let shape = self.exchange.station.shape;
-        let (_, index) = shape.locate(envelope.from as usize);
-        let (rank, their_index) = shape.locate(envelope.to as usize);
-        // A lane keeps to one queue pair, which keeps its order.
-        let to_peer = &self.connections[rank];
-        let connection = &to_peer[(index + their_index) % to_peer.len()];
+        let (_, index) = self.exchange.station.shape.locate(envelope.from as usize);
+        let connection = self.connection(index, envelope.to as usize);
         let attempt = || {
-            connection
-                .send([bytemuck::bytes_of(&envelope), payload], &self.pools[index])
-                .unwrap_or_else(|error| {
-                    self.exchange.fail(&format!(
-                        "cannot send to {} over {}: {error}",
-                        self.exchange.name(rank),
-                        self.device
-                    ));
-                    false
-                })
+            let sent =
+                connection.send([bytemuck::bytes_of(&envelope), payload], &self.pools[index]);
+            sent.inspect_err(|error| self.cannot_post(connection, error)).unwrap_or(false)
         };
         attempt() || {
             self.exchange.note_no_room();
             attempt()
         }
+    }
+
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        Some(self)
     }
 
     fn help(&self) {

@@ -13,7 +13,7 @@ use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::connection::{Connection, SEND_ID};
 use crate::config::Idle;
-use crate::memory::Block;
+use crate::memory::Packet;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Channel, Completion, CompletionQueue, SharedReceiveQueue};
 use crate::transport::network::Exchange;
@@ -36,7 +36,7 @@ pub(super) struct Poller {
     // Declared before the buffers, so that the queue pairs are destroyed first.
     queues: Queues,
     /// A receive's id is its buffer's index. The lock keeps completions in order among threads.
-    buffers: Mutex<Vec<Block>>,
+    buffers: Mutex<Vec<Packet>>,
     alarm: OwnedFd,
     /// Relaxed, all three: a missed change costs one `STAND_BY`, and `alarm` orders `stopping`.
     helped: AtomicBool,
@@ -50,7 +50,7 @@ impl Poller {
         exchange: Arc<Exchange>,
         device: String,
         queues: Queues,
-        buffers: Vec<Block>,
+        buffers: Vec<Packet>,
     ) -> io::Result<Self> {
         let alarm = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (helped, standing_by, stopping) = Default::default();
@@ -64,7 +64,7 @@ impl Poller {
         Ok(poller)
     }
 
-    fn post(&self, id: u64, buffer: &Block) -> io::Result<()> {
+    fn post(&self, id: u64, buffer: &Packet) -> io::Result<()> {
         // SAFETY: the buffer is read only between its completion and its next posting, and it is
         // freed after the queue pairs.
         unsafe { self.queues.receives.post(id, buffer.span(buffer.capacity())) }
@@ -138,7 +138,7 @@ impl Poller {
         self.wake();
     }
 
-    fn poll(&self, buffers: &[Block]) -> bool {
+    fn poll(&self, buffers: &[Packet]) -> bool {
         let mut found = false;
         for queue in &self.queues.completions {
             let count = queue.poll(|completion| self.handle(completion, buffers));
@@ -147,12 +147,12 @@ impl Poller {
         found
     }
 
-    fn handle(&self, completion: Completion, buffers: &[Block]) {
+    fn handle(&self, completion: Completion, buffers: &[Packet]) {
         let Completion { id, queue_pair, outcome } = completion;
         let connection = || &self.queues.connections[&queue_pair];
         match outcome {
             Ok(_) if id & SEND_ID != 0 => {
-                connection().complete(id);
+                self.check(connection().complete(id));
                 self.exchange.note_room();
             }
             Ok(len) => {

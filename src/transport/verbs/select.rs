@@ -96,9 +96,19 @@ mod tests {
     }
 
     fn port(device: &str, zone: Option<usize>, gids: &[Gid]) -> Port {
-        let ethernet = gids[0].kind != GidKind::InfiniBand;
+        let needs_grh = gids[0].kind != GidKind::InfiniBand;
         let (device, gids) = (device.to_owned(), gids.to_vec());
-        Port { device, number: 1, active: true, ethernet, zone, lid: 0, mtu: 5, gids }
+        Port {
+            device,
+            number: 1,
+            active: true,
+            needs_grh,
+            largest_message: 1 << 30,
+            zone,
+            lid: 0,
+            mtu: 5,
+            gids,
+        }
     }
 
     fn infiniband(device: &str, zone: Option<usize>) -> Port {

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::Ipv6Addr;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
-
-use rustix::process::{Resource, getrlimit};
 
 use super::connection::{Connection, SendPool};
 use super::poller::{Poller, Queues};
@@ -14,11 +13,13 @@ use super::{MESSAGE_BYTES, VerbsNetwork};
 use crate::config::{CompletionQueues, Settings, Size};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{Block, ZoneAllocator};
+use crate::memory::{Packet, PacketPool, Registered, Registrar, locked_memory};
+use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{
-    self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, Route,
+    self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
     SharedReceiveQueue,
 };
+use crate::transport::Carries;
 use crate::transport::network::Exchange;
 
 const SEND_DEPTH: usize = 128;
@@ -52,18 +53,25 @@ impl Adapter {
 
     /// Equal for ports that can talk to each other.
     pub fn fabric(&self) -> String {
-        format!("{:?}", FabricKind::of(&self.gid))
+        match FabricKind::of(&self.gid) {
+            FabricKind::InfiniBand => {
+                format!("the InfiniBand subnet {:x}", u128::from_be_bytes(self.gid.raw) >> 64)
+            }
+            kind => format!("{kind:?}"),
+        }
     }
 
     /// Makes the queue pairs to `peers`, and posts the receives. `sender_zones` has the allocator
-    /// of each of the rank's threads, and `poller_zones` that of each polling thread.
+    /// of each of the rank's threads, and `poller_zones` that of each polling thread. `all_pin_freely`
+    /// tells that no rank has a locked-memory limit.
     pub fn prepare(
         self,
         exchange: &Arc<Exchange>,
         settings: &Settings,
         peers: &[usize],
-        sender_zones: &[Arc<ZoneAllocator>],
-        poller_zones: &[Arc<ZoneAllocator>],
+        sender_zones: &[Arc<PacketPool>],
+        poller_zones: &[Arc<PacketPool>],
+        all_pin_freely: bool,
     ) -> Result<VerbsNetwork> {
         let Self { device, port, gid } = self;
         let total = peers.len() * settings.queue_pairs;
@@ -84,7 +92,7 @@ impl Adapter {
                 "cannot make {total} queue pairs on {}: {error}. The locked-memory limit is {}. \
                  Raise it, or use fewer ranks with more workers each.",
                 device.name,
-                locked_memory_limit()
+                locked_memory()
             ))
         };
 
@@ -124,16 +132,25 @@ impl Adapter {
             Ipv6Addr::from(gid.raw),
             FabricKind::of(&gid),
         );
-        // Inside an InfiniBand subnet the LID is enough, unless the settings ask for a GID.
-        let gid_index = (port.ethernet || settings.gid.is_some()).then_some(gid.index);
+        exchange.station.memory.register_with(device.clone());
         Ok(VerbsNetwork {
             connections,
             pollers,
             pools,
             threads: Mutex::default(),
             exchange: exchange.clone(),
-            local: Endpoint { queue_pair: 0, lid: port.lid, gid: gid.raw, mtu: port.mtu },
-            route: Route { port: port.number, mtu: port.mtu, gid_index, retries: settings.retries },
+            carries: if all_pin_freely { Carries::Anything } else { Carries::Buffers },
+            local: Endpoint {
+                queue_pair: 0,
+                lid: port.lid,
+                gid: gid.raw,
+                mtu: port.mtu,
+                // Inside an InfiniBand subnet the LID is enough, unless the settings ask for a GID.
+                needs_grh: port.needs_grh || settings.gid.is_some(),
+                most_reads: device.most_reads,
+                largest_message: port.largest_message,
+            },
+            route: Route { port: port.number, gid_index: gid.index, retries: settings.retries },
             device: port.device,
         })
     }
@@ -185,14 +202,14 @@ fn add_connection(
 }
 
 /// Receive buffers for each polling thread, and a send pool for each sending thread.
-type Buffers = (Vec<Vec<Block>>, Vec<Arc<SendPool>>);
+type Buffers = (Vec<Vec<Packet>>, Vec<Arc<SendPool>>);
 
 /// Registers all the buffers, halving their number until the locked-memory limit admits them.
 fn register(
     device: &Arc<Device>,
     mut count: usize,
-    sender_zones: &[Arc<ZoneAllocator>],
-    poller_zones: &[Arc<ZoneAllocator>],
+    sender_zones: &[Arc<PacketPool>],
+    poller_zones: &[Arc<PacketPool>],
 ) -> Result<Buffers> {
     let first_in_zone =
         |zone| sender_zones.iter().position(|other| Arc::ptr_eq(other, zone)).expect("itself");
@@ -231,17 +248,28 @@ fn register(
                      unlimited, in the environment that mpirun gives the ranks), or set RANKWIRE_TRANSPORT=mpi.",
                     Size((poller_zones.len() * count + zones * count / 2) * MESSAGE_BYTES),
                     device.name,
-                    locked_memory_limit(),
+                    locked_memory(),
                 )));
             }
         }
     }
 }
 
-fn locked_memory_limit() -> String {
-    getrlimit(Resource::Memlock)
-        .current
-        .map_or("unlimited".to_owned(), |bytes| Size(bytes as usize).to_string())
+impl Registrar for Arc<Device> {
+    fn register_range(
+        &self,
+        memory: &Arc<Mapping>,
+        range: &Range<usize>,
+        exposed: bool,
+    ) -> io::Result<Registered> {
+        let remote = if exposed { RemoteAccess::ReadAndWrite } else { RemoteAccess::Read };
+        let registration = self.register(memory, range.start, range.len(), remote)?;
+        Ok(Registered {
+            local_key: registration.local_key(),
+            remote_key: registration.remote_key(),
+            _owner: Arc::new(registration),
+        })
+    }
 }
 
 #[cfg(test)]

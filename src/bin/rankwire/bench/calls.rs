@@ -37,7 +37,7 @@ pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
         }
         Ok(())
     };
-    bench.compare("roundtrip", Figure::Nanoseconds, ours, theirs)
+    bench.compare("roundtrip", Figure::Nanoseconds, ours, ("MPI", theirs))
 }
 
 pub fn rate(bench: &Bench<'_>) -> Outcome {
@@ -86,7 +86,7 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
         }
         Ok(())
     };
-    bench.compare("rate", Figure::MillionsPerSecond, ours, theirs)
+    bench.compare("rate", Figure::MillionsPerSecond, ours, ("MPI", theirs))
 }
 
 #[inline(never)]

@@ -1,7 +1,10 @@
 //! `rankwire bench`.
 
+mod bulk;
 mod calls;
+mod one_sided;
 mod waiting;
+mod window;
 
 use std::time::Instant;
 
@@ -29,6 +32,16 @@ enum Workload {
     Roundtrip,
     /// Send one-way calls with a u64 that the target sums, beside windows of 64 MPI messages
     Rate,
+    /// Send 1 MiB payloads that the target sums, as views and as buffers, beside MPI messages
+    Bandwidth,
+    /// Put 8 bytes and 1 MiB and wait for each, beside MPI_Put and a flush
+    Put,
+    /// Get 8 bytes and 1 MiB and wait for each, beside MPI_Get and a flush
+    Get,
+    /// Fetch and add, beside MPI_Fetch_and_op and a flush
+    Atomic,
+    /// Allocate and free a 4 KiB buffer, beside the system's allocator
+    Allocate,
     /// The CPU time that a rank uses while it waits
     Idle,
     /// How soon a call runs when its sender goes off to compute
@@ -51,6 +64,11 @@ pub fn run(options: &Options) -> Outcome {
             match workload {
                 Workload::Roundtrip => calls::roundtrip(&bench)?,
                 Workload::Rate => calls::rate(&bench)?,
+                Workload::Bandwidth => bulk::bandwidth(&bench)?,
+                Workload::Put => one_sided::put(&bench)?,
+                Workload::Get => one_sided::get(&bench)?,
+                Workload::Atomic => one_sided::atomic(&bench)?,
+                Workload::Allocate => bulk::allocate(&bench)?,
                 Workload::Idle => waiting::idle(&bench)?,
                 Workload::Linger => waiting::linger(&bench)?,
             }
@@ -99,6 +117,8 @@ struct Bench<'a> {
 enum Figure {
     Nanoseconds,
     MillionsPerSecond,
+    /// Of operations that each move so many bytes.
+    GigabytesPerSecond(usize),
 }
 
 impl Bench<'_> {
@@ -120,7 +140,7 @@ impl Bench<'_> {
 
     fn print(&self, name: &str, text: std::fmt::Arguments<'_>) {
         if self.is_first() {
-            println!("{name:<10} {text}");
+            println!("{name:<16} {text}");
         }
     }
 
@@ -131,12 +151,13 @@ impl Bench<'_> {
         name: &str,
         figure: Figure,
         ours: impl Fn(u64) -> Outcome,
-        theirs: impl Fn(u64) -> Outcome,
+        (peer, theirs): (&str, impl Fn(u64) -> Outcome),
     ) -> Outcome {
         let (our_count, their_count) = (self.calibrate(&ours)?, self.calibrate(&theirs)?);
         let show = |seconds: f64, count: u64| match figure {
             Figure::Nanoseconds => 1e9 * seconds / count as f64,
             Figure::MillionsPerSecond => count as f64 / seconds / 1e6,
+            Figure::GigabytesPerSecond(bytes) => count as f64 * bytes as f64 / seconds / 1e9,
         };
         let round = |_| {
             Ok((
@@ -151,11 +172,12 @@ impl Bench<'_> {
         let unit = match figure {
             Figure::Nanoseconds => "ns",
             Figure::MillionsPerSecond => "M/s",
+            Figure::GigabytesPerSecond(_) => "GB/s",
         };
         self.print(
             name,
             format_args!(
-                "rankwire {ours:>9.2} {unit:<4}  MPI {theirs:>9.2} {unit:<4}  ratio {ratio:.2}"
+                "rankwire {ours:>9.2} {unit:<4}  {peer:<6} {theirs:>9.2} {unit:<4}  ratio {ratio:.2}"
             ),
         );
         Ok(())
@@ -164,7 +186,7 @@ impl Bench<'_> {
     /// Warms a side up, and finds how many operations fill a round.
     fn calibrate(&self, side: &impl Fn(u64) -> Outcome) -> Outcome<u64> {
         side(1)?;
-        let mut count = 4;
+        let mut count = 1;
         while self.time(side, count)?.min(self.time(side, count)?) < Self::SECONDS_PER_ROUND / 1.5 {
             count *= 2;
         }

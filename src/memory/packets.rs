@@ -1,4 +1,4 @@
-//! The allocator of one NUMA zone: blocks for packets, registered with a device or not.
+//! The networks' own buffers in one NUMA zone, registered with a device or not.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,14 +10,14 @@ use crossbeam_queue::SegQueue;
 
 use crate::sys::mapping::Mapping;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-use crate::sys::verbs::{Device, Span};
+use crate::sys::verbs::{Device, RemoteAccess, Span};
 
 const SMALLEST_CLASS: u32 = 7;
 const LARGEST_CLASS: u32 = 16;
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// Bytes with one owner. Dropped instead of released, they are freed only with their whole chunk.
-pub(crate) struct Block {
+pub(crate) struct Packet {
     start: NonNull<u8>,
     len: usize,
     /// The device's key for a registered block.
@@ -26,11 +26,11 @@ pub(crate) struct Block {
 }
 
 // SAFETY: a block is the only handle to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Block {}
+unsafe impl Send for Packet {}
 // SAFETY: as above.
-unsafe impl Sync for Block {}
+unsafe impl Sync for Packet {}
 
-impl Deref for Block {
+impl Deref for Packet {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -39,27 +39,27 @@ impl Deref for Block {
     }
 }
 
-impl DerefMut for Block {
+impl DerefMut for Packet {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }
 
-pub(crate) struct ZoneAllocator {
+pub(crate) struct PacketPool {
     /// `None` where it is unknown or there is only one.
     zone: Option<usize>,
     /// Free blocks, by power of two.
-    classes: [SegQueue<Block>; (LARGEST_CLASS - SMALLEST_CLASS + 1) as usize],
+    classes: [SegQueue<Packet>; (LARGEST_CLASS - SMALLEST_CLASS + 1) as usize],
 }
 
-impl ZoneAllocator {
+impl PacketPool {
     pub fn new(zone: Option<usize>) -> Self {
         Self { zone, classes: Default::default() }
     }
 
     /// A block of at least `len` bytes, up to 64 KiB. Any thread may take and release blocks.
-    pub fn take(&self, len: usize) -> io::Result<Block> {
+    pub fn take(&self, len: usize) -> io::Result<Packet> {
         let size = len.next_power_of_two().max(1 << SMALLEST_CLASS);
         if let Some(block) = self.class(size).pop() {
             return Ok(block);
@@ -71,11 +71,11 @@ impl ZoneAllocator {
         Ok(first)
     }
 
-    pub fn release(&self, block: Block) {
+    pub fn release(&self, block: Packet) {
         self.class(block.len).push(block);
     }
 
-    fn class(&self, size: usize) -> &SegQueue<Block> {
+    fn class(&self, size: usize) -> &SegQueue<Packet> {
         &self.classes[(size.ilog2() - SMALLEST_CLASS) as usize]
     }
 
@@ -89,23 +89,23 @@ impl ZoneAllocator {
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-impl ZoneAllocator {
+impl PacketPool {
     /// `count` blocks in one new chunk that is registered with `device`.
     pub fn registered(
         &self,
         device: &Arc<Device>,
         count: usize,
         size: usize,
-    ) -> io::Result<Vec<Block>> {
+    ) -> io::Result<Vec<Packet>> {
         let memory = self.map(count * size)?;
-        let registration = device.register(&memory, 0, count * size)?;
+        let registration = device.register(&memory, 0, count * size, RemoteAccess::None)?;
         let key = registration.local_key();
         Ok(carve(&memory, Arc::new(registration), key, count, size))
     }
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-impl Block {
+impl Packet {
     /// The first `len` bytes, for a work request.
     pub fn span(&self, len: usize) -> Span {
         assert!(len <= self.len);
@@ -124,8 +124,8 @@ fn carve(
     key: u32,
     count: usize,
     len: usize,
-) -> Vec<Block> {
+) -> Vec<Packet> {
     (0..count)
-        .map(|i| Block { start: memory.at(i * len, len), len, key, _chunk: chunk.clone() })
+        .map(|i| Packet { start: memory.at(i * len, len), len, key, _chunk: chunk.clone() })
         .collect()
 }

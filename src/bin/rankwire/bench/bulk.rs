@@ -1,0 +1,112 @@
+//! Large payloads, and the buffers that hold them.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::hint::black_box;
+
+use rankwire::mpi::traits::{Communicator, Destination, Source};
+use rankwire::{Buffer, Reply, View, Worker};
+
+use super::{Bench, Figure, Outcome, check};
+
+const PAYLOADS: usize = 64;
+const BYTES: usize = 1 << 20;
+const WORDS: usize = BYTES / 8;
+
+/// Every side runs this very code on what it receives.
+#[inline(never)]
+fn sum_of(words: &[u64]) -> u64 {
+    words.iter().sum()
+}
+
+/// Each operation sends all the payloads once, so that none is still in a cache from its last turn.
+pub fn bandwidth(bench: &Bench<'_>) -> Outcome {
+    let (w, last) = (bench.w, bench.last());
+    let payloads: Vec<_> = (0..if bench.is_first() { PAYLOADS } else { 0 })
+        .map(|nth| vec![nth as u64; WORDS])
+        .collect();
+    let expected = |passes: u64| passes * (WORDS * PAYLOADS * (PAYLOADS - 1) / 2) as u64;
+    let sum = w.state(0u64)?;
+    let conclude = |passes| {
+        w.barrier()?;
+        if bench.is_last() {
+            check("bandwidth", sum.with(w, std::mem::take), expected(passes))
+        } else {
+            Ok(())
+        }
+    };
+
+    let views = |passes| {
+        for payload in (0..passes).flat_map(|_| &payloads) {
+            sum.send(w, last, |_, sum, ((), words)| *sum += sum_of(words), View((), &payload[..]));
+        }
+        conclude(passes)
+    };
+
+    // A buffer moves, so the target sends it back for its next turn.
+    let buffers = RefCell::new(
+        payloads.iter().map(|payload| w.buffer_from(payload)).collect::<Result<Vec<_>, _>>()?,
+    );
+    let lend = |buffer| {
+        let add = |_: &Worker, sum: &mut u64, buffer: Buffer<u64>| {
+            *sum += sum_of(&buffer);
+            buffer
+        };
+        sum.call(w, last, add, buffer)
+    };
+    let moves = |passes| {
+        let mut away: VecDeque<Reply<_>> = buffers.take().into_iter().map(lend).collect();
+        for _ in 0..(passes - 1) * away.len() as u64 {
+            let back = away.pop_front().expect("it stays as long").wait()?;
+            away.push_back(lend(back));
+        }
+        buffers.replace(away.into_iter().map(Reply::wait).collect::<Result<_, _>>()?);
+        conclude(passes)
+    };
+
+    let landing = RefCell::new(vec![0u64; WORDS]);
+    let theirs = |passes: u64| {
+        if bench.is_first() {
+            let peer = bench.world.process_at_rank(last as i32);
+            (0..passes).flat_map(|_| &payloads).for_each(|payload| peer.send(&payload[..]));
+            peer.receive::<u8>();
+        } else if bench.is_last() {
+            let (peer, landing) = (bench.world.process_at_rank(0), &mut landing.borrow_mut()[..]);
+            let mut sum = 0;
+            for _ in 0..passes * PAYLOADS as u64 {
+                peer.receive_into(landing);
+                sum += sum_of(landing);
+            }
+            peer.send(&0u8);
+            check("MPI's bandwidth", sum, expected(passes))?;
+        }
+        Ok(())
+    };
+    bench.compare(
+        "bandwidth View",
+        Figure::GigabytesPerSecond(PAYLOADS * BYTES),
+        views,
+        ("MPI", theirs),
+    )?;
+    bench.compare(
+        "bandwidth Buffer",
+        Figure::GigabytesPerSecond(PAYLOADS * BYTES),
+        moves,
+        ("MPI", theirs),
+    )
+}
+
+/// Neither side fills the memory.
+pub fn allocate(bench: &Bench<'_>) -> Outcome {
+    const SIZE: usize = 4096;
+    let ours = |count| {
+        Ok((0..count).try_for_each(|_| {
+            black_box(bench.w.buffer_unfilled::<u8>(black_box(SIZE))).map(drop)
+        })?)
+    };
+    let theirs = |count| {
+        (0..count).for_each(|_| drop(black_box(Vec::<u8>::with_capacity(black_box(SIZE)))));
+        Ok(())
+    };
+    bench.compare("allocate", Figure::Nanoseconds, ours, ("system", theirs))
+}

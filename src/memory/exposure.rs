@@ -1,0 +1,258 @@
+//! Exposed blocks: the table that the ranks of a host check every access against, and the accesses.
+//!
+//! While a block is exposed no Rust reference to it exists. All access is by copy or by atomic.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use super::block::Block;
+use super::host::{HostMemory, Registered, TABLE_OFFSET};
+use super::turnstile::Turnstile;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::sync::lock;
+
+const MOST_REGIONS: usize = 1 << 16;
+const ENTRY_BYTES: usize = 64;
+
+/// Names a region among those of its rank. Safe code can make up any value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct RegionId {
+    slot: u16,
+    generation: u32,
+}
+
+/// Where a device finds a region.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Window {
+    pub address: u64,
+    pub key: u32,
+    pub len: usize,
+}
+
+/// The regions that one rank has exposed.
+pub(crate) struct Exposures {
+    memory: Arc<HostMemory>,
+    table: Mutex<Table>,
+}
+
+struct Table {
+    regions: Slab<Exposure>,
+    generation: u32,
+    /// Closed by a drop, and still to be retired.
+    abandoned: Vec<RegionId>,
+}
+
+struct Exposure {
+    /// Made for the first grant. Declared first, so that it ends before the block is freed.
+    registered: Option<Registered>,
+    block: Option<Block>,
+    generation: u32,
+    /// The ranks that were given its window.
+    grantees: Vec<usize>,
+}
+
+impl Exposures {
+    /// `job` keeps the generations of one process's jobs apart. The first starts just below the wrap.
+    pub fn new(memory: &Arc<HostMemory>, job: u64) -> Arc<Self> {
+        let generation = (u32::MAX - 2).wrapping_add((job as u32).wrapping_mul(0x9e37_79b9));
+        Arc::new(Self {
+            memory: memory.clone(),
+            table: Mutex::new(Table { regions: Slab::new(), generation, abandoned: Vec::new() }),
+        })
+    }
+
+    pub fn expose(&self, block: Option<Block>) -> Result<RegionId> {
+        assert!(block.as_ref().is_none_or(|block| block.lies_in(&self.memory)));
+        let table = &mut *lock(&self.table);
+        if table.regions.len() == MOST_REGIONS {
+            return Err(Error::new(
+                ErrorKind::Memory,
+                format!("a rank can expose {MOST_REGIONS} regions at once: release some"),
+            ));
+        }
+        table.generation = table.generation.wrapping_add(1).max(1);
+        let (generation, range) = (table.generation, block.as_ref().map_or(0..0, Block::range));
+        let slot = table.regions.insert(Exposure {
+            registered: None,
+            block,
+            generation,
+            grantees: Vec::new(),
+        });
+        let id = RegionId { slot: slot as u16, generation };
+        let [turnstile, offset, len] = self.own_entry(id);
+        // Relaxed: published by the opening.
+        offset.store(range.start as u64, Ordering::Relaxed);
+        len.store(range.len() as u64, Ordering::Relaxed);
+        Turnstile(turnstile).open(generation);
+        Ok(id)
+    }
+
+    /// Begins an access to a region of this rank.
+    pub fn access(&self, id: RegionId) -> Option<Access<'_>> {
+        self.memory.access(self.memory.own as usize, id)
+    }
+
+    /// Lets `rank`'s device reach an open region. `None` if it already may, or cannot.
+    pub fn grant(&self, id: RegionId, rank: usize) -> Option<Window> {
+        let _open = self.access(id)?;
+        let table = &mut *lock(&self.table);
+        let region = table.find(id).filter(|region| !region.grantees.contains(&rank))?;
+        let block = region.block.as_ref()?;
+        region.grantees.push(rank);
+        if region.registered.is_none() {
+            region.registered = self.memory.backing.register(&block.range(), true).ok();
+        }
+        Some(Window {
+            address: block.start().addr().get() as u64,
+            key: region.registered.as_ref()?.remote_key,
+            len: block.len(),
+        })
+    }
+
+    /// Fails every later access from this host, and every later grant. Returns the grantees.
+    pub fn close(&self, id: RegionId) -> Vec<usize> {
+        let table = &mut *lock(&self.table);
+        let Some(region) = table.find(id) else { return Vec::new() };
+        Turnstile(&self.own_entry(id)[0]).close();
+        region.grantees.clone()
+    }
+
+    pub fn abandon(&self, id: RegionId) {
+        self.close(id);
+        lock(&self.table).abandoned.push(id);
+    }
+
+    pub fn take_abandoned(&self) -> Vec<RegionId> {
+        std::mem::take(&mut lock(&self.table).abandoned)
+    }
+
+    /// Closes a region, waits out the copies under way on this host, and returns its block. A device
+    /// that still used its window would get an error.
+    pub fn retire(&self, id: RegionId) -> Option<Block> {
+        lock(&self.table).find(id)?;
+        self.close(id);
+        while !Turnstile(&self.own_entry(id)[0]).is_empty() {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        let table = &mut *lock(&self.table);
+        table.find(id)?;
+        table.regions.remove(id.slot.into()).block
+    }
+
+    fn own_entry(&self, id: RegionId) -> &[AtomicU64; 3] {
+        self.memory.entry(self.memory.own as usize, id)
+    }
+}
+
+impl Drop for Exposures {
+    fn drop(&mut self) {
+        let id = |(slot, region): (usize, &Exposure)| RegionId {
+            slot: slot as u16,
+            generation: region.generation,
+        };
+        let ids: Vec<_> = lock(&self.table).regions.iter().map(id).collect();
+        ids.into_iter().for_each(|id| drop(self.retire(id)));
+    }
+}
+
+impl Table {
+    fn find(&mut self, id: RegionId) -> Option<&mut Exposure> {
+        self.regions.get_mut(id.slot.into()).filter(|region| region.generation == id.generation)
+    }
+}
+
+impl HostMemory {
+    /// The turnstile, offset and length.
+    #[inline]
+    fn entry(&self, rank: usize, id: RegionId) -> &[AtomicU64; 3] {
+        self.header_words(rank, TABLE_OFFSET + usize::from(id.slot) * ENTRY_BYTES)
+    }
+
+    /// Begins an access to a region of the rank at this position. `None` if it is not open.
+    #[inline]
+    pub fn access(&self, rank: usize, id: RegionId) -> Option<Access<'_>> {
+        let [turnstile, offset, len] = self.entry(rank, id);
+        let turnstile = Turnstile(turnstile);
+        turnstile.enter(id.generation).then(|| {
+            // Relaxed: ordered by the turnstile.
+            let [offset, len] = [offset, len].map(|word| word.load(Ordering::Relaxed) as usize);
+            Access { turnstile, start: self.backing.mapping.at(offset, len), len }
+        })
+    }
+}
+
+/// Keeps a region from being retired. Its methods return `None`, and touch nothing, if the range
+/// is not wholly inside.
+pub(crate) struct Access<'a> {
+    turnstile: Turnstile<'a>,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+impl Access<'_> {
+    #[inline]
+    fn at(&self, range: Range<usize>) -> Option<*mut u8> {
+        // SAFETY: inside the region, as just checked.
+        (range.start <= range.end && range.end <= self.len)
+            .then(|| unsafe { self.start.add(range.start).as_ptr() })
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Option<()> {
+        let from = self.at(offset..offset.checked_add(into.len())?)?;
+        // SAFETY: both are valid, and `into` is a reference, so it lies in no exposed region.
+        unsafe { copy_racing(into.as_mut_ptr(), from, into.len()) };
+        Some(())
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) -> Option<()> {
+        let into = self.at(offset..offset.checked_add(from.len())?)?;
+        // SAFETY: as for `read`.
+        unsafe { copy_racing(into, from.as_ptr(), from.len()) };
+        Some(())
+    }
+
+    #[inline]
+    pub fn word64(&self, offset: usize) -> Option<&AtomicU64> {
+        let word = self.at(offset..offset.checked_add(8)?)?.cast::<u64>();
+        // SAFETY: valid while `self` lives, aligned, and no plain reference to it exists.
+        word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    #[inline]
+    pub fn word32(&self, offset: usize) -> Option<&AtomicU32> {
+        let word = self.at(offset..offset.checked_add(4)?)?.cast::<u32>();
+        // SAFETY: as for `word64`.
+        word.is_aligned().then(|| unsafe { AtomicU32::from_ptr(word) })
+    }
+}
+
+impl Drop for Access<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.turnstile.leave();
+    }
+}
+
+/// A copy that other threads, processes and devices may race with. Rust has no bytewise atomic
+/// `memcpy` yet, so this calls the C library's through a pointer that the compiler cannot see
+/// through. A race then gives mixed bytes, which are a valid `Pod`, and nothing worse.
+///
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+#[inline]
+unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMCPY: Copy = libc::memcpy;
+    // SAFETY: the static is valid to read, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMCPY).read_volatile()(into.cast(), from.cast(), len) };
+}

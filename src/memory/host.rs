@@ -1,0 +1,233 @@
+//! The mapping that holds the buffers of all the ranks that share memory.
+//!
+//! ```text
+//! mapping = for each rank: header, heap for buffers, heap for transit
+//! header  = head of the list of blocks that other ranks have freed; table of exposed regions
+//! ```
+//!
+//! It is address space only: a page takes memory once it is touched.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use super::heap::{GRANULE, Heap, Purpose};
+use crate::config::Size;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::mapping::{Mapping, locked_memory_limit};
+
+const HEADER_BYTES: usize = 3 * GRANULE;
+/// Where the table of exposed regions starts in a header.
+pub(super) const TABLE_OFFSET: usize = GRANULE;
+
+/// What registers memory with an RDMA device.
+pub(crate) trait Registrar: Send + Sync {
+    /// Other hosts may read the range. They may write it only if it is `exposed`.
+    fn register_range(
+        &self,
+        memory: &Arc<Mapping>,
+        range: &Range<usize>,
+        exposed: bool,
+    ) -> io::Result<Registered>;
+}
+
+/// A registration, which lasts as long as any clone.
+#[derive(Clone)]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
+pub(crate) struct Registered {
+    pub local_key: u32,
+    pub remote_key: u32,
+    pub _owner: Arc<dyn Send + Sync>,
+}
+
+/// The locked-memory limit, in words.
+pub(crate) fn locked_memory() -> String {
+    locked_memory_limit().map_or("unlimited".to_owned(), |bytes| Size(bytes).to_string())
+}
+
+/// The most that one rank's heaps may reserve.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Limits {
+    buffers: usize,
+    transit: usize,
+}
+
+impl Limits {
+    /// By default each is the host's memory, unless `ranks` of them would not fit the address space.
+    pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
+        let host = rustix::system::sysinfo();
+        let address_space =
+            rustix::process::getrlimit(rustix::process::Resource::As).current.unwrap_or(u64::MAX);
+        let share = (address_space.min(1 << 47) / 16) as usize / ranks;
+        let default = (host.totalram as usize * host.mem_unit as usize).min(share);
+        Self {
+            buffers: buffers.unwrap_or(default).next_multiple_of(GRANULE),
+            transit: default.next_multiple_of(GRANULE),
+        }
+    }
+
+    /// The heap for buffers gets twice its limit, so that gaps between chunks hardly matter.
+    pub fn address_space(self) -> usize {
+        HEADER_BYTES + 2 * self.buffers + self.transit
+    }
+}
+
+/// Where a block lies, and who takes it back.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Place {
+    pub offset: usize,
+    pub size: usize,
+    /// The position of the rank that allocated it, among those that share the mapping.
+    pub owner: u32,
+    pub purpose: u16,
+    pub zone: u16,
+}
+
+/// What a block holds while it waits for its owner.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Returned {
+    next: u64,
+    place: Place,
+}
+
+/// Turns ranges of the mapping into usable memory.
+pub(super) struct Backing {
+    pub mapping: Arc<Mapping>,
+    registrar: OnceLock<Box<dyn Registrar>>,
+}
+
+impl Backing {
+    pub fn commit(&self, range: &Range<usize>, node: Option<usize>) -> Result<Option<Registered>> {
+        node.inspect(|&node| self.mapping.prefer_zone(range.start, range.len(), node));
+        self.mapping.prefer_huge_pages(range.start, range.len());
+        self.registrar.get().map(|_| self.register(range, false)).transpose()
+    }
+
+    pub fn register(&self, range: &Range<usize>, exposed: bool) -> Result<Registered> {
+        let registrar = self.registrar.get().expect("only a rank with a device asks");
+        registrar.register_range(&self.mapping, range, exposed).map_err(|error| {
+            let message = format!(
+                "cannot register {} with the RDMA device ({error}): the locked-memory limit is {}. Raise it \
+                 (ulimit -l unlimited, in the environment that mpirun gives the ranks), or set RANKWIRE_TRANSPORT=mpi.",
+                Size(range.len()),
+                locked_memory(),
+            );
+            Error::new(ErrorKind::Memory, message)
+        })
+    }
+}
+
+/// One rank's view of the mapping.
+pub(crate) struct HostMemory {
+    pub(super) backing: Backing,
+    /// Where each rank's part starts.
+    starts: Vec<usize>,
+    pub(super) own: u32,
+    /// By `Purpose`.
+    pub(super) heaps: [Heap; 2],
+}
+
+impl HostMemory {
+    /// `mapping` is fresh, and shared only with ranks that pass the same `limits`, one for each.
+    /// `nodes` has the NUMA node of each of this rank's zones.
+    pub fn new(
+        mapping: Mapping,
+        limits: &[Limits],
+        own: usize,
+        nodes: &[Option<usize>],
+    ) -> Arc<Self> {
+        let starts: Vec<_> = limits
+            .iter()
+            .scan(0, |next, rank| Some(std::mem::replace(next, *next + rank.address_space())))
+            .collect();
+        let Limits { buffers, transit } = limits[own];
+        let first = starts[own] + HEADER_BYTES;
+        let second = first + 2 * buffers;
+        let heaps = [
+            Heap::new(Purpose::Buffers, first..second, buffers, nodes),
+            Heap::new(Purpose::Transit, second..second + transit, transit, nodes),
+        ];
+        Arc::new(Self {
+            backing: Backing { mapping: Arc::new(mapping), registrar: OnceLock::new() },
+            starts,
+            own: own as u32,
+            heaps,
+        })
+    }
+
+    /// From now on chunks are registered. It must come before the first allocation.
+    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+    pub fn register_with(&self, registrar: impl Registrar + 'static) {
+        assert!(self.backing.registrar.set(Box::new(registrar)).is_ok(), "a rank has one device");
+    }
+
+    pub fn reserved(&self, purpose: Purpose) -> usize {
+        self.heaps[purpose as usize].reserved()
+    }
+
+    /// `N` words of a rank's header.
+    #[inline]
+    pub(super) fn header_words<const N: usize>(
+        &self,
+        rank: usize,
+        offset: usize,
+    ) -> &[AtomicU64; N] {
+        assert!(offset.is_multiple_of(8) && offset + 8 * N <= HEADER_BYTES);
+        // SAFETY: mapped as long as `self`, aligned, and a header is only ever used as atomics.
+        unsafe { self.backing.mapping.at(self.starts[rank] + offset, 8 * N).cast().as_ref() }
+    }
+
+    /// # Safety
+    /// The caller owns the block at `place`, and gives it up.
+    pub(super) unsafe fn free(&self, place: Place) {
+        if place.owner == self.own {
+            let heap = &self.heaps[usize::from(place.purpose)];
+            return heap.free(
+                &self.backing,
+                place.zone.into(),
+                place.offset..place.offset + place.size,
+            );
+        }
+        // The owner only ever takes the whole list, so a head that has changed and changed back is
+        // as good as new.
+        let [head] = self.header_words(place.owner as usize, 0);
+        let node = self.backing.mapping.at(place.offset, size_of::<Returned>()).cast::<Returned>();
+        // Release: the owner sees the node, and all use of the block comes before its reuse.
+        // Relaxed on failure: the old head is only copied.
+        let pushed = head.try_update(Ordering::Release, Ordering::Relaxed, |next| {
+            // SAFETY: the block is ours until the update succeeds, and is aligned and long enough.
+            unsafe { node.write(Returned { next, place }) };
+            Some(place.offset as u64)
+        });
+        debug_assert!(pushed.is_ok());
+    }
+
+    /// Takes back the blocks that other ranks have freed.
+    #[inline]
+    pub fn collect_returns(&self) {
+        let [head] = self.header_words(self.own as usize, 0);
+        // Relaxed: a hint. Acquire: pairs with `free`. No block lies at offset 0.
+        let mut next =
+            if head.load(Ordering::Relaxed) == 0 { 0 } else { head.swap(0, Ordering::Acquire) };
+        while next != 0 {
+            // SAFETY: `free` wrote the node and gave its block up, and the swap made the list ours.
+            unsafe {
+                let node = self
+                    .backing
+                    .mapping
+                    .at(next as usize, size_of::<Returned>())
+                    .cast::<Returned>()
+                    .read();
+                self.free(node.place);
+                next = node.next;
+            }
+        }
+    }
+}

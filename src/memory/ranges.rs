@@ -1,0 +1,51 @@
+//! Free ranges of offsets: best fit, and neighbours merge.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+#[derive(Default)]
+pub(super) struct Ranges {
+    /// Start to end.
+    by_start: BTreeMap<usize, usize>,
+    /// Length and start.
+    by_length: BTreeSet<(usize, usize)>,
+}
+
+impl Ranges {
+    /// The start of `len` offsets, from the shortest and then lowest range that has them.
+    pub fn take(&mut self, len: usize) -> Option<usize> {
+        let &(found, start) = self.by_length.range((len, 0)..).next()?;
+        self.remove(start..start + found);
+        if found > len {
+            self.insert(start + len..start + found);
+        }
+        Some(start)
+    }
+
+    /// Frees a range, merges it with its free neighbours inside `bounds`, and returns the whole.
+    pub fn give(&mut self, mut range: Range<usize>, bounds: &Range<usize>) -> Range<usize> {
+        if let Some((&start, &end)) = self.by_start.range(bounds.start..range.start).next_back()
+            && end == range.start
+        {
+            self.remove(start..end);
+            range.start = start;
+        }
+        if let Some(&end) = self.by_start.get(&range.end).filter(|_| range.end < bounds.end) {
+            self.remove(range.end..end);
+            range.end = end;
+        }
+        self.insert(range.clone());
+        range
+    }
+
+    /// Takes exactly this range out, if it is one of the free ones.
+    pub fn remove(&mut self, range: Range<usize>) -> bool {
+        self.by_length.remove(&(range.len(), range.start))
+            && self.by_start.remove(&range.start).is_some()
+    }
+
+    fn insert(&mut self, range: Range<usize>) {
+        self.by_start.insert(range.start, range.end);
+        self.by_length.insert((range.len(), range.start));
+    }
+}

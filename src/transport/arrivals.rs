@@ -1,0 +1,152 @@
+//! The receiving end of a thread's network lanes.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Wake, Waker};
+
+use futures_channel::oneshot;
+
+use super::network::{Delivery, Direction, Loan, Networks, Remote};
+use super::{Sink, Station};
+use crate::error::Result;
+use crate::memory::{Allocator, Block, Purpose};
+use crate::protocol::packet::Flags;
+
+const PACKETS_PER_POLL: usize = 16;
+
+enum Item {
+    Packet(Delivery),
+    /// A block of `len` bytes that is being read from its sender.
+    Pull {
+        flags: Flags,
+        len: usize,
+        block: Result<oneshot::Receiver<Block>>,
+    },
+}
+
+pub(super) struct Arrivals {
+    reader: Reader,
+    /// By sender: what waits behind a pull or a packet that was not admitted.
+    held: HashMap<usize, VecDeque<Item>>,
+}
+
+struct Reader {
+    networks: Arc<Networks>,
+    index: usize,
+    allocator: Allocator,
+    waker: Waker,
+    /// Threads whose credit is due but found no room to leave.
+    creditors: Vec<usize>,
+}
+
+struct Ringer(Arc<Station>, usize);
+
+impl Wake for Ringer {
+    fn wake(self: Arc<Self>) {
+        self.0.bell(self.1).ring();
+    }
+}
+
+impl Arrivals {
+    pub fn new(networks: &Arc<Networks>, index: usize) -> Self {
+        let station = &networks.exchange.station;
+        let (allocator, waker) =
+            (station.allocator(index), Arc::new(Ringer(station.clone(), index)).into());
+        Self {
+            reader: Reader {
+                networks: networks.clone(),
+                index,
+                allocator,
+                waker,
+                creditors: Vec::new(),
+            },
+            held: HashMap::new(),
+        }
+    }
+
+    pub fn networks(&self) -> &Networks {
+        &self.reader.networks
+    }
+
+    #[inline(never)]
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let Self { reader, held } = self;
+        reader.creditors.retain(|&peer| !reader.networks.settle(reader.index, peer));
+        let mut changed = false;
+        for _ in 0..PACKETS_PER_POLL {
+            let Some(delivery) = reader.networks.exchange.next_delivery(reader.index) else {
+                break;
+            };
+            changed = true;
+            let from = delivery.from;
+            // A pull starts at once, even behind others, so that transfers and handlers overlap.
+            let item = reader.start(delivery);
+            let waiting =
+                if held.contains_key(&from) { Some(item) } else { reader.pass(from, item, sink) };
+            waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
+        }
+        held.retain(|&from, items| {
+            match items.pop_front().and_then(|item| reader.pass(from, item, sink)) {
+                Some(item) => items.push_front(item),
+                None => changed = true,
+            }
+            !items.is_empty()
+        });
+        changed
+    }
+}
+
+impl Reader {
+    fn start(&self, delivery: Delivery) -> Item {
+        let (from, flags) = (delivery.from, delivery.flags);
+        if !flags.has(Flags::BLOCK) {
+            return Item::Packet(delivery);
+        }
+        let Loan { address, len, key, is_buffer } = bytemuck::pod_read_unaligned(delivery.bytes());
+        self.networks.exchange.recycle(self.index, delivery);
+        let block = self
+            .allocator
+            .allocate(if is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }, len);
+        let remote = Remote { address, key, _lease: None };
+        Item::Pull {
+            flags,
+            len,
+            block: block.and_then(|block| {
+                self.networks.transfer(self.index, from, Direction::Read, block, remote)
+            }),
+        }
+    }
+
+    /// Hands an item to the sink, or gives it back if it must wait.
+    fn pass(&mut self, from: usize, mut item: Item, sink: &mut impl Sink) -> Option<Item> {
+        let (Item::Packet(Delivery { flags, .. }) | Item::Pull { flags, .. }) = item;
+        if !sink.admits(flags) {
+            return Some(item);
+        }
+        match item {
+            Item::Packet(delivery) => {
+                sink.take(from, flags, delivery.bytes());
+                self.networks.owe(self.index, from, delivery.bytes().len(), false);
+                self.networks.exchange.recycle(self.index, delivery);
+            }
+            Item::Pull { len, ref mut block, .. } => {
+                let block = match block
+                    .as_mut()
+                    .map(|read| Pin::new(read).poll(&mut task::Context::from_waker(&self.waker)))
+                {
+                    Ok(Poll::Ready(Ok(block))) => Ok(block),
+                    // A read is dropped only once the rank has failed.
+                    Ok(_) => return Some(item),
+                    Err(error) => Err(error.clone()),
+                };
+                sink.take_block(from, flags, block);
+                self.networks.owe(self.index, from, len, true);
+            }
+        }
+        if !self.networks.settle(self.index, from) && !self.creditors.contains(&from) {
+            self.creditors.push(from);
+        }
+        None
+    }
+}

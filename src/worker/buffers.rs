@@ -1,0 +1,140 @@
+//! Making buffers, exposing them, and taking them back.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::{Region, Reply, Worker, lease};
+use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::memory::{Buffer, Exposures, RegionId};
+
+/// # Buffers
+///
+/// A buffer lies in this worker's NUMA zone. Making one fails only if the rank's memory limit or
+/// its locked-memory limit is reached.
+impl Worker {
+    /// A buffer of `len` zeros.
+    pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.buffer_unfilled(len)?;
+        bytemuck::fill_zeroes(&mut buffer);
+        Ok(buffer)
+    }
+
+    /// A buffer of `len` items that hold whatever its memory held before, for code that writes all
+    /// of them anyway.
+    #[inline]
+    pub fn buffer_unfilled<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::unfilled(&self.0.seat.allocator, len)
+    }
+
+    /// A buffer with a copy of `items`.
+    pub fn buffer_from<T: Pod>(&self, items: &[T]) -> Result<Buffer<T>> {
+        Buffer::copy_of(&self.0.seat.allocator, items)
+    }
+
+    /// Opens a buffer to one-sided access by every thread that is given its [`Region`].
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+    /// let mine = w.expose(w.buffer::<u64>(w.size())?)?;
+    /// for region in w.all_gather(mine.region())? {
+    ///     region.put(w, w.id(), &[10 * w.id() as u64]).wait()?;
+    /// }
+    /// w.barrier()?;
+    /// assert_eq!(*mine.release(w).wait()?, [0, 10, 20]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn expose<T: Pod>(&self, buffer: Buffer<T>) -> Result<Exposed<T>> {
+        self.retire_abandoned_regions();
+        let (exposures, len) = (&self.0.rank.exposures, buffer.len());
+        let id = exposures.expose(buffer.into_block(&self.0.seat.allocator)?)?;
+        Ok(Exposed {
+            region: Region::new(self.id(), id, len),
+            exposures: exposures.clone(),
+            released: false,
+        })
+    }
+
+    /// Frees the buffers of this rank's dropped `Exposed`s, which takes calls that a drop cannot make.
+    pub(crate) fn retire_abandoned_regions(&self) {
+        for id in self.0.rank.exposures.take_abandoned() {
+            drop(self.call_async(self.service_of(self.rank()), retire::<u8>, id));
+        }
+    }
+}
+
+/// On the service thread, whose lanes order the revocations behind the grants.
+async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError> {
+    let exposures = &w.0.rank.exposures;
+    let revocations: Vec<_> =
+        exposures.close(id).into_iter().map(|rank| lease::revoke(w, rank, id)).collect();
+    for revocation in revocations {
+        revocation.await?;
+    }
+    Ok(Buffer::new(exposures.retire(id)))
+}
+
+/// The owner's side of an exposed buffer, made by [`Worker::expose`].
+///
+/// Others may write the buffer at any time, so even the owner reaches it only by copy. Dropping this
+/// ends the exposure too, and frees the buffer at the rank's next barrier.
+#[must_use = "dropping it ends the exposure"]
+pub struct Exposed<T> {
+    region: Region<T>,
+    exposures: Arc<Exposures>,
+    released: bool,
+}
+
+impl<T: Pod> Exposed<T> {
+    /// The handle that others need.
+    pub fn region(&self) -> Region<T> {
+        self.region
+    }
+
+    /// Copies items out, starting at `offset`.
+    pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        let start = self.region.locate(offset, into.len())?;
+        let access = self.exposures.access(self.region.id);
+        access
+            .and_then(|access| access.read(start, bytemuck::cast_slice_mut(into)))
+            .ok_or_else(|| self.region.gone())
+    }
+
+    /// Copies items in, starting at `offset`.
+    pub fn write(&self, offset: usize, items: &[T]) -> Result<()> {
+        let start = self.region.locate(offset, items.len())?;
+        let access = self.exposures.access(self.region.id);
+        access
+            .and_then(|access| access.write(start, bytemuck::cast_slice(items)))
+            .ok_or_else(|| self.region.gone())
+    }
+
+    /// Ends the exposure, and gives the buffer back. Each access in flight either finishes first or
+    /// fails, and every access after the reply fails. No other worker's attention is needed.
+    pub fn release(mut self, w: &Worker) -> Reply<Buffer<T>> {
+        if !Arc::ptr_eq(&self.exposures, &w.0.rank.exposures) {
+            return w.ready(Err(Error::new(
+                ErrorKind::Usage,
+                "this buffer was exposed in another job",
+            )));
+        }
+        self.released = true;
+        self.exposures.close(self.region.id);
+        w.call_async(w.service_of(w.rank()), retire::<T>, self.region.id)
+    }
+}
+
+impl<T> Drop for Exposed<T> {
+    fn drop(&mut self) {
+        if !self.released {
+            self.exposures.abandon(self.region.id);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Exposed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exposed").field(&self.region).finish()
+    }
+}

@@ -1,0 +1,108 @@
+//! From packets and blocks to whole frames, and from a frame to its runs.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use super::cargo::Source;
+use super::handler::Handler;
+use super::{Context, Worker};
+use crate::error::Result;
+use crate::memory::Block;
+use crate::protocol::frame;
+use crate::protocol::packet::Flags;
+use crate::transport::Sink;
+
+/// What has come of one lane's next frame.
+#[derive(Default)]
+pub(super) struct Partial {
+    blocks: Vec<Result<Block>>,
+    bytes: Option<Vec<u8>>,
+}
+
+impl Sink for &Worker {
+    #[inline]
+    fn admits(&mut self, flags: Flags) -> bool {
+        let activity = &self.0.seat.activity;
+        if flags.has(Flags::ODD_PHASE) != activity.odd_phase() {
+            // The sender has left a barrier. A worker is still inside it, and must leave first. A
+            // service thread takes no part in barriers, and learns of them this way.
+            if self.index() < self.workers() {
+                return false;
+            }
+            activity.set_odd_phase(flags.has(Flags::ODD_PHASE));
+        }
+        true
+    }
+
+    #[inline]
+    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]) {
+        if flags.has(Flags::MORE) || !self.0.partial.borrow().is_empty() {
+            self.take_piece(from, flags, bytes);
+        } else {
+            self.take_frame(from, flags, bytes);
+        }
+    }
+
+    fn take_block(&mut self, from: usize, flags: Flags, block: Result<Block>) {
+        match block {
+            _ if flags.has(Flags::MORE) => {
+                self.0.partial.borrow_mut().entry(from).or_default().blocks.push(block)
+            }
+            Ok(frame) => self.take(from, flags, &frame),
+            // Nobody can be told which calls were in it.
+            Err(error) => self.0.rank.fail(self.id(), error.into()),
+        }
+    }
+}
+
+impl Worker {
+    #[inline(never)]
+    fn take_piece(&self, from: usize, flags: Flags, bytes: &[u8]) {
+        let mut partial = self.0.partial.borrow_mut().remove(&from).unwrap_or_default();
+        if flags.has(Flags::MORE) || partial.bytes.is_some() {
+            partial
+                .bytes
+                .get_or_insert_with(|| self.0.mail.borrow_mut().spare.take())
+                .extend_from_slice(bytes);
+        }
+        if flags.has(Flags::MORE) {
+            self.0.partial.borrow_mut().insert(from, partial);
+            return;
+        }
+        self.0.attached.set(partial.blocks);
+        self.take_frame(from, flags, partial.bytes.as_deref().unwrap_or(bytes));
+        self.0.attached.set(Vec::new());
+        partial.bytes.into_iter().for_each(|frame| self.0.mail.borrow_mut().spare.give(frame));
+    }
+
+    fn take_frame(&self, from: usize, flags: Flags, mut runs: &[u8]) {
+        if flags.has(Flags::COLLECTIVE) {
+            return self.0.mail.borrow_mut().deliver(from, runs);
+        }
+        self.run_guarded(Context::Handler, from, || {
+            while !runs.is_empty() {
+                let run = frame::next_run(&mut runs).expect("a frame holds whole runs");
+                Handler::entry(run.handler).expect("all ranks have the same handlers")(self, &run);
+            }
+        });
+        if self.0.replied.take() {
+            self.with_outbox(|outbox| outbox.ship(from));
+        }
+        self.0.seat.activity.finish_work();
+    }
+
+    /// For decoding the frame that is being run.
+    #[inline]
+    pub(super) fn source(&self) -> Source<'_> {
+        Source { allocator: &self.0.seat.allocator, attached: &self.0.attached }
+    }
+
+    /// Runs code whose panic has no caller to go to, and so ends the job.
+    #[inline]
+    pub(super) fn run_guarded(&self, context: Context, caller: usize, f: impl FnOnce()) {
+        if let Err(panic) =
+            panic::catch_unwind(AssertUnwindSafe(|| self.within(context, caller, f)))
+        {
+            self.0.rank.crash(self.id(), panic);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Leases: what makes RDMA on a region safe against its release.
+//!
+//! A device answers a stale key by killing the connection. So a rank's first access goes through
+//! the owner's service thread, which grants it the region's window. Before the region is retired,
+//! each grant is revoked, and that waits for the transfers that use it. Grants and revocations pass
+//! between the two service threads, in order.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use futures_channel::oneshot;
+
+use super::{Reply, Worker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Block, RegionId, Window};
+use crate::sys::sync::lock;
+use crate::transport::network::{Direction, Remote};
+
+pub(super) struct Lease {
+    pub window: Window,
+    /// Its drop, with the last transfer's handle, ends the revocation.
+    _in_force: oneshot::Sender<()>,
+}
+
+type Held = (Arc<Lease>, oneshot::Receiver<()>);
+
+/// A rank's leases, by the owner's rank and the region.
+#[derive(Default)]
+pub(super) struct Leases(Mutex<HashMap<(usize, RegionId), Held>>);
+
+impl Leases {
+    pub fn find(&self, rank: usize, id: RegionId) -> Option<Arc<Lease>> {
+        lock(&self.0).get(&(rank, id)).map(|(lease, _)| lease.clone())
+    }
+}
+
+/// On the owner's service thread: gives the caller's rank a lease, if it can use one and has none.
+pub(super) fn offer(w: &Worker, id: RegionId) {
+    let (rank, caller) = (&w.0.rank, w.rank_of(w.caller()));
+    let reaches =
+        rank.fabric.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(caller));
+    if let Some(window) = reaches.then(|| rank.exposures.grant(id, caller)).flatten() {
+        let accept = |w: &Worker, (id, window): (RegionId, Window)| {
+            let (_in_force, ended) = oneshot::channel();
+            lock(&w.0.rank.leases.0).insert(
+                (w.rank_of(w.caller()), id),
+                (Arc::new(Lease { window, _in_force }), ended),
+            );
+        };
+        w.send(w.service_of(caller), accept, (id, window));
+    }
+}
+
+/// On the owner's service thread: completes when `rank`'s device no longer uses the region.
+pub(super) fn revoke(w: &Worker, rank: usize, id: RegionId) -> Reply<()> {
+    let give_up = async |w: &Worker, id: RegionId| {
+        let held = lock(&w.0.rank.leases.0).remove(&(w.rank_of(w.caller()), id));
+        if let Some((lease, ended)) = held {
+            drop(lease);
+            let _cancelled = ended.await;
+        }
+        Ok(())
+    };
+    w.call_async(w.service_of(rank), give_up, id)
+}
+
+impl Worker {
+    /// Moves a whole block to or from `offset` in a leased region of the thread `owner`, and then
+    /// makes the result out of it. The range must lie inside the window.
+    pub(super) fn transfer<R: 'static>(
+        &self,
+        (owner, lease, offset): (usize, Arc<Lease>, usize),
+        direction: Direction,
+        block: Block,
+        finish: fn(Block) -> R,
+    ) -> Reply<R> {
+        assert!(offset + block.len() <= lease.window.len);
+        self.0.seat.bytes_by_rdma.update(|bytes| bytes + block.len() as u64);
+        let networks = self.0.rank.fabric.networks.as_ref().expect("a lease came over one");
+        let remote = Remote {
+            address: lease.window.address + offset as u64,
+            key: lease.window.key,
+            _lease: Some(lease),
+        };
+        let started = networks.transfer(self.index(), owner, direction, block, remote);
+        self.spawn_fallible(async move |_| -> Result<R> {
+            let lost =
+                |_| Error::new(ErrorKind::Transport, "the connection closed during a transfer");
+            started?.await.map(finish).map_err(lost)
+        })
+    }
+}

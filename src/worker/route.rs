@@ -1,0 +1,242 @@
+//! From sealed frames to a link: as one packet, in pieces, or as a block, now or when there is room.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::cargo::Hold;
+use super::seat::Activity;
+use crate::memory::{Allocator, Block, Purpose};
+use crate::protocol::packet::Flags;
+use crate::transport::{Carries, Link};
+
+/// A frame is full near this size, at which it still stays in the sender's first-level cache.
+const BATCH_BYTES: usize = 16 << 10;
+/// Below this, the round trip of a pull costs more than the copies that it saves.
+const LEAST_BULK_BYTES: usize = 32 << 10;
+const SPARE_BYTES: usize = 4 << 20;
+
+enum Load {
+    /// With how much of it has left.
+    Bytes(Vec<u8>, usize),
+    Block(Block),
+}
+
+struct Queued {
+    load: Load,
+    flags: Flags,
+    len: usize,
+    /// This is a frame, or stands for one, and is no mere attachment.
+    is_frame: bool,
+}
+
+/// The sending side of one lane.
+pub(super) struct Route {
+    link: Box<dyn Link>,
+    largest_packet: usize,
+    backlog: VecDeque<Queued>,
+    /// The largest entry since the backlog was last empty.
+    largest_queued: usize,
+    pub hold: Option<Box<Hold>>,
+    pub frames_sent: u64,
+    pub frames_departed: u64,
+    pub listed: bool,
+}
+
+/// The totals over one thread's lanes.
+pub(super) struct Backlogs {
+    pub spare: Spare,
+    /// For `Stats`.
+    pub bytes_copied: u64,
+    pub bytes_moved: u64,
+    entries: usize,
+    letters: usize,
+    bytes: usize,
+    /// The sum of each lane's largest entry.
+    exempt: usize,
+    activity: Arc<Activity>,
+}
+
+impl Backlogs {
+    pub fn new(activity: Arc<Activity>) -> Self {
+        Self {
+            spare: Spare::default(),
+            bytes_copied: 0,
+            bytes_moved: 0,
+            entries: 0,
+            letters: 0,
+            bytes: 0,
+            exempt: 0,
+            activity,
+        }
+    }
+
+    /// Whether a collective's message waits for a full lane.
+    pub fn hold_letters(&self) -> bool {
+        self.letters > 0
+    }
+
+    /// Each lane's largest entry does not count, so that a single call or reply may have any size.
+    pub fn exceed(&self, limit: usize) -> bool {
+        self.bytes.saturating_sub(self.exempt) > limit
+    }
+}
+
+impl Route {
+    #[cold]
+    pub fn new(link: Box<dyn Link>, allocator: &Allocator) -> Box<Self> {
+        let largest_packet = link.largest_packet();
+        let bulk_from = match link.carries() {
+            Carries::Bytes => None,
+            Carries::Buffers => Some(usize::MAX),
+            Carries::Anything => Some(LEAST_BULK_BYTES.max(largest_packet + 1)),
+        };
+        let hold = bulk_from.map(|bulk_from| {
+            Box::new(Hold { blocks: Vec::new(), allocator: allocator.clone(), bulk_from })
+        });
+        let backlog = VecDeque::new();
+        Box::new(Self {
+            link,
+            largest_packet,
+            backlog,
+            largest_queued: 0,
+            hold,
+            frames_sent: 0,
+            frames_departed: 0,
+            listed: false,
+        })
+    }
+
+    /// A little under a packet, so that the call that fills a frame mostly fits in the same one.
+    #[inline]
+    pub fn batch_bytes(&self) -> usize {
+        self.largest_packet.min(BATCH_BYTES) / 16 * 15
+    }
+
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.backlog.iter().map(|queued| queued.len).sum()
+    }
+
+    /// Sends or queues a frame, behind the blocks in the hold.
+    #[inline]
+    pub fn send(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
+        self.frames_sent += 1;
+        totals.bytes_copied += frame.len() as u64;
+        let is_alone =
+            self.backlog.is_empty() && self.hold.as_ref().is_none_or(|hold| hold.blocks.is_empty());
+        if is_alone && frame.len() <= self.largest_packet && self.link.push(flags, &frame) {
+            self.frames_departed += 1;
+            return totals.spare.give(frame);
+        }
+        self.queue(frame, flags, totals);
+        self.drain(totals);
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
+        let whole = self.hold.as_ref().and_then(|hold| hold.copy_if_large(&frame));
+        let attached = self.hold.iter_mut().flat_map(|hold| hold.blocks.drain(..)).map(|block| {
+            *if block.purpose() == Purpose::Buffers {
+                &mut totals.bytes_moved
+            } else {
+                &mut totals.bytes_copied
+            } += block.len() as u64;
+            Queued {
+                len: block.len(),
+                load: Load::Block(block),
+                flags: flags.with(Flags::MORE, true),
+                is_frame: false,
+            }
+        });
+        let len = frame.len();
+        let load = match whole {
+            Some(block) => {
+                totals.spare.give(frame);
+                Load::Block(block)
+            }
+            None => Load::Bytes(frame, 0),
+        };
+        for queued in attached.chain([Queued { load, flags, len, is_frame: true }]) {
+            totals.entries += 1;
+            totals.bytes += queued.len;
+            totals.exempt += queued.len.saturating_sub(self.largest_queued);
+            self.largest_queued = self.largest_queued.max(queued.len);
+            self.backlog.push_back(queued);
+        }
+        totals.letters += usize::from(flags.has(Flags::COLLECTIVE));
+        totals.activity.set_blocked(true);
+    }
+
+    /// Sends as much of the backlog as there is room for. Returns whether any left.
+    pub fn drain(&mut self, totals: &mut Backlogs) -> bool {
+        let mut moved = false;
+        while let Some(Queued { load, flags, len, is_frame }) = self.backlog.pop_front() {
+            let left_over = match load {
+                Load::Block(block) => self.link.push_block(flags, block).err().map(Load::Block),
+                Load::Bytes(frame, offset) => {
+                    let reached = self.push_pieces(&frame, offset, flags);
+                    moved |= reached != Some(offset);
+                    match reached {
+                        Some(offset) => Some(Load::Bytes(frame, offset)),
+                        None => {
+                            totals.spare.give(frame);
+                            None
+                        }
+                    }
+                }
+            };
+            if let Some(load) = left_over {
+                self.backlog.push_front(Queued { load, flags, len, is_frame });
+                return moved;
+            }
+            moved = true;
+            self.frames_departed += u64::from(is_frame);
+            totals.entries -= 1;
+            totals.bytes -= len;
+            totals.letters -= usize::from(flags.has(Flags::COLLECTIVE));
+        }
+        totals.exempt -= std::mem::take(&mut self.largest_queued);
+        totals.activity.set_blocked(totals.entries > 0);
+        moved
+    }
+
+    /// Returns where the lane filled up, or `None` if the whole frame has left.
+    fn push_pieces(&mut self, frame: &[u8], mut offset: usize, flags: Flags) -> Option<usize> {
+        loop {
+            let end = frame.len().min(offset + self.largest_packet);
+            if !self.link.push(flags.with(Flags::MORE, end < frame.len()), &frame[offset..end]) {
+                return Some(offset);
+            }
+            offset = (end < frame.len()).then_some(end)?;
+        }
+    }
+}
+
+/// Emptied buffers. The last one given is the first taken, while it is still in the cache.
+#[derive(Default)]
+pub(super) struct Spare {
+    buffers: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Spare {
+    #[inline]
+    pub fn take(&mut self) -> Vec<u8> {
+        let Some(buffer) = self.buffers.pop() else { return Vec::with_capacity(256) };
+        self.bytes -= buffer.capacity();
+        buffer
+    }
+
+    #[inline]
+    pub fn give(&mut self, mut buffer: Vec<u8>) {
+        if self.bytes + buffer.capacity() <= SPARE_BYTES {
+            self.bytes += buffer.capacity();
+            buffer.clear();
+            self.buffers.push(buffer);
+        }
+    }
+}

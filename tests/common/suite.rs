@@ -1,0 +1,90 @@
+//! Runs a list of cases in one job, since starting one is slow in the lab. `CASE=word` runs only
+//! those with that word in their names.
+
+use std::time::{Duration, Instant};
+
+#[cfg(feature = "mpi")]
+use rankwire::testing::Job;
+use rankwire::{Config, Runtime, Worker};
+
+use super::Outcome;
+
+pub type Case = (&'static str, fn(&Worker) -> Outcome);
+
+/// Lists a module's cases.
+#[macro_export]
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => {
+        pub const CASES: &[$crate::common::suite::Case] = &[$((stringify!($case), $case)),*];
+    };
+}
+
+pub fn run_cases(config: Config, cases: &[&[Case]]) -> Outcome {
+    let filter = std::env::var("CASE").unwrap_or_default();
+    // With no timer to end a sleep, a lost wake-up is a hang.
+    let mut runtime = Runtime::init(config.stall_time(Duration::from_secs(3600)))?;
+    for (name, case) in cases.concat().into_iter().filter(|(name, _)| name.contains(&filter)) {
+        let start = Instant::now();
+        let ids = runtime.run(|w| {
+            if w.id() == 0 {
+                println!("{name} ...");
+            }
+            case(w).map(|()| w.id())
+        })?;
+        if ids[0] == 0 {
+            println!("    passed in {:.1?}", start.elapsed());
+        }
+    }
+    Ok(runtime.finish()?)
+}
+
+/// `full` on a real host, and less in the lab, which is some hundred times slower.
+pub fn scaled(full: usize, in_lab: usize) -> usize {
+    if super::is_in_lab() { in_lab } else { full }
+}
+
+/// A worker at the far end, in another rank if there are several.
+pub fn far(w: &Worker) -> usize {
+    w.size() - 1 - w.id()
+}
+
+/// Computes, outside the runtime, until `done`.
+pub fn compute_until(mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(
+            start.elapsed() < Duration::from_secs(40),
+            "what the worker computes for never happened"
+        );
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[cfg(feature = "mpi")]
+pub fn job(ranks: usize, workers: usize) -> Job {
+    Job::new(ranks).workers(workers).time_limit(Duration::from_secs(300))
+}
+
+#[cfg(feature = "mpi")]
+pub fn with_default_and_smallest_lanes(job: &Job, cases: &[&[Case]], config: &Config) {
+    job.clone().main(|| run_cases(config.clone(), cases));
+    job.clone().main(|| run_cases(config.clone().lane_bytes(4096), cases));
+}
+
+/// Ranks 0 and 3 share node0, and node2 has no device.
+#[cfg(feature = "mpi")]
+pub fn on_three_transports(cases: &[&[Case]]) {
+    super::in_lab("--nodes 3", || {
+        if std::env::var_os("RANKWIRE_TEST_JOB").is_none() {
+            let removed = std::process::Command::new("on-node")
+                .args(["node2", "rm /dev/infiniband/uverbs2"])
+                .status();
+            assert!(removed.unwrap().success());
+        }
+        job(4, 2)
+            .env("RANKWIRE_LOG", "info")
+            .expect_output("rank 0 on node0 reaches ranks [1] over verbs, [2] over MPI")
+            .expect_output("fall back from verbs to MPI: rank 2 on node2: there is no RDMA device")
+            .main(|| run_cases(Config::new(), cases));
+    });
+}
