@@ -12,6 +12,7 @@ use super::cache;
 use super::heap::Purpose;
 use super::host::{HostMemory, Place, Registered};
 use crate::error::Result;
+use crate::sys::copy::copy_for_another_reader;
 
 /// Of every block's start and size.
 pub(super) const ALIGNMENT: usize = 64;
@@ -161,7 +162,10 @@ impl Allocator {
 
     pub fn copy_of(&self, purpose: Purpose, bytes: &[u8]) -> Result<Block> {
         let mut block = self.allocate(purpose, bytes.len())?;
-        block.copy_from_slice(bytes);
+        match purpose {
+            Purpose::Buffers => block.copy_from_slice(bytes),
+            Purpose::Transit => copy_for_another_reader(&mut block, bytes),
+        }
         Ok(block)
     }
 

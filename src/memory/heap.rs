@@ -10,8 +10,8 @@ use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;
 
-/// A huge page. Chunks are multiples of it, and a zone's first chunk is one.
-pub(super) const GRANULE: usize = 2 << 20;
+/// Chunks are multiples of it, and a zone's first chunk is one.
+pub(super) const GRANULE: usize = crate::sys::mapping::HUGE_PAGE;
 /// A zone doubles with each new chunk, but by no more than this unless one block needs it.
 const LARGEST_GROWTH: usize = 64 << 20;
 /// A chunk beyond this size goes back to the system as soon as it is free.

@@ -12,13 +12,11 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::memory::{HostMemory, Limits};
 use crate::protocol::shape::Shape;
-use crate::sys::mapping::{Mapping, memory_file};
+use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
 use crate::sys::{sched, topology};
 use crate::transport::shm::{Layout, Segment};
 use crate::transport::{Fabric, Station};
 use crate::worker::{Rank, build_identity};
-
-const HUGE_PAGE: usize = 2 << 20;
 
 /// What each rank tells the others first.
 #[derive(Serialize, Deserialize)]

@@ -10,6 +10,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::log::report;
 
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
 /// Zeroed pages, allocated when first touched, and unmapped on drop.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
@@ -41,40 +43,83 @@ impl Mapping {
     const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
     pub fn private(len: usize) -> io::Result<Self> {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel chooses the address, so nothing is overwritten.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, Self::READ_WRITE, flags) }?;
-        Ok(Self::own(base.cast(), len, false))
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        let mapping = Self::reserve(len, false)?;
+        // SAFETY: it replaces the range that was just reserved, which nothing uses.
+        unsafe { mm::mmap_anonymous(mapping.base.as_ptr().cast(), len, Self::READ_WRITE, flags) }?;
+        Ok(mapping.with_advice())
     }
 
     pub fn shared(file: impl AsFd, offset: usize, len: usize) -> io::Result<Self> {
         if (fs::fstat(&file)?.st_size as u64) < (offset + len) as u64 {
             return Err(io::Error::other("the shared file is shorter than agreed"));
         }
-        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
-        // SAFETY: the kernel chooses the address, so nothing is overwritten.
-        let base = unsafe {
-            mm::mmap(ptr::null_mut(), len, Self::READ_WRITE, flags, file, offset as u64)
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE | MapFlags::FIXED;
+        let mapping = Self::reserve(len, true)?;
+        // SAFETY: as in `private`.
+        unsafe {
+            mm::mmap(
+                mapping.base.as_ptr().cast(),
+                len,
+                Self::READ_WRITE,
+                flags,
+                file,
+                offset as u64,
+            )
         }?;
-        Ok(Self::own(base.cast(), len, true))
+        Ok(mapping.with_advice())
     }
 
-    fn own(base: *mut u8, len: usize, shared: bool) -> Self {
+    /// Address space that starts on a huge page, as a huge page must be mapped.
+    fn reserve(len: usize, shared: bool) -> io::Result<Self> {
+        let (len, flags) = (
+            len.next_multiple_of(rustix::param::page_size()),
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
+        // SAFETY: the kernel chooses the address, and only the two ends of that range are unmapped.
+        let base = unsafe {
+            let wide =
+                mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
+            let skipped = wide.addr().next_multiple_of(HUGE_PAGE) - wide.addr();
+            if skipped > 0 {
+                mm::munmap(wide, skipped)?;
+            }
+            mm::munmap(wide.byte_add(skipped + len), HUGE_PAGE - skipped)?;
+            wide.byte_add(skipped)
+        };
+        Ok(Self {
+            base: NonNull::new(base.cast()).expect("mmap does not return null"),
+            len,
+            shared,
+        })
+    }
+
+    fn with_advice(self) -> Self {
         // A child must not keep the job's memory alive, nor make registered pages copy-on-write. A
         // core dump must not walk what is mostly empty address space.
         for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
             // SAFETY: the range is the new mapping, and the advice changes no content.
-            let _ = unsafe { mm::madvise(base.cast(), len, advice) };
+            let _ = unsafe { mm::madvise(self.base.as_ptr().cast(), self.len, advice) };
         }
-        Self { base: NonNull::new(base).expect("mmap does not return null"), len, shared }
+        self
     }
 
-    /// It has no effect where the system gives none. `offset` is page-aligned.
+    /// It has no effect where the system gives none. The range is whole huge pages.
+    ///
+    /// Most systems give shared memory huge pages only if asked to collapse it, which Linux does
+    /// from 6.1, for a range that has a page already. That memory is then taken at once.
     pub fn prefer_huge_pages(&self, offset: usize, len: usize) {
-        // SAFETY: the range is mapped, and the advice changes no content.
-        let _ = unsafe {
-            mm::madvise(self.at(offset, len).as_ptr().cast(), len, Advice::LinuxHugepage)
+        const MADV_COLLAPSE: i32 = 25;
+        let advise = |offset, len, advice| {
+            // SAFETY: the range is mapped, and none of this advice changes any content.
+            unsafe { libc::madvise(self.at(offset, len).as_ptr().cast(), len, advice) == 0 }
         };
+        let collapse = |page| {
+            advise(page, 1, libc::MADV_POPULATE_WRITE) && advise(page, HUGE_PAGE, MADV_COLLAPSE)
+        };
+        if advise(offset, len, libc::MADV_HUGEPAGE) && self.shared {
+            (offset..offset + len).step_by(HUGE_PAGE).all(collapse);
+        }
     }
 
     /// Gives pages back to the system. They read as zeros afterwards.

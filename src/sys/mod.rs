@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod build_id;
+pub(crate) mod copy;
 pub(crate) mod crew;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;

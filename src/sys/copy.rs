@@ -1,0 +1,68 @@
+//! Copying for another core or a device to read.
+
+/// From this size, a copy bypasses the cache.
+const STREAMING_BYTES: usize = 512 << 10;
+
+/// Ordinary stores would first fetch each line from the cache of its last reader, which between
+/// dies or sockets takes longer than writing to memory. The lengths must be equal.
+pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
+    let streams = from.len() >= STREAMING_BYTES && into.as_ptr().addr().is_multiple_of(64);
+    let done = if streams { stream(into, from) } else { 0 };
+    into[done..].copy_from_slice(&from[done..]);
+}
+
+/// Copies four parts side by side, which keeps more reads in flight than one could. Returns how many
+/// bytes it copied.
+#[cfg(target_arch = "x86_64")]
+fn stream(into: &mut [u8], from: &[u8]) -> usize {
+    use std::arch::x86_64::{
+        __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    };
+    const PARTS: usize = 4;
+    const STEP: usize = 128;
+    const AHEAD: usize = 512;
+
+    let part = into.len().min(from.len()) / PARTS / STEP * STEP;
+    let (into, from) = (into.as_mut_ptr(), from.as_ptr());
+    // SAFETY: every offset is below `PARTS * part`, so inside both slices, and the caller checked
+    // the alignment of `into`. A prefetch cannot fault. The fence orders the stores before any
+    // later use of the bytes, as these intrinsics require.
+    unsafe {
+        for at in (0..part).step_by(STEP) {
+            for nth in 0..PARTS {
+                for line in [nth * part + at, nth * part + at + 64] {
+                    _mm_prefetch(from.wrapping_add(line + AHEAD).cast(), _MM_HINT_T0);
+                    let words: [__m128i; 4] =
+                        std::array::from_fn(|i| _mm_loadu_si128(from.add(line + 16 * i).cast()));
+                    (0..4).for_each(|i| _mm_stream_si128(into.add(line + 16 * i).cast(), words[i]));
+                }
+            }
+        }
+        _mm_sfence();
+    }
+    PARTS * part
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn stream(_: &mut [u8], _: &[u8]) -> usize {
+    0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_arrives_and_no_other_changes() {
+        let from: Vec<_> = (0..STREAMING_BYTES + 600).map(|i| (i % 251) as u8 + 1).collect();
+        for (len, skew) in [(0, 0), (1, 0), (511, 0), (512, 0), (599, 0), (599, 8)] {
+            let (len, mut into) = (STREAMING_BYTES + len, vec![0; from.len() + 128]);
+            let start = into.as_ptr().align_offset(64) + skew;
+            copy_for_another_reader(&mut into[start..][..len], &from[1..][..len]);
+            assert!(
+                into[start..][..len] == from[1..][..len]
+                    && into.iter().filter(|&&byte| byte != 0).count() == len
+            );
+        }
+    }
+}
