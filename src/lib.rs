@@ -55,3 +55,8 @@ pub use worker::{
     Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,
     Value, View, Wire, Worker,
 };
+
+/// Compiles and runs the README's program.
+#[cfg(all(doctest, feature = "mpi"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
