@@ -36,6 +36,8 @@ pub enum ErrorKind {
     Memory,
     /// An access lies outside its [`Region`](crate::Region), or the region was released.
     Region,
+    /// A [`Group`](crate::Group) was closed.
+    Cancelled,
     /// The path to another rank failed.
     Transport,
     /// A worker failed, so the job cannot go on.
@@ -114,6 +116,7 @@ enum Kind {
     Usage,
     Memory,
     Region,
+    Cancelled,
     Transport,
     Failed,
 }

@@ -26,13 +26,14 @@
 //! [`run`] and [`Runtime`] start a job, as [`Config`] says. A [`Worker`] makes calls and enters
 //! collectives. A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
 //! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one.
-//! The module `testing` runs a test as a job of several ranks.
+//! A [`Group`] sends one large message to many ranks. The module `testing` runs a test as a job of several ranks.
 
 mod collective;
 mod config;
 mod error;
 mod log;
 mod memory;
+mod multicast;
 mod protocol;
 mod runtime;
 mod sys;
@@ -50,6 +51,8 @@ pub use memory::Buffer;
 /// The MPI bindings that [`Runtime::with_communicator`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
+pub use multicast::{Group, GroupConfig};
+pub use protocol::multicast::Schedule;
 pub use runtime::{Runtime, run};
 pub use worker::{
     Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,

@@ -72,7 +72,7 @@ fn misuse_does_not_compile() {
              kept.send(w, 0, |_, kept, ((), bytes)| kept.push(bytes), View((), &b\"x\"[..]))",
             "borrowed data escapes",
         ),
-        ("w.send(0, |_, _| (), View((), &vec![1u8]))", "write `&vector[..]`"),
+        ("w.send(0, |_, _| (), View((), &vec![1u8]))", "View(head, &vector[..])"),
         ("w.send(0, |_, _| (), std::time::Instant::now())", "an argument is an owned serde value"),
         ("w.send(0, |_, _| (), (1u8, w.buffer::<u8>(1)?))", "Parcel(head, buffer)"),
         ("let _ = w.buffer::<()>(1)", "need a size"),

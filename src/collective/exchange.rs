@@ -31,6 +31,7 @@ operations! {
     NewState "state",
     NewRankState "rank_state",
     IntoInner "into_inner",
+    NewGroup "group",
     Sync "sync",
     Split "split",
     Broadcast "broadcast",
@@ -190,6 +191,7 @@ impl<'a> Exchange<'a> {
             Operation::AllReduceSlice => {
                 format!(" with length {}, not {}", theirs.detail, mine.detail)
             }
+            Operation::NewGroup => " with another configuration".to_owned(),
             Operation::IntoInner => " with another state".to_owned(),
             _ => format!(" with root {}, not {}", theirs.detail, mine.detail),
         };

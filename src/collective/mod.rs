@@ -4,7 +4,9 @@
 //! is. So workers that enter different collectives still meet, and all learn of it.
 
 mod barrier;
+mod broadcast;
 mod exchange;
+mod groups;
 mod movement;
 mod reduction;
 mod states;

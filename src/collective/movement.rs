@@ -10,23 +10,6 @@ use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, Bytes, CodecError};
 use crate::worker::{Awaited, Wire, Worker};
 
-/// Spreads from those who have the value to those who do not.
-struct Broadcast {
-    root: usize,
-    value: Option<Bytes>,
-}
-
-impl Plan for Broadcast {
-    fn write(&mut self, _: Butterfly, step: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
-        codec::encode(if step.peer == self.root { &None } else { &self.value }, letter)
-    }
-
-    fn read(&mut self, _: Step, _: bool, letter: &[u8]) -> Result<(), CodecError> {
-        self.value = self.value.take().or(codec::from_bytes(letter)?);
-        Ok(())
-    }
-}
-
 /// The parcels held here, each with the member that it is for.
 struct Scatter(Vec<(usize, Bytes)>);
 
@@ -48,37 +31,19 @@ impl Plan for Scatter {
     }
 }
 
-fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
+pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
     codec::to_bytes(value).map(Bytes).map_err(|error| w.cannot_encode(type_name::<T>(), error))
 }
 
-fn unpack<T: Wire>(w: &Worker, bytes: &mut &[u8]) -> Result<T> {
+pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &mut &[u8]) -> Result<T> {
     codec::decode(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
 }
 
-fn misuse(w: &Worker, what: &str) -> Error {
+pub(super) fn misuse(w: &Worker, what: &str) -> Error {
     Error::new(ErrorKind::Usage, format!("{} {what}", w.name()))
 }
 
 impl Team {
-    /// As [`Worker::broadcast`].
-    #[track_caller]
-    pub fn broadcast<T: Wire>(&self, w: &Worker, root: usize, value: Option<T>) -> Result<T> {
-        self.member(root);
-        let mut exchange = Exchange::new(w, self, Operation::Broadcast, root as u64).of::<T>();
-        let own = value.filter(|_| self.index() == root);
-        let mut plan = Broadcast { root, value: None };
-        if self.index() == root {
-            let given = own
-                .as_ref()
-                .ok_or_else(|| misuse(w, "is the root of a broadcast, but passed None"));
-            plan.value = Some(exchange.accept(given.and_then(|value| pack(w, value))));
-        }
-        exchange.run(&mut plan)?;
-        let bytes = plan.value.expect("the value reaches every member");
-        conclude(w, own.map_or_else(|| unpack(w, &mut &bytes.0[..]), Ok)?)
-    }
-
     /// As [`Worker::gather`].
     #[track_caller]
     pub fn gather<T: Wire>(&self, w: &Worker, root: usize, value: T) -> Result<Option<Vec<T>>> {

@@ -60,7 +60,8 @@ impl Worker {
         Team::everyone(self).exclusive_scan(self, value, f)
     }
 
-    /// Gives every worker the value of the worker `root`, which must pass `Some`.
+    /// Gives every worker the value of the worker `root`, which must pass `Some`. From 256 KiB it
+    /// is multicast, and crosses the network once for each host.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {

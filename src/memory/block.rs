@@ -70,6 +70,16 @@ impl Block {
         self.len
     }
 
+    /// The memory that it takes, which truncation does not lessen.
+    pub fn size(&self) -> usize {
+        self.claim.place.size
+    }
+
+    /// Whether this rank allocated it.
+    pub fn is_own(&self) -> bool {
+        self.claim.place.owner == self.claim.memory.own
+    }
+
     pub fn start(&self) -> NonNull<u8> {
         self.claim.start
     }
@@ -90,7 +100,7 @@ impl Block {
     /// Makes the block usable by this rank's device. Only another rank's block costs a registration.
     pub fn registration(&self) -> Result<Registered> {
         let Claim { place, memory, .. } = &*self.claim;
-        let heap = (place.owner == memory.own).then(|| &memory.heaps[usize::from(place.purpose)]);
+        let heap = self.is_own().then(|| &memory.heaps[usize::from(place.purpose)]);
         let of_chunk = heap.and_then(|heap| heap.registration(place.zone.into(), place.offset));
         of_chunk.map_or_else(|| memory.backing.register(&self.range(), false), Ok)
     }
@@ -176,7 +186,9 @@ impl Allocator {
         let allocate =
             || memory.heaps[purpose as usize].allocate(&memory.backing, self.zone.into(), size);
         let offset = allocate().or_else(|_| {
+            // Free chunks of the wrong size, zone or heap count against the limit or locked memory.
             cache::empty();
+            memory.heaps.iter().for_each(|heap| heap.trim(&memory.backing));
             allocate()
         })?;
         Ok(Claim::new(

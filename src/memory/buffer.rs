@@ -50,13 +50,13 @@ impl<T: Pod> Buffer<T> {
     }
 
     #[inline]
-    pub(crate) fn unfilled(allocator: &Allocator, len: usize) -> Result<Self> {
-        let allocate = || allocator.allocate(Purpose::Buffers, len.saturating_mul(size_of::<T>()));
+    pub(crate) fn unfilled(allocator: &Allocator, purpose: Purpose, len: usize) -> Result<Self> {
+        let allocate = || allocator.allocate(purpose, len.saturating_mul(size_of::<T>()));
         Ok(Self::new((len > 0).then(allocate).transpose()?))
     }
 
     pub(crate) fn copy_of(allocator: &Allocator, items: &[T]) -> Result<Self> {
-        let mut buffer = Self::unfilled(allocator, items.len())?;
+        let mut buffer = Self::unfilled(allocator, Purpose::Buffers, items.len())?;
         buffer.copy_from_slice(items);
         Ok(buffer)
     }
@@ -69,6 +69,11 @@ impl<T: Pod> Buffer<T> {
             }
             block => Ok(block),
         }
+    }
+
+    /// The same bytes, which must be a whole number of `U`s.
+    pub(crate) fn cast<U: Pod>(self) -> Buffer<U> {
+        Buffer::new(self.block)
     }
 
     /// Keeps the first `len` items. Only those move, but all the memory stays in use.

@@ -53,7 +53,8 @@ struct Table {
 struct Exposure {
     /// Made for the first grant. Declared first, so that it ends before the block is freed.
     registered: Option<Registered>,
-    block: Option<Block>,
+    /// Shared only with the device, while it sends from the block.
+    block: Option<Arc<Block>>,
     generation: u32,
     /// The ranks that were given its window.
     grantees: Vec<usize>,
@@ -82,7 +83,7 @@ impl Exposures {
         let (generation, range) = (table.generation, block.as_ref().map_or(0..0, Block::range));
         let slot = table.regions.insert(Exposure {
             registered: None,
-            block,
+            block: block.map(Arc::new),
             generation,
             grantees: Vec::new(),
         });
@@ -117,6 +118,11 @@ impl Exposures {
         })
     }
 
+    /// An open region's block, for the device to send from. No reference to its bytes may be made.
+    pub fn share(&self, id: RegionId) -> Option<Arc<Block>> {
+        lock(&self.table).find(id)?.block.clone()
+    }
+
     /// Fails every later access from this host, and every later grant. Returns the grantees.
     pub fn close(&self, id: RegionId) -> Vec<usize> {
         let table = &mut *lock(&self.table);
@@ -144,7 +150,9 @@ impl Exposures {
         }
         let table = &mut *lock(&self.table);
         table.find(id)?;
-        table.regions.remove(id.slot.into()).block
+        let region = table.regions.remove(id.slot.into());
+        drop(region.registered);
+        region.block.and_then(Arc::into_inner)
     }
 
     fn own_entry(&self, id: RegionId) -> &[AtomicU64; 3] {
@@ -221,6 +229,16 @@ impl Access<'_> {
         Some(())
     }
 
+    /// Copies a range to the same offsets of another region, for another thread to read.
+    pub fn copy_to(&self, range: Range<usize>, target: &Access<'_>) -> Option<()> {
+        let (from, into) = (self.at(range.clone())?, target.at(range.clone())?);
+        // SAFETY: both are valid, and two regions that start apart do not overlap.
+        (from != into).then(|| unsafe {
+            let streamed = (&raw const STREAM).read_volatile()(into, from, range.len());
+            copy_racing(into.add(streamed), from.add(streamed), range.len() - streamed);
+        })
+    }
+
     #[inline]
     pub fn word64(&self, offset: usize) -> Option<&AtomicU64> {
         let word = self.at(offset..offset.checked_add(8)?)?.cast::<u64>();
@@ -256,3 +274,6 @@ unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the static is valid to read, and the caller vouches for the ranges.
     unsafe { (&raw const MEMCPY).read_volatile()(into.cast(), from.cast(), len) };
 }
+
+/// Opaque to the compiler, for the same reason.
+static STREAM: unsafe fn(*mut u8, *const u8, usize) -> usize = crate::sys::copy::stream_if_large;

@@ -25,7 +25,8 @@ pub(crate) enum Purpose {
     Transit,
 }
 
-/// It deals in offsets of the host's mapping. A zone's lock is taken before `space`'s.
+/// It deals in offsets of the host's mapping.  No lock is held while a chunk is made or
+/// ended, which can take seconds, since the network's threads free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
     limit: usize,
@@ -69,70 +70,77 @@ impl Heap {
     }
 
     pub fn allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<usize> {
-        if let Ok(Some(offset)) = self.try_allocate(backing, zone, size) {
-            return Ok(offset);
-        }
-        // Free chunks of the wrong size or zone count against the limit, and against locked memory.
-        for zone in &self.zones {
-            let zone = &mut *lock(zone);
-            let ranges: Vec<_> = zone.chunks.values().map(|chunk| chunk.range.clone()).collect();
-            ranges.into_iter().for_each(|range| self.release_if_free(backing, zone, range));
-        }
-        self.try_allocate(backing, zone, size)?.ok_or_else(|| self.exhausted(size))
+        let (node, doubled) = {
+            let zone = &mut *lock(&self.zones[zone]);
+            if let Some(offset) = zone.take(size) {
+                return Ok(offset);
+            }
+            (
+                zone.node,
+                zone.chunks
+                    .values()
+                    .map(|chunk| chunk.range.len())
+                    .sum::<usize>()
+                    .min(LARGEST_GROWTH),
+            )
+        };
+        let needed = size.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
+        let chunk = match (doubled > needed).then(|| self.new_chunk(backing, node, doubled)) {
+            Some(Ok(Some(chunk))) => chunk,
+            _ => self.new_chunk(backing, node, needed)?.ok_or_else(|| self.exhausted(size))?,
+        };
+        let zone = &mut *lock(&self.zones[zone]);
+        zone.free.give(chunk.range.clone(), &chunk.range);
+        zone.chunks.insert(chunk.range.start, chunk);
+        Ok(zone.take(size).expect("the new chunk is large enough"))
     }
 
     /// `None` at the limit.
-    fn try_allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<Option<usize>> {
-        let zone = &mut *lock(&self.zones[zone]);
-        let mut offset = zone.free.take(size);
-        if offset.is_none() && size <= self.limit {
-            let needed = size.next_multiple_of(GRANULE);
-            let doubled = zone
-                .chunks
-                .values()
-                .map(|chunk| chunk.range.len())
-                .sum::<usize>()
-                .min(LARGEST_GROWTH);
-            if !(doubled > needed && self.grow(backing, zone, doubled).unwrap_or(false)) {
-                self.grow(backing, zone, needed)?;
-            }
-            offset = zone.free.take(size);
-        }
-        zone.in_use += offset.map_or(0, |_| size);
-        Ok(offset)
-    }
-
-    fn grow(&self, backing: &Backing, zone: &mut Zone, len: usize) -> Result<bool> {
+    fn new_chunk(
+        &self,
+        backing: &Backing,
+        node: Option<usize>,
+        len: usize,
+    ) -> Result<Option<Chunk>> {
         let range = {
             let space = &mut *lock(&self.space);
             let start =
-                (space.reserved + len <= self.limit).then(|| space.free.take(len)).flatten();
-            let Some(start) = start else { return Ok(false) };
+                (len <= self.limit - space.reserved).then(|| space.free.take(len)).flatten();
+            let Some(start) = start else { return Ok(None) };
             space.reserved += len;
             start..start + len
         };
-        let registered = backing
-            .commit(&range, zone.node)
-            .inspect_err(|_| self.unreserve(backing, range.clone()))?;
-        zone.free.give(range.clone(), &range);
-        zone.chunks.insert(range.start, Chunk { range, registered });
-        Ok(true)
+        let registered =
+            backing.commit(&range, node).inspect_err(|_| self.unreserve(backing, range.clone()))?;
+        Ok(Some(Chunk { range, registered }))
     }
 
     pub fn free(&self, backing: &Backing, zone: usize, block: Range<usize>) {
-        let zone = &mut *lock(&self.zones[zone]);
+        let mut zone = lock(&self.zones[zone]);
         zone.in_use -= block.len();
-        let chunk = zone.chunk_at(block.start).range.clone();
-        if zone.free.give(block, &chunk).len() > LARGEST_KEPT {
-            self.release_if_free(backing, zone, chunk);
+        let bounds = zone.chunk_at(block.start).range.clone();
+        let unused = (zone.free.give(block, &bounds).len() > LARGEST_KEPT)
+            .then(|| zone.remove_if_free(bounds))
+            .flatten();
+        drop(zone);
+        unused.into_iter().for_each(|chunk| self.end(backing, chunk));
+    }
+
+    /// Gives all free chunks back to the system.
+    pub fn trim(&self, backing: &Backing) {
+        for zone in &self.zones {
+            let mut zone = lock(zone);
+            let ranges: Vec<_> = zone.chunks.values().map(|chunk| chunk.range.clone()).collect();
+            let unused: Vec<_> =
+                ranges.into_iter().filter_map(|range| zone.remove_if_free(range)).collect();
+            drop(zone);
+            unused.into_iter().for_each(|chunk| self.end(backing, chunk));
         }
     }
 
-    fn release_if_free(&self, backing: &Backing, zone: &mut Zone, chunk: Range<usize>) {
-        if zone.free.remove(chunk.clone()) {
-            zone.chunks.remove(&chunk.start);
-            self.unreserve(backing, chunk);
-        }
+    fn end(&self, backing: &Backing, Chunk { range, registered }: Chunk) {
+        drop(registered);
+        self.unreserve(backing, range);
     }
 
     fn unreserve(&self, backing: &Backing, range: Range<usize>) {
@@ -173,6 +181,14 @@ impl Heap {
 }
 
 impl Zone {
+    fn take(&mut self, size: usize) -> Option<usize> {
+        self.free.take(size).inspect(|_| self.in_use += size)
+    }
+
+    fn remove_if_free(&mut self, range: Range<usize>) -> Option<Chunk> {
+        self.free.remove(range.clone()).then(|| self.chunks.remove(&range.start))?
+    }
+
     fn chunk_at(&self, offset: usize) -> &Chunk {
         self.chunks.range(..=offset).next_back().expect("a block lies in a chunk").1
     }

@@ -5,6 +5,7 @@ pub(crate) mod codec;
 #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
 pub(crate) mod credit;
 pub(crate) mod frame;
+pub(crate) mod multicast;
 pub(crate) mod packet;
 pub(crate) mod quiescence;
 pub(crate) mod shape;

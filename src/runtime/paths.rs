@@ -99,7 +99,9 @@ pub(super) fn open(
     let window = Window::new(settings.lane_bytes, station.shape.threads());
     let hosts = everyone.iter().map(|rank| rank.host_name.clone()).collect();
     let exchange = Exchange::new(station.clone(), window, &zones.callable, hosts);
-    let mut networks = Networks::new(exchange.clone());
+    let is_limited = !over_verbs.is_empty() && crate::sys::mapping::locked_memory_limit().is_some();
+    let mut networks =
+        Networks::new(exchange.clone(), !world.all_gather(is_limited).contains(&true));
 
     world.agree(if over_mpi.is_empty() { Ok(()) } else { check_threading(comm.threading()) })?;
     let adapter = adapter.ok().filter(|_| !over_verbs.is_empty());

@@ -33,8 +33,6 @@ pub(super) fn connect(
     use crate::error::{Error, ErrorKind};
     use crate::protocol::codec;
 
-    let all_pin_freely =
-        !world.all_gather(crate::sys::mapping::locked_memory_limit().is_some()).contains(&true);
     let prepare = |adapter: Adapter| {
         if settings.idle == Idle::Spin && !placement.services_are_alone {
             let message = format!(
@@ -44,7 +42,7 @@ pub(super) fn connect(
             );
             return Err(Error::new(ErrorKind::Config, message));
         }
-        adapter.prepare(exchange, settings, peers, &zones.callable, &zones.services, all_pin_freely)
+        adapter.prepare(exchange, settings, peers, &zones.callable, &zones.services)
     };
     let network = world.agree(adapter.map(prepare).transpose())?;
 

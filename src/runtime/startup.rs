@@ -15,7 +15,7 @@ use crate::protocol::shape::Shape;
 use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
 use crate::sys::{sched, topology};
 use crate::transport::shm::{Layout, Segment};
-use crate::transport::{Fabric, Station};
+use crate::transport::{self, Fabric, Station};
 use crate::worker::{Rank, build_identity};
 
 /// What each rank tells the others first.
@@ -54,17 +54,18 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     });
     compare_settings(&everyone)?;
 
-    let on_host: Vec<_> =
-        (0..world.ranks).filter(|&rank| everyone[rank].host == everyone[world.rank].host).collect();
+    let hosts: Vec<_> = everyone.iter().map(|rank| rank.host).collect();
+    let on_host = transport::neighbours(&hosts, world.rank);
     let local_rank =
         on_host.iter().position(|&rank| rank == world.rank).expect("a rank is on its own host");
     let placement =
         place(world, &everyone, &on_host, &settings, settings.pin && !config.is_standalone());
 
-    let neighbours = match settings.transport {
-        Transport::Auto | Transport::Shm => on_host,
-        Transport::Verbs | Transport::Mpi => vec![world.rank],
+    let hosts = match settings.transport {
+        Transport::Auto | Transport::Shm => hosts,
+        Transport::Verbs | Transport::Mpi => (0..world.ranks).collect(),
     };
+    let neighbours = transport::neighbours(&hosts, world.rank);
     let shape = Shape { ranks: world.ranks, workers: settings.workers };
     let layout = Layout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
     let all_limits = world.all_gather(Limits::new(settings.memory_limit, neighbours.len()));
@@ -87,7 +88,7 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
         &nodes,
     );
     let station =
-        Station::new(shape, world.rank, Segment::new(lanes, layout), neighbours, memory, zones);
+        Station::new(shape, world.rank, Segment::new(lanes, layout), hosts, memory, zones);
     for (index, spot) in placement.callable().enumerate() {
         spot.zone.inspect(|&zone| station.place_inbox(index, zone));
     }

@@ -6,9 +6,13 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::startup::Connected;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
+use crate::multicast;
 use crate::sys::sched;
-use crate::worker::{Flusher, Patience, Rank, Seat};
+use crate::worker::{Flusher, Patience, Rank, Seat, Worker};
+
+/// How long the workers get to hear of a broken link, before the service thread aborts the job.
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 /// Dropping it stops the threads.
 pub(super) struct Threads {
@@ -38,17 +42,22 @@ impl Threads {
         let service = sched::spawn_prompt("rankwire-serve", cpus, {
             let (rank, stopping) = (rank.clone(), stopping.clone());
             // A failure here has already failed the job.
-            move || {
-                drop(
-                    seat.occupy(&rank, |w| Ok(w.serve_until(|| stopping.load(Ordering::Relaxed))?)),
-                )
-            }
+            move || drop(seat.occupy(&rank, |w| Ok(serve(w, &stopping)?)))
         })?;
         Ok((
             Self { rank: rank.clone(), stopping, service: Some(service), _flusher: flusher },
             seats,
         ))
     }
+}
+
+fn serve(w: &Worker, stopping: &AtomicBool) -> Result<()> {
+    w.serve_until(|| stopping.load(Ordering::Relaxed)).inspect_err(|error| {
+        if error.kind() == ErrorKind::Transport {
+            multicast::report_failure(w, error);
+            std::thread::sleep(GRACE_AFTER_FAILURE);
+        }
+    })
 }
 
 impl Drop for Threads {

@@ -1,20 +1,25 @@
 //! Copying for another core or a device to read.
 
 /// From this size, a copy bypasses the cache.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 const STREAMING_BYTES: usize = 512 << 10;
 
 /// Ordinary stores would first fetch each line from the cache of its last reader, which between
 /// dies or sockets takes longer than writing to memory. The lengths must be equal.
 pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
-    let streams = from.len() >= STREAMING_BYTES && into.as_ptr().addr().is_multiple_of(64);
-    let done = if streams { stream(into, from) } else { 0 };
+    assert_eq!(into.len(), from.len());
+    // SAFETY: both slices are valid, and as long as stated.
+    let done = unsafe { stream_if_large(into.as_mut_ptr(), from.as_ptr(), from.len()) };
     into[done..].copy_from_slice(&from[done..]);
 }
 
-/// Copies four parts side by side, which keeps more reads in flight than one could. Returns how many
-/// bytes it copied.
+/// Copies as many of the first bytes as are worth streaming, and returns their number. It copies four
+/// parts side by side, which keeps more reads in flight than one could.
+///
+/// # Safety
+/// Both are valid for `len` bytes, and do not overlap.
 #[cfg(target_arch = "x86_64")]
-fn stream(into: &mut [u8], from: &[u8]) -> usize {
+pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize) -> usize {
     use std::arch::x86_64::{
         __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
@@ -22,10 +27,12 @@ fn stream(into: &mut [u8], from: &[u8]) -> usize {
     const STEP: usize = 128;
     const AHEAD: usize = 512;
 
-    let part = into.len().min(from.len()) / PARTS / STEP * STEP;
-    let (into, from) = (into.as_mut_ptr(), from.as_ptr());
-    // SAFETY: every offset is below `PARTS * part`, so inside both slices, and the caller checked
-    // the alignment of `into`. A prefetch cannot fault. The fence orders the stores before any
+    if len < STREAMING_BYTES || !into.addr().is_multiple_of(64) {
+        return 0;
+    }
+    let part = len / PARTS / STEP * STEP;
+    // SAFETY: every offset is below `PARTS * part`, so inside both ranges, and `into` is
+    // aligned. A prefetch cannot fault. The fence orders the stores before any
     // later use of the bytes, as these intrinsics require.
     unsafe {
         for at in (0..part).step_by(STEP) {
@@ -44,7 +51,7 @@ fn stream(into: &mut [u8], from: &[u8]) -> usize {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn stream(_: &mut [u8], _: &[u8]) -> usize {
+pub(crate) unsafe fn stream_if_large(_: *mut u8, _: *const u8, _: usize) -> usize {
     0
 }
 

@@ -17,11 +17,11 @@ const PACKETS_PER_POLL: usize = 16;
 
 enum Item {
     Packet(Delivery),
-    /// A block of `len` bytes that is being read from its sender.
+    /// A block that is being read from its sender, unless there was no memory for it yet.
     Pull {
         flags: Flags,
-        len: usize,
-        block: Result<oneshot::Receiver<Block>>,
+        loan: Loan,
+        read: Option<oneshot::Receiver<Arc<Block>>>,
     },
 }
 
@@ -103,23 +103,30 @@ impl Reader {
         if !flags.has(Flags::BLOCK) {
             return Item::Packet(delivery);
         }
-        let Loan { address, len, key, is_buffer } = bytemuck::pod_read_unaligned(delivery.bytes());
+        let loan = bytemuck::pod_read_unaligned(delivery.bytes());
         self.networks.exchange.recycle(self.index, delivery);
+        Item::Pull { flags, loan, read: self.pull(from, loan).ok() }
+    }
+
+    fn pull(
+        &self,
+        from: usize,
+        Loan { address, len, key, is_buffer, .. }: Loan,
+    ) -> Result<oneshot::Receiver<Arc<Block>>> {
         let block = self
             .allocator
-            .allocate(if is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }, len);
-        let remote = Remote { address, key, _lease: None };
-        Item::Pull {
-            flags,
-            len,
-            block: block.and_then(|block| {
-                self.networks.transfer(self.index, from, Direction::Read, block, remote)
-            }),
-        }
+            .allocate(if is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }, len)?;
+        self.networks.transfer(
+            self.index,
+            from,
+            Direction::Read,
+            (Arc::new(block), 0..len),
+            Remote { address, key, _lease: None },
+        )
     }
 
     /// Hands an item to the sink, or gives it back if it must wait.
-    fn pass(&mut self, from: usize, mut item: Item, sink: &mut impl Sink) -> Option<Item> {
+    fn pass(&mut self, from: usize, item: Item, sink: &mut impl Sink) -> Option<Item> {
         let (Item::Packet(Delivery { flags, .. }) | Item::Pull { flags, .. }) = item;
         if !sink.admits(flags) {
             return Some(item);
@@ -130,18 +137,22 @@ impl Reader {
                 self.networks.owe(self.index, from, delivery.bytes().len(), false);
                 self.networks.exchange.recycle(self.index, delivery);
             }
-            Item::Pull { len, ref mut block, .. } => {
-                let block = match block
-                    .as_mut()
-                    .map(|read| Pin::new(read).poll(&mut task::Context::from_waker(&self.waker)))
-                {
-                    Ok(Poll::Ready(Ok(block))) => Ok(block),
-                    // A read is dropped only once the rank has failed.
-                    Ok(_) => return Some(item),
-                    Err(error) => Err(error.clone()),
+            Item::Pull { loan, read, .. } => {
+                // By its turn, the calls before it may have freed memory.
+                let block = match read.map_or_else(|| self.pull(from, loan), Ok) {
+                    Ok(mut read) => match Pin::new(&mut read)
+                        .poll(&mut task::Context::from_waker(&self.waker))
+                    {
+                        Poll::Ready(Ok(block)) => {
+                            Ok(Arc::into_inner(block).expect("only the transfer had it"))
+                        }
+                        // A read is dropped only once the rank has failed.
+                        _ => return Some(Item::Pull { flags, loan, read: Some(read) }),
+                    },
+                    Err(error) => Err(error),
                 };
                 sink.take_block(from, flags, block);
-                self.networks.owe(self.index, from, len, true);
+                self.networks.owe(self.index, from, loan.size, true);
             }
         }
         if !self.networks.settle(self.index, from) && !self.creditors.contains(&from) {

@@ -32,13 +32,12 @@ pub(crate) trait Link: Send {
     fn carries(&self) -> Carries;
 
     /// As `push`, for a block of this rank's mapping, on a link that carries blocks. It takes as
-    /// much room as its bytes would, up to one packet's, which bounds the blocks in flight.
+    /// much room as its whole memory would, up to one packet's, which bounds the blocks in flight.
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
 }
 
 /// Which blocks a link moves without copying them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) enum Carries {
     Bytes,
     /// The program's own, but none of the runtime's: the target may be short of locked memory.
@@ -65,6 +64,8 @@ pub(crate) struct Station {
     /// The zone of each thread, by index.
     zones: Vec<usize>,
     segment: Arc<Segment>,
+    /// For each rank, the lowest that it shares memory with.
+    pub hosts: Vec<usize>,
     /// The ranks that share the segment, in order.
     neighbours: Vec<usize>,
     first_slot: usize,
@@ -76,10 +77,11 @@ impl Station {
         shape: Shape,
         rank: usize,
         segment: Arc<Segment>,
-        neighbours: Vec<usize>,
+        hosts: Vec<usize>,
         memory: Arc<HostMemory>,
         zones: Vec<usize>,
     ) -> Arc<Self> {
+        let neighbours = neighbours(&hosts, rank);
         let position = neighbours.binary_search(&rank).expect("a rank shares memory with itself");
         let first_slot = position * shape.threads_per_rank();
         Arc::new(Self {
@@ -88,6 +90,7 @@ impl Station {
             memory,
             zones,
             segment,
+            hosts,
             neighbours,
             first_slot,
             failure: OnceLock::new(),
@@ -131,6 +134,11 @@ impl Station {
     }
 }
 
+/// The ranks that share memory with `rank`, itself included.
+pub(crate) fn neighbours(hosts: &[usize], rank: usize) -> Vec<usize> {
+    (0..hosts.len()).filter(|&other| hosts[other] == hosts[rank]).collect()
+}
+
 /// A rank's ways to every thread of the job.
 pub(crate) struct Fabric {
     pub station: Arc<Station>,
@@ -162,6 +170,11 @@ impl Fabric {
                 Box::new(NetworkLink::new(networks, index, to))
             }
         }
+    }
+
+    /// Whether the runtime may take transit blocks on every rank.
+    pub fn pins_freely(&self) -> bool {
+        self.networks.as_ref().is_none_or(|networks| networks.pins_freely())
     }
 
     pub fn stop_networks(&self) {

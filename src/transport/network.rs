@@ -4,6 +4,7 @@
 //! copies each message into its target's zone and queue, and keeps each lane's credit.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -39,9 +40,6 @@ pub(crate) trait Network: Send + Sync {
 }
 
 pub(crate) trait Rdma {
-    /// `Buffers` or `Anything`.
-    fn carries(&self) -> Carries;
-
     /// Starts a transfer between the local thread `index` and the memory of the thread `peer`.
     fn start(&self, index: usize, peer: usize, transfer: Transfer);
 }
@@ -61,14 +59,15 @@ pub(crate) struct Remote {
     pub _lease: Option<Arc<dyn Send + Sync>>,
 }
 
-/// A whole block, read from or written to remote memory.
+/// A range of a block, read from or written to remote memory.
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) struct Transfer {
     pub direction: Direction,
     pub local: Registered,
-    pub block: Block,
+    pub block: Arc<Block>,
+    pub range: Range<usize>,
     pub remote: Remote,
-    done: oneshot::Sender<Block>,
+    done: oneshot::Sender<Arc<Block>>,
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
@@ -86,6 +85,8 @@ impl Transfer {
 pub(super) struct Loan {
     pub address: u64,
     pub len: usize,
+    /// The memory that it takes at the sender, which is what it costs.
+    pub size: usize,
     pub key: u32,
     pub is_buffer: u32,
 }
@@ -236,11 +237,17 @@ pub(crate) struct Networks {
     all: Vec<Box<dyn Network>>,
     /// By rank: an index into `all`.
     routes: Vec<Option<u8>>,
+    pins_freely: bool,
 }
 
 impl Networks {
-    pub fn new(exchange: Arc<Exchange>) -> Self {
-        Self { routes: vec![None; exchange.station.shape.ranks], exchange, all: Vec::new() }
+    pub fn new(exchange: Arc<Exchange>, pins_freely: bool) -> Self {
+        Self {
+            pins_freely,
+            routes: vec![None; exchange.station.shape.ranks],
+            exchange,
+            all: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, network: Box<dyn Network>, peers: &[usize]) {
@@ -260,6 +267,11 @@ impl Networks {
         self.all.iter().for_each(|network| network.stop());
     }
 
+    /// Whether any amount of memory may be registered, here and on all other ranks.
+    pub fn pins_freely(&self) -> bool {
+        self.pins_freely
+    }
+
     pub fn has_rdma_to(&self, rank: usize) -> bool {
         self.routes[rank].is_some_and(|route| self.all[usize::from(route)].rdma().is_some())
     }
@@ -270,11 +282,13 @@ impl Networks {
         index: usize,
         peer: usize,
         direction: Direction,
-        block: Block,
+        (block, range): (Arc<Block>, Range<usize>),
         remote: Remote,
-    ) -> Result<oneshot::Receiver<Block>> {
+    ) -> Result<oneshot::Receiver<Arc<Block>>> {
+        assert!(!range.is_empty() && range.end <= block.len());
         let (done, receiver) = oneshot::channel();
-        let transfer = Transfer { direction, local: block.registration()?, block, remote, done };
+        let transfer =
+            Transfer { direction, local: block.registration()?, block, range, remote, done };
         self.towards(peer).rdma().expect("its key came over RDMA").start(index, peer, transfer);
         Ok(receiver)
     }
@@ -285,11 +299,11 @@ impl Networks {
         self.account(index, peer).owed.fetch_add(owed, Ordering::Relaxed);
     }
 
-    /// Returns credit if it is due. False if there was no room for that.
+    /// Returns credit if it is due, and reports pulled blocks at once. False if there was no room for that.
     pub(super) fn settle(&self, index: usize, peer: usize) -> bool {
         let owed = self.account(index, peer).owed.load(Ordering::Relaxed);
-        !self.exchange.window.must_return(owed as u32)
-            || self.send(index, peer, Flags::CREDIT_ONLY, &[])
+        let is_due = self.exchange.window.must_return(owed as u32) || owed >> 32 != 0;
+        !is_due || self.send(index, peer, Flags::CREDIT_ONLY, &[])
     }
 
     fn towards(&self, id: usize) -> &dyn Network {
@@ -373,12 +387,16 @@ impl Link for NetworkLink {
     }
 
     fn carries(&self) -> Carries {
-        self.networks.towards(self.to).rdma().map_or(Carries::Bytes, Rdma::carries)
+        match self.networks.towards(self.to).rdma() {
+            None => Carries::Bytes,
+            Some(_) if self.networks.pins_freely => Carries::Anything,
+            Some(_) => Carries::Buffers,
+        }
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
         let exchange = &self.networks.exchange;
-        if !self.has_credit(block.len()) {
+        if !self.has_credit(block.size()) {
             return Err(block);
         }
         let registered = match block.registration() {
@@ -391,13 +409,14 @@ impl Link for NetworkLink {
         let loan = Loan {
             address: block.start().addr().get() as u64,
             len: block.len(),
+            size: block.size(),
             key: registered.remote_key,
             is_buffer: (block.purpose() == Purpose::Buffers).into(),
         };
         // Lent first, since it may have been read before `send` returns.
         let lent = &exchange.mailboxes[self.index].lent;
         lock(lent).entry(self.to).or_default().push_back((registered, block));
-        if self.send(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&loan), loan.len) {
+        if self.send(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&loan), loan.size) {
             return Ok(());
         }
         Err(lock(lent).entry(self.to).or_default().pop_back().expect("nobody was told of it").1)

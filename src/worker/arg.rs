@@ -18,7 +18,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Wire for T {}
 
 /// The argument of a call: a [`Value`], a [`View`] or a [`Ref`]. It is sealed.
 #[diagnostic::on_unimplemented(
-    note = "an argument is an owned serde value, `Ref(&value)`, `View(head, slice)`, a `Buffer`, or `Parcel(head, buffer)`"
+    note = "an argument is an owned serde value, `Ref(&value)`, `View(head, &vector[..])`, a `Buffer`, or `Parcel(head, buffer)`"
 )]
 pub trait Arg: sealed::Arg {
     /// What the handler gets.
@@ -86,9 +86,6 @@ pub struct Ref<'a, T>(pub &'a T);
 pub struct Parcel<A, B>(pub A, pub B);
 
 /// What a [`View`] can borrow: `str`, or a slice of [`Pod`] values. It is sealed.
-#[diagnostic::on_unimplemented(
-    note = "a View borrows a `str` or a slice of `Pod` values: write `&vector[..]` or `text.as_str()`"
-)]
 pub trait Payload: sealed::Payload + 'static {}
 
 impl Payload for str {}

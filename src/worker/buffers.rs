@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::{Region, Reply, Worker, lease};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::memory::{Buffer, Exposures, RegionId};
+use crate::memory::{Buffer, Exposures, Purpose, RegionId};
 
 /// # Buffers
 ///
@@ -25,12 +25,17 @@ impl Worker {
     /// of them anyway.
     #[inline]
     pub fn buffer_unfilled<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::unfilled(&self.0.seat.allocator, len)
+        Buffer::unfilled(&self.0.seat.allocator, Purpose::Buffers, len)
     }
 
     /// A buffer with a copy of `items`.
     pub fn buffer_from<T: Pod>(&self, items: &[T]) -> Result<Buffer<T>> {
         Buffer::copy_of(&self.0.seat.allocator, items)
+    }
+
+    /// A buffer of the runtime's own, which the memory limit does not count.
+    pub(crate) fn transit_buffer(&self, len: usize) -> Result<Buffer<u8>> {
+        Buffer::unfilled(&self.0.seat.allocator, Purpose::Transit, len)
     }
 
     /// Opens a buffer to one-sided access by every thread that is given its [`Region`].
@@ -78,7 +83,8 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
 /// The owner's side of an exposed buffer, made by [`Worker::expose`].
 ///
 /// Others may write the buffer at any time, so even the owner reaches it only by copy. Dropping this
-/// ends the exposure too, and frees the buffer at the rank's next barrier.
+/// ends the exposure too, but other hosts may go on using the region until the next barrier, which
+/// frees the buffer.
 #[must_use = "dropping it ends the exposure"]
 pub struct Exposed<T> {
     region: Region<T>,
@@ -122,6 +128,23 @@ impl<T: Pod> Exposed<T> {
         self.released = true;
         self.exposures.close(self.region.id);
         w.call_async(w.service_of(w.rank()), retire::<T>, self.region.id)
+    }
+}
+
+impl Exposed<u8> {
+    /// On the service thread: lets `rank` use RDMA from its first access, if it can.
+    pub(crate) fn lease_to(&self, w: &Worker, rank: usize) {
+        lease::offer(w, self.region.id, rank);
+    }
+
+    /// Copies a range to the same offsets of `target`. All such copies must end before `release`.
+    pub(crate) fn copy_to(
+        &self,
+        w: &Worker,
+        range: std::ops::Range<usize>,
+        target: Region<u8>,
+    ) -> Reply<()> {
+        self.region.copy_to(w, range, target)
     }
 }
 

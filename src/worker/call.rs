@@ -268,7 +268,7 @@ impl Worker {
         bytes: usize,
         start: impl FnOnce() -> Reply<R>,
     ) -> Reply<R> {
-        let (replies, cost) = (&self.0.replies, bytes.max(LEAST_COST));
+        let (replies, cost) = (&self.0.replies, bytes.clamp(LEAST_COST, WINDOW_BYTES));
         let has_room = || replies.in_flight() == 0 || replies.in_flight() + cost <= WINDOW_BYTES;
         if self.may_wait() && !has_room() && self.wait(Awaited::Window, has_room).is_err() {
             self.leave_if_job_failed();

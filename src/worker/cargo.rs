@@ -20,8 +20,6 @@ use crate::protocol::codec::{CodecError, take, take_array};
 const ATTACHED: u64 = 1 << 63;
 /// Every transport keeps frames aligned to this.
 const FRAME_ALIGNMENT: usize = 8;
-/// What a block counts for at least, towards a full frame.
-const LEAST_WEIGHT: usize = 64;
 
 /// The blocks of an open frame, on a lane that can move blocks.
 pub(super) struct Hold {
@@ -67,8 +65,16 @@ impl Output<'_> {
     pub(super) fn put_buffer<T: Pod>(&mut self, buffer: Buffer<T>) -> Result<(), CodecError> {
         match &self.hold {
             Some((hold, _)) if !buffer.is_empty() => {
-                let block = buffer.into_block(&hold.allocator).map_err(CodecError::wrap)?;
-                self.attach(block.expect("it is not empty"));
+                let block = buffer
+                    .into_block(&hold.allocator)
+                    .map_err(CodecError::wrap)?
+                    .expect("it is not empty");
+                // Another rank's block needs a registration, which a locked-memory limit could refuse.
+                if block.is_own() || hold.bulk_from != usize::MAX {
+                    self.attach(block)
+                } else {
+                    self.put_slice(&Buffer::<T>::new(Some(block)))
+                }
             }
             _ => self.put_slice(&buffer),
         }
@@ -83,7 +89,7 @@ impl Output<'_> {
     fn attach(&mut self, block: Block) {
         self.bytes.extend((ATTACHED | u64::from(self.attached())).to_le_bytes());
         let (hold, full_at) = self.hold.as_mut().expect("the callers checked");
-        **full_at = full_at.saturating_sub(block.len().max(LEAST_WEIGHT));
+        **full_at = full_at.saturating_sub(block.size());
         hold.blocks.push(block);
     }
 }

@@ -6,6 +6,7 @@
 //! between the two service threads, in order.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
@@ -22,6 +23,13 @@ pub(super) struct Lease {
     _in_force: oneshot::Sender<()>,
 }
 
+/// A place in a region of the thread `owner`.
+pub(super) struct Leased {
+    pub owner: usize,
+    pub lease: Arc<Lease>,
+    pub offset: usize,
+}
+
 type Held = (Arc<Lease>, oneshot::Receiver<()>);
 
 /// A rank's leases, by the owner's rank and the region.
@@ -34,12 +42,12 @@ impl Leases {
     }
 }
 
-/// On the owner's service thread: gives the caller's rank a lease, if it can use one and has none.
-pub(super) fn offer(w: &Worker, id: RegionId) {
-    let (rank, caller) = (&w.0.rank, w.rank_of(w.caller()));
+/// On the owner's service thread: gives the rank `grantee` a lease, if it can use one and has none.
+pub(super) fn offer(w: &Worker, id: RegionId, grantee: usize) {
+    let rank = &w.0.rank;
     let reaches =
-        rank.fabric.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(caller));
-    if let Some(window) = reaches.then(|| rank.exposures.grant(id, caller)).flatten() {
+        rank.fabric.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(grantee));
+    if let Some(window) = reaches.then(|| rank.exposures.grant(id, grantee)).flatten() {
         let accept = |w: &Worker, (id, window): (RegionId, Window)| {
             let (_in_force, ended) = oneshot::channel();
             lock(&w.0.rank.leases.0).insert(
@@ -47,7 +55,7 @@ pub(super) fn offer(w: &Worker, id: RegionId) {
                 (Arc::new(Lease { window, _in_force }), ended),
             );
         };
-        w.send(w.service_of(caller), accept, (id, window));
+        w.send(w.service_of(grantee), accept, (id, window));
     }
 }
 
@@ -65,24 +73,37 @@ pub(super) fn revoke(w: &Worker, rank: usize, id: RegionId) -> Reply<()> {
 }
 
 impl Worker {
-    /// Moves a whole block to or from `offset` in a leased region of the thread `owner`, and then
-    /// makes the result out of it. The range must lie inside the window.
+    /// Moves a whole block to or from a leased region, and then makes the result out of it.
     pub(super) fn transfer<R: 'static>(
         &self,
-        (owner, lease, offset): (usize, Arc<Lease>, usize),
+        target: Leased,
         direction: Direction,
         block: Block,
         finish: fn(Block) -> R,
     ) -> Reply<R> {
-        assert!(offset + block.len() <= lease.window.len);
-        self.0.seat.bytes_by_rdma.update(|bytes| bytes + block.len() as u64);
+        let whole = 0..block.len();
+        self.transfer_range(target, direction, (Arc::new(block), whole), move |block| {
+            finish(Arc::into_inner(block).expect("only the transfer had it"))
+        })
+    }
+
+    /// The range must fit the window, from the target's offset on.
+    pub(super) fn transfer_range<R: 'static>(
+        &self,
+        Leased { owner, lease, offset }: Leased,
+        direction: Direction,
+        local: (Arc<Block>, Range<usize>),
+        finish: impl FnOnce(Arc<Block>) -> R + 'static,
+    ) -> Reply<R> {
+        assert!(offset + local.1.len() <= lease.window.len);
+        self.0.seat.bytes_by_rdma.update(|bytes| bytes + local.1.len() as u64);
         let networks = self.0.rank.fabric.networks.as_ref().expect("a lease came over one");
         let remote = Remote {
             address: lease.window.address + offset as u64,
             key: lease.window.key,
             _lease: Some(lease),
         };
-        let started = networks.transfer(self.index(), owner, direction, block, remote);
+        let started = networks.transfer(self.index(), owner, direction, local, remote);
         self.spawn_fallible(async move |_| -> Result<R> {
             let lost =
                 |_| Error::new(ErrorKind::Transport, "the connection closed during a transfer");

@@ -13,7 +13,7 @@ use crate::log::report;
 /// a flood.
 const MOST_ROUNDS: usize = 4096;
 const POLLS_PER_CLOCK_READING: u32 = 64;
-const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
 const LONG_YIELD: Duration = Duration::from_micros(600);
 const LONGEST_BAN: Duration = Duration::from_millis(200);
 /// Bounds on the pauses between looks at a condition that may change without a call.
@@ -105,12 +105,7 @@ impl Worker {
 
     /// The body of a service thread. It has nobody to return an error to, so one ends the job.
     pub(crate) fn serve_until(&self, stop: impl FnMut() -> bool) -> Result<()> {
-        self.wait(Awaited::Calls, stop).inspect_err(|error| {
-            // The workers' waits get their turn first.
-            if error.kind() == ErrorKind::Transport {
-                thread::sleep(GRACE_AFTER_FAILURE);
-            }
-        })
+        self.wait(Awaited::Calls, stop)
     }
 
     #[inline]

@@ -4,15 +4,15 @@
 use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
-use std::sync::Arc;
+use std::ops::{Bound, Range, RangeBounds};
+
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::Stateless;
-use super::lease::{self, Lease};
+use super::lease::{self, Leased};
 use super::{Arg, Reply, Value, View, Wire, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Access, Buffer, Purpose, RegionId};
@@ -40,8 +40,7 @@ pub struct Region<T> {
 /// How this thread reaches some bytes of a region.
 enum Path<'a> {
     Shared(Access<'a>),
-    /// The owner, the lease and the offset.
-    Leased((usize, Arc<Lease>, usize)),
+    Leased(Leased),
     Service,
 }
 
@@ -76,17 +75,17 @@ impl<T: Pod> Region<T> {
         let bytes = bytemuck::cast_slice(items);
         self.begin(w, offset, items.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready_number(self.check(access.write(at, bytes)))),
-            Path::Leased(target) => {
-                let block = w.0.seat.allocator.copy_of(Purpose::Transit, bytes)?;
+            Path::Leased(target)
+                if let Ok(block) = w.0.seat.allocator.copy_of(Purpose::Transit, bytes) =>
+            {
                 Ok(w.transfer(target, Direction::Write, block, drop))
             }
-            Path::Service => Ok(self.ask(
-                w,
-                |w, ((region, at), bytes): ((Self, usize), &[u8])| {
+            _ => {
+                let put = |w: &Worker, ((region, at), bytes): ((Self, usize), &[u8])| {
                     region.serve(w, |access| access.write(at, bytes))
-                },
-                View((self, at), bytes),
-            )),
+                };
+                Ok(self.ask(w, put, View((self, at), bytes)))
+            }
         })
     }
 
@@ -112,7 +111,8 @@ impl<T: Pod> Region<T> {
     /// Puts `items`, then calls `f` on the region's owner, which sees them. The call keeps its place
     /// among this thread's others to the owner, and does not run if the put fails.
     ///
-    /// Between hosts the items travel with the call, and land just before it runs.
+    /// Inside a host the items land at once. Between hosts they travel with the call, and land just
+    /// before it runs. So do not put to the same place again before the reply has come.
     pub fn put_and_call<A, R, F>(
         self,
         w: &Worker,
@@ -161,24 +161,35 @@ impl<T: Pod> Region<T> {
     pub fn get(self, w: &Worker, range: impl RangeBounds<usize>) -> Reply<Buffer<T>> {
         let (offset, len) = self.resolve(range);
         self.begin(w, offset, len, |path, at| match path {
-            Path::Shared(access) => Ok(w.ready(self.copy_out(w, &access, at, len))),
+            Path::Shared(access) => {
+                Ok(w.ready(self.copy_out(w, &access, at, len, Purpose::Buffers)))
+            }
             Path::Leased(target) => {
                 let block = w.0.seat.allocator.allocate(Purpose::Buffers, len * size_of::<T>())?;
                 Ok(w.transfer(target, Direction::Read, block, |block| Buffer::new(Some(block))))
             }
             Path::Service => {
                 let get = |w: &Worker, (region, at, len): (Self, usize, usize)| {
-                    region.serve(w, |access| Some(region.copy_out(w, access, at, len)))?
+                    region.serve(w, |access| {
+                        Some(region.copy_out(w, access, at, len, Purpose::Transit))
+                    })?
                 };
                 Ok(self.ask(w, get, (self, at, len)))
             }
         })
     }
 
-    fn copy_out(self, w: &Worker, access: &Access<'_>, at: usize, len: usize) -> Result<Buffer<T>> {
+    fn copy_out(
+        self,
+        w: &Worker,
+        access: &Access<'_>,
+        at: usize,
+        len: usize,
+        purpose: Purpose,
+    ) -> Result<Buffer<T>> {
         // Checked first, so that a made-up length allocates nothing.
         self.check(access.read(at + len * size_of::<T>(), &mut []))?;
-        let mut buffer = w.buffer_unfilled(len)?;
+        let mut buffer = Buffer::unfilled(&w.0.seat.allocator, purpose, len)?;
         self.check(access.read(at, bytemuck::cast_slice_mut(&mut buffer))).map(|()| buffer)
     }
 
@@ -201,16 +212,24 @@ impl<T: Pod> Region<T> {
             Ok((at, None)) => (at, len * size_of::<T>()),
             Err(error) => return failed(error),
         };
-        // Several are under way whatever their size, which keeps the link busy.
-        w.within_window(bytes.min(2 << 20), || {
-            // The owner judges an empty or an outlying range, since a device cannot do so harmlessly.
-            let lease =
-                w.0.rank
-                    .leases
-                    .find(w.rank_of(self.owner), self.id)
-                    .filter(|lease| bytes > 0 && at + bytes <= lease.window.len);
-            start(lease.map_or(Path::Service, |lease| Path::Leased((self.owner, lease, at))), at)
-                .unwrap_or_else(failed)
+        // The owner judges an empty or an outlying range, since a device cannot do so harmlessly.
+        let lease = || {
+            w.0.rank
+                .leases
+                .find(w.rank_of(self.owner), self.id)
+                .filter(|lease| bytes > 0 && at + bytes <= lease.window.len)
+        };
+        // RDMA takes none of the owner's memory, so several go at once whatever their size.
+        w.within_window(lease().map_or(bytes, |_| bytes.min(2 << 20)), || {
+            // Looked up again: a lease that was held during the wait would hold up its release.
+            let lease = lease();
+            start(
+                lease.map_or(Path::Service, |lease| {
+                    Path::Leased(Leased { owner: self.owner, lease, offset: at })
+                }),
+                at,
+            )
+            .unwrap_or_else(failed)
         })
     }
 
@@ -242,7 +261,7 @@ impl<T: Pod> Region<T> {
 
     /// On the owner's service thread: does a copy for another host, and lets it do the next itself.
     fn serve<R>(self, w: &Worker, f: impl FnOnce(&Access<'_>) -> Option<R>) -> Result<R> {
-        lease::offer(w, self.id);
+        lease::offer(w, self.id, w.rank_of(w.caller()));
         self.check(w.0.rank.exposures.access(self.id).and_then(|access| f(&access)))
     }
 
@@ -287,6 +306,38 @@ impl<T: Pod> Region<T> {
     #[cold]
     pub(super) fn gone(self) -> Error {
         Error::new(ErrorKind::Region, format!("{self:?} was released, or is not of this job"))
+    }
+}
+
+impl Region<u8> {
+    /// Copies a range of a whole region of this rank's to the same offsets of `target`.
+    pub(super) fn copy_to(self, w: &Worker, range: Range<usize>, target: Self) -> Reply<()> {
+        let exposures = &w.0.rank.exposures;
+        target.begin(w, range.start, range.len(), |path, _| {
+            let source = self.check(exposures.access(self.id))?;
+            match path {
+                Path::Shared(into) => {
+                    Ok(w.ready_number(target.check(source.copy_to(range.clone(), &into))))
+                }
+                Path::Leased(place) => Ok(w.transfer_range(
+                    place,
+                    Direction::Write,
+                    (self.check(exposures.share(self.id))?, range.clone()),
+                    drop,
+                )),
+                Path::Service => {
+                    let mut bytes = vec![0; range.len()];
+                    self.check(source.read(range.start, &mut bytes))?;
+                    Ok(target.put(w, range.start, &bytes))
+                }
+            }
+        })
+    }
+
+    /// Copies the first bytes of a region on this host.
+    pub(crate) fn read_shared(self, w: &Worker, into: &mut [u8]) -> Result<()> {
+        let at = self.locate(0, into.len())?;
+        self.check(self.shared_access(w)?.and_then(|access| access.read(at, into)))
     }
 }
 

@@ -81,7 +81,7 @@ impl<R: 'static> Reply<R> {
 
     /// As `wait`, but an error under an earlier `send` does not cut it short.
     pub(crate) fn wait_in_collective(self) -> Result<R> {
-        let awaited = Awaited::Collective("a change of rank_state", self.source());
+        let awaited = Awaited::Collective("a collective", self.source());
         self.wait_as(awaited)
     }
 
@@ -185,9 +185,14 @@ impl Worker {
         (Promise(reply.token), reply)
     }
 
+    /// A reply that only times out. No barrier waits for it.
+    pub(crate) fn timer(&self, time: Duration) -> Reply<()> {
+        Reply::new(&self.0.replies, None, |_, _| Ok(())).timeout(time)
+    }
+
     /// A reply that is there already.
     #[inline]
-    pub(super) fn ready<R: 'static>(&self, result: Result<R>) -> Reply<R> {
+    pub(crate) fn ready<R: 'static>(&self, result: Result<R>) -> Reply<R> {
         let (promise, reply) = self.promise();
         self.fulfil(promise, result);
         reply

@@ -140,13 +140,12 @@ impl Route {
     fn queue(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
         let whole = self.hold.as_ref().and_then(|hold| hold.copy_if_large(&frame));
         let attached = self.hold.iter_mut().flat_map(|hold| hold.blocks.drain(..)).map(|block| {
-            *if block.purpose() == Purpose::Buffers {
-                &mut totals.bytes_moved
-            } else {
-                &mut totals.bytes_copied
-            } += block.len() as u64;
+            // The memory limit bounds the program's own buffers, so they are no spill.
+            let is_buffer = block.purpose() == Purpose::Buffers;
+            *if is_buffer { &mut totals.bytes_moved } else { &mut totals.bytes_copied } +=
+                block.len() as u64;
             Queued {
-                len: block.len(),
+                len: if is_buffer { 0 } else { block.len() },
                 load: Load::Block(block),
                 flags: flags.with(Flags::MORE, true),
                 is_frame: false,

@@ -33,8 +33,10 @@ pub(crate) struct Seat {
     pub(super) ledger: RefCell<Ledger>,
     pub(super) bytes_by_rdma: Cell<u64>,
     pub detector: Cell<Detector>,
-    /// How many splits into teams this worker has taken part in.
+    /// Counts this worker's splits into teams and its large broadcasts, to name them.
     pub splits: Cell<u32>,
+    /// How many groups the job has made.
+    pub groups: Cell<u64>,
 }
 
 impl Seat {
@@ -57,6 +59,7 @@ impl Seat {
             bytes_by_rdma: Cell::default(),
             detector: Cell::default(),
             splits: Cell::default(),
+            groups: Cell::default(),
         }
     }
 

@@ -52,6 +52,23 @@ pub fn halo_agrees_with_its_sequential_run() {
     );
 }
 
+#[test]
+fn replicate_gives_every_rank_the_file() {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("replicate");
+    for (len, size) in [(0, "0 B"), (70 << 20, "70.00 MiB")] {
+        fs::write(&file, vec![3; len]).unwrap();
+        let output =
+            String::from_utf8(stdout_of(run_example("replicate", 3, std::slice::from_ref(&file))))
+                .unwrap();
+        assert!(
+            output.starts_with(&format!("all 3 ranks have {size}, with the checksum")),
+            "{output}"
+        );
+    }
+    let output = run_example("replicate", 2, &["/no/such/file".into()]);
+    assert!(!output.status.success() && text_of(&output).contains("cannot read /no/such/file"));
+}
+
 fn assert_counts_agree(files: &[PathBuf]) {
     let mut counts = BTreeMap::new();
     for text in files.iter().map(|file| fs::read(file).unwrap()) {

@@ -269,7 +269,25 @@ pub fn a_target_at_its_limit_refuses_the_call() -> Outcome {
                 &["worker 1", "3 MiB", "limit is 2 MiB"],
             );
             assert_eq!(measure(1000)?, 1000);
+            // Each fits once the one before is gone.
+            (0..4).try_for_each(|_| {
+                w.buffer::<u8>(3 << 19).map(|buffer| w.send(1, |_, _: Buffer<u8>| (), buffer))
+            })?;
+            // A short buffer's whole memory is held back, and comes back.
+            for _ in 0..40 {
+                let mut short = w.buffer_unfilled::<u8>(4 << 20)?;
+                short.truncate(100);
+                w.send(1, |_, _: Buffer<u8>| (), short);
+            }
         }
+        w.barrier()?;
+        // Serving a get takes nothing of the owner's limit.
+        let mine = w.expose(w.buffer::<u8>(3 << 19)?)?;
+        let region = w.broadcast(1, Some(mine.region()))?;
+        if w.id() == 0 {
+            assert_eq!(region.get(w, ..).wait()?.len(), 3 << 19);
+        }
+        w.barrier()?;
         Ok(())
     })?;
     Ok(())

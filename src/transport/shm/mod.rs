@@ -68,7 +68,7 @@ impl Link for RingLink {
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
         assert!(block.lies_in(&self.memory));
-        let len = block.len().clamp(size_of::<Ticket>(), self.largest_packet());
+        let len = block.size().clamp(size_of::<Ticket>(), self.largest_packet());
         let ticket = block.into_ticket();
         if self.push_padded(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&ticket), len) {
             return Ok(());

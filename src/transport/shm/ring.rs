@@ -45,6 +45,7 @@ pub(crate) unsafe trait RingMemory {
     unsafe fn read<R>(&self, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R;
 }
 
+#[derive(Clone, Copy)]
 struct Cursor {
     offset: usize,
     sequence: u32,
@@ -187,12 +188,15 @@ impl<M: RingMemory> Reader<M> {
     pub fn pop(&mut self, take: impl FnOnce(u8, &[u8]) -> bool) -> bool {
         let Some(header) = self.next_header() else { return false };
         let len = (header as u32 >> LENGTH_SHIFT) as usize;
+        // Passed first, so that a `take` that unwinds never gets the packet again.
+        let before = self.cursor;
+        self.cursor.advance(footprint(len), self.memory.capacity());
         // SAFETY: the packet is published, and the writer keeps off it until `give_back`.
         let taken = unsafe {
-            self.memory.read(self.cursor.offset + HEADER, len, |bytes| take(header as u8, bytes))
+            self.memory.read(before.offset + HEADER, len, |bytes| take(header as u8, bytes))
         };
-        if taken {
-            self.cursor.advance(footprint(len), self.memory.capacity());
+        if !taken {
+            self.cursor = before;
         }
         taken
     }

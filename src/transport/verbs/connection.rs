@@ -29,6 +29,8 @@ pub(super) struct Connection {
     pub peer: usize,
     /// Slots are counted here: some devices accept an overrun in silence.
     depth: u32,
+    /// Where reads land whose data nobody wants.
+    scratch: Arc<Packet>,
     sends: Mutex<Sends>,
 }
 
@@ -53,7 +55,7 @@ struct Sends {
 }
 
 impl Connection {
-    pub fn new(queue_pair: QueuePair, peer: usize, depth: usize) -> Self {
+    pub fn new(queue_pair: QueuePair, peer: usize, depth: usize, scratch: Arc<Packet>) -> Self {
         // Just below the wrap, so that every connection crosses it.
         let origin = u32::MAX - 20;
         let (in_use, transfers) = Default::default();
@@ -67,7 +69,7 @@ impl Connection {
             transfers,
             offset: 0,
         };
-        Self { queue_pair, peer, depth: depth as u32, sends: Mutex::new(sends) }
+        Self { queue_pair, peer, depth: depth as u32, scratch, sends: Mutex::new(sends) }
     }
 
     pub fn connect(&self, route: Route, local: Endpoint, peer: Endpoint) -> io::Result<()> {
@@ -115,26 +117,32 @@ impl Connection {
     fn post_pieces(&self, sends: &mut Sends) -> io::Result<()> {
         while sends.pieces < MOST_PIECES
             && sends.outstanding() < self.depth - self.depth / 4
-            && let Some(Transfer { direction, block, local, remote, .. }) = sends.transfers.front()
+            && let Some(Transfer { direction, block, range, local, remote, .. }) =
+                sends.transfers.front()
         {
-            let (offset, len) = (sends.offset, sends.piece_bytes.min(block.len() - sends.offset));
+            let (offset, len) = (sends.offset, sends.piece_bytes.min(range.len() - sends.offset));
             let span = Span {
-                start: block.start().as_ptr().wrapping_add(offset),
+                start: block.start().as_ptr().wrapping_add(range.start + offset),
                 len,
                 key: local.local_key,
             };
-            let request = match direction {
-                Direction::Read => Request::Read(span, remote.address + offset as u64, remote.key),
+            let address = remote.address + offset as u64;
+            let (request, is_last) = match direction {
+                Direction::Read => {
+                    (Request::Read(span, address, remote.key), offset + len == range.len())
+                }
+                Direction::Write if len > 0 => (Request::Write(span, address, remote.key), false),
+                // A device may acknowledge a write before it is in memory, but answers a read after.
                 Direction::Write => {
-                    Request::Write(span, remote.address + offset as u64, remote.key)
+                    (Request::Read(self.scratch.span(1), address - 1, remote.key), true)
                 }
             };
-            let is_last = offset + len == block.len();
             sends.offset = if is_last { 0 } else { offset + len };
             sends.pieces += 1;
             let transfer = is_last.then(|| sends.transfers.pop_front()).flatten();
             sends.in_use.push_back((sends.next(), InUse::Piece(transfer)));
             // SAFETY: the block stays in `transfers`, then in `in_use`, until its last piece completes.
+            // The scratch byte outlives the queue pair, and nothing reads it.
             unsafe { self.post(sends, request, true) }?;
         }
         Ok(())

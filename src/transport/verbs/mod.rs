@@ -12,7 +12,6 @@ use connection::{Connection, SendPool};
 use poller::Poller;
 pub(crate) use setup::Adapter;
 
-use super::Carries;
 use super::network::{Exchange, Network, Rdma, Transfer};
 use crate::config::Idle;
 use crate::error::{Error, Result};
@@ -31,7 +30,7 @@ pub(crate) struct VerbsNetwork {
     pools: Vec<Arc<SendPool>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     exchange: Arc<Exchange>,
-    carries: Carries,
+
     local: Endpoint,
     route: Route,
     device: String,
@@ -90,10 +89,6 @@ impl VerbsNetwork {
 }
 
 impl Rdma for VerbsNetwork {
-    fn carries(&self) -> Carries {
-        self.carries
-    }
-
     fn start(&self, index: usize, peer: usize, transfer: Transfer) {
         let connection = self.connection(index, peer);
         connection.transfer(transfer).unwrap_or_else(|error| self.cannot_post(connection, &error));

@@ -19,7 +19,7 @@ use crate::sys::verbs::{
     self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
     SharedReceiveQueue,
 };
-use crate::transport::Carries;
+
 use crate::transport::network::Exchange;
 
 const SEND_DEPTH: usize = 128;
@@ -62,8 +62,7 @@ impl Adapter {
     }
 
     /// Makes the queue pairs to `peers`, and posts the receives. `sender_zones` has the allocator
-    /// of each of the rank's threads, and `poller_zones` that of each polling thread. `all_pin_freely`
-    /// tells that no rank has a locked-memory limit.
+    /// of each of the rank's threads, and `poller_zones` that of each polling thread.
     pub fn prepare(
         self,
         exchange: &Arc<Exchange>,
@@ -71,7 +70,6 @@ impl Adapter {
         peers: &[usize],
         sender_zones: &[Arc<PacketPool>],
         poller_zones: &[Arc<PacketPool>],
-        all_pin_freely: bool,
     ) -> Result<VerbsNetwork> {
         let Self { device, port, gid } = self;
         let total = peers.len() * settings.queue_pairs;
@@ -103,12 +101,16 @@ impl Adapter {
         };
         let mut shares: Vec<_> =
             poller_zones.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
+        let scratch =
+            Arc::new(poller_zones[0].registered(&device, 1, 64).map_err(failed)?.remove(0));
         let mut connections = vec![Vec::new(); exchange.station.shape.ranks];
         for nth in 0..total {
             let peer = peers[nth / settings.queue_pairs];
             let share = &mut shares[nth % poller_zones.len()];
-            connections[peer]
-                .push(add_connection(share, peer, depths, per_completion_queue).map_err(failed)?);
+            connections[peer].push(
+                add_connection(share, peer, depths, per_completion_queue, &scratch)
+                    .map_err(failed)?,
+            );
         }
 
         let (receive_buffers, pools) =
@@ -139,7 +141,7 @@ impl Adapter {
             pools,
             threads: Mutex::default(),
             exchange: exchange.clone(),
-            carries: if all_pin_freely { Carries::Anything } else { Carries::Buffers },
+
             local: Endpoint {
                 queue_pair: 0,
                 lid: port.lid,
@@ -189,6 +191,7 @@ fn add_connection(
     peer: usize,
     depths: Depths,
     per_completion_queue: usize,
+    scratch: &Arc<Packet>,
 ) -> io::Result<Arc<Connection>> {
     if share.connections.len().is_multiple_of(per_completion_queue) {
         let entries = depths.receive + per_completion_queue * depths.send;
@@ -196,7 +199,7 @@ fn add_connection(
     }
     let completions = share.completions.last().expect("one was just made");
     let queue_pair = QueuePair::new(completions, &share.receives, depths.send)?;
-    let connection = Arc::new(Connection::new(queue_pair, peer, depths.send));
+    let connection = Arc::new(Connection::new(queue_pair, peer, depths.send, scratch.clone()));
     share.connections.insert(connection.queue_pair.number(), connection.clone());
     Ok(connection)
 }

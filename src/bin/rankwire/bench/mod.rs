@@ -2,6 +2,7 @@
 
 mod bulk;
 mod calls;
+mod multicast;
 mod one_sided;
 mod waiting;
 mod window;
@@ -42,6 +43,8 @@ enum Workload {
     Atomic,
     /// Allocate and free a 4 KiB buffer, beside the system's allocator
     Allocate,
+    /// Send 64 MiB to all ranks with each schedule, beside MPI_Bcast
+    Multicast,
     /// The CPU time that a rank uses while it waits
     Idle,
     /// How soon a call runs when its sender goes off to compute
@@ -69,6 +72,7 @@ pub fn run(options: &Options) -> Outcome {
                 Workload::Get => one_sided::get(&bench)?,
                 Workload::Atomic => one_sided::atomic(&bench)?,
                 Workload::Allocate => bulk::allocate(&bench)?,
+                Workload::Multicast => multicast::multicast(&bench)?,
                 Workload::Idle => waiting::idle(&bench)?,
                 Workload::Linger => waiting::linger(&bench)?,
             }
@@ -140,7 +144,7 @@ impl Bench<'_> {
 
     fn print(&self, name: &str, text: std::fmt::Arguments<'_>) {
         if self.is_first() {
-            println!("{name:<16} {text}");
+            println!("{name:<20} {text}");
         }
     }
 

@@ -1,0 +1,33 @@
+//! Making a multicast group.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use bytemuck::Pod;
+
+use super::Team;
+use super::exchange::{Exchange, Operation, conclude};
+use crate::error::Result;
+use crate::multicast::{Group, GroupConfig};
+use crate::worker::Worker;
+
+impl Worker {
+    /// Collective. Makes a multicast [`Group`] of some ranks. All workers pass the same
+    /// configuration, those of other ranks too. Groups may overlap, and run at once.
+    pub fn group<T: Pod>(&self, config: GroupConfig) -> Result<Group<T>> {
+        let everyone = Team::everyone(self);
+        let mut hasher = DefaultHasher::new();
+        config.hash(&mut hasher);
+        let meet =
+            || Exchange::new(self, &everyone, Operation::NewGroup, hasher.finish()).of::<T>();
+        meet().run(&mut ())?;
+
+        let id = self.seat().groups.get();
+        let group = Group::new(self, config.check(id, self.ranks())?);
+        self.seat().groups.set(id + 1);
+        if self.index() == 0 && group.members().contains(&self.rank()) {
+            group.join(self)?;
+        }
+        meet().run(&mut ())?;
+        conclude(self, group)
+    }
+}

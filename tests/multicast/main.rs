@@ -1,0 +1,76 @@
+//! Multicast groups: one body of cases, run over every transport.
+#![cfg(feature = "mpi")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod groups;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod lab;
+
+use common::suite::{Case, job, run_cases};
+use rankwire::{Config, GroupConfig, Transport};
+
+/// Each needs at least three ranks.
+const ALL: &[&[Case]] = &[groups::CASES];
+
+#[test]
+fn over_shm_and_mpi() {
+    for transport in [Transport::Shm, Transport::Mpi] {
+        let config = Config::new().transport(transport);
+        job(3, 2).main(|| run_cases(config.clone().lane_bytes(4096), ALL));
+        job(6, 1).main(|| run_cases(config.clone(), ALL));
+    }
+}
+
+#[test]
+fn each_block_is_traced_and_a_stall_is_reported() {
+    job(2, 1)
+        .env("RANKWIRE_LOG", "trace")
+        .env("RANKWIRE_STALL_TIME", "100ms")
+        .expect_output("sent a block rank=0 group=0 message_number=0 block=2 to=1")
+        .expect_output("received a block rank=1 group=0 message_number=0 block=2 from=0")
+        .expect_output("for rank 1. Has every member asked to receive it?")
+        .run(|w| {
+            let group = w.group::<u8>(GroupConfig::new([0, 1]).block_bytes(10))?;
+            if w.rank() == 1 {
+                std::thread::sleep(std::time::Duration::from_secs(2));
+            }
+            if w.rank() == 0 { group.send(w, w.buffer(30)?) } else { group.receive(w) }.wait()?;
+            Ok(())
+        });
+}
+
+#[test]
+fn a_subscriber_without_memory_fails_the_group_for_all() {
+    job(3, 1).main(|| {
+        let limit = if common::launcher_rank() == 2 { 2 << 20 } else { 1 << 30 };
+        rankwire::run(Config::new().memory_limit(limit), |w| {
+            let (group, errors) = (w.group::<u8>(GroupConfig::new(0..3))?, w.state(Vec::new())?);
+            let words = ["the multicast failed on rank 2", "limit is 2 MiB"];
+            if w.rank() == 0 {
+                common::assert_error(
+                    group.send(w, w.buffer(4 << 20)?).wait(),
+                    rankwire::ErrorKind::Memory,
+                    &words,
+                );
+                common::assert_error(
+                    group.delivered(w).wait(),
+                    rankwire::ErrorKind::Memory,
+                    &words,
+                );
+            } else {
+                group
+                    .subscribe(w, errors, |_, errors, message| errors.push(message.unwrap_err()))
+                    .wait()
+                    .unwrap_or_else(|error| errors.with(w, |errors| errors.push(error)));
+            }
+            let errors = errors.into_inner(w)?;
+            assert_eq!(errors.len(), usize::from(w.rank() > 0));
+            errors.into_iter().for_each(|error| {
+                common::assert_error::<()>(Err(error), rankwire::ErrorKind::Memory, &words)
+            });
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
