@@ -5,7 +5,9 @@ mod units;
 
 use std::time::Duration;
 
-pub(crate) use settings::{Settings, TEST_JOB_VARIABLE};
+pub(crate) use settings::Settings;
+#[cfg(feature = "mpi")]
+pub(crate) use settings::TEST_JOB_VARIABLE;
 pub(crate) use units::Size;
 
 /// How to start a job.

@@ -38,7 +38,12 @@ fn cargo(package: &Path, arguments: &[&str]) -> Output {
         .env("CARGO_TARGET_DIR", target_dir())
         .arg("--offline")
         .args(arguments);
-    command.output().unwrap()
+    // With bitcode in the libraries, one build of them serves the LTO link too.
+    command
+        .env("RUSTFLAGS", "-Cembed-bitcode=yes")
+        .env("CARGO_PROFILE_DEV_DEBUG", "0")
+        .output()
+        .unwrap()
 }
 
 fn program(body: &str) -> String {
@@ -109,19 +114,10 @@ fn handlers_work_with_lto_with_gnu_ld_and_in_a_cdylib() {
     let run =
         |program: &Path| assert_eq!(text_of(&Command::new(program).output().unwrap()), "7 calls\n");
     let binary = package("linked", "", &[("src/main.rs", &program(CALLS))]);
-    for flags in [
-        &["-Clto=fat", "-Cembed-bitcode=yes", "-Copt-level=1"][..],
-        &["-Clink-arg=-fuse-ld=bfd"],
-        &[],
-    ] {
-        let profile = if flags.contains(&"-Clto=fat") { "lto" } else { "dev" };
-        let settings = ["--config=profile.lto.inherits='dev'", "--config=profile.lto.lto=true"];
-        let built = cargo(
-            &binary,
-            &[&["rustc", "--profile", profile], &settings[..], &["--"], flags].concat(),
-        );
+    for flags in [&["-Clto=fat", "-Copt-level=1"][..], &["-Clink-arg=-fuse-ld=bfd"], &[]] {
+        let built = cargo(&binary, &[&["rustc", "--"], flags].concat());
         assert!(built.status.success(), "{}", text_of(&built));
-        run(&target_dir().join(if profile == "lto" { "lto" } else { "debug" }).join("linked"));
+        run(&target_dir().join("debug/linked"));
     }
 
     let exported = program(CALLS) + "#[unsafe(no_mangle)] pub extern \"C\" fn start() { main() }";
@@ -142,9 +138,19 @@ fn handlers_work_with_lto_with_gnu_ld_and_in_a_cdylib() {
 
 #[test]
 fn a_handler_in_another_rust_dylib_is_refused() {
-    let main = program(CALLS).replace("use rankwire::*", "use split::*");
-    let files = [("src/lib.rs", "pub use rankwire::*;"), ("src/main.rs", &main)];
-    let output = cargo(&package("split", "[lib]\ncrate-type = ['dylib']", &files), &["run"]);
+    let main = program(CALLS).replace("use rankwire::*", "use middle::*");
+    let middle = format!(
+        "[package]\nname = 'middle'\nedition = '2024'\n[lib]\ncrate-type = ['dylib']\n\
+         [dependencies]\nrankwire = {{ path = '{}', default-features = false }}",
+        env!("CARGO_MANIFEST_DIR"),
+    );
+    let files = [
+        ("middle/Cargo.toml", &*middle),
+        ("middle/src/lib.rs", "pub use rankwire::*;"),
+        ("src/main.rs", &main),
+    ];
+    let manifest = "middle = { path = 'middle' }";
+    let output = cargo(&package("split", manifest, &files), &["run"]);
     assert!(
         !output.status.success() && text_of(&output).contains("different Rust dylibs"),
         "{}",

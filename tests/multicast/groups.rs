@@ -9,7 +9,6 @@ use crate::common::{Outcome, assert_error};
 
 crate::cases![
     every_schedule_delivers_exact_lengths,
-    more_than_65535_blocks,
     a_destination_is_filled_in_place_or_refused,
     sends_queue_and_arrive_in_order,
     members_relay_while_their_workers_compute,
@@ -66,8 +65,8 @@ fn every_schedule_delivers_exact_lengths(w: &Worker) -> Outcome {
     pass(w, &w.group(GroupConfig::new(0..w.ranks()))?, 2, scaled(20 << 20, 1 << 20) + 3)
 }
 
-fn more_than_65535_blocks(w: &Worker) -> Outcome {
-    pass(w, &w.group(GroupConfig::new(0..3).block_bytes(3))?, 3, 3 * scaled(66_000, 40) + 1)
+pub fn more_than_65535_blocks(w: &Worker) -> Outcome {
+    pass(w, &w.group(GroupConfig::new(0..w.ranks()).block_bytes(3))?, 3, 3 * 66_000 + 1)
 }
 
 fn a_destination_is_filled_in_place_or_refused(w: &Worker) -> Outcome {
@@ -273,10 +272,9 @@ fn large_broadcasts_among_all_and_in_teams(w: &Worker) -> Outcome {
         let expected = pattern(root, len);
         let before = w.stats().bytes_copied;
         assert!(w.broadcast(root, (w.id() == root).then(|| expected.clone()))? == expected);
-        assert!(
-            root == 0 || w.stats().bytes_copied - before < 10_000,
-            "the workers relayed it themselves"
-        );
+        // One worker of each host hands it to its service thread, and none relays it.
+        let allowed = if w.index() == 0 || w.id() == root { len } else { 0 } + 10_000;
+        assert!(root == 0 || w.stats().bytes_copied - before < allowed as u64);
         assert!(team.broadcast(w, 0, Some(expected.clone()))? == expected);
     }
     Ok(())

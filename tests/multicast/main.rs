@@ -23,6 +23,12 @@ fn over_shm_and_mpi() {
 }
 
 #[test]
+fn more_than_65535_blocks() {
+    job(3, 1).env("RANKWIRE_TRANSPORT", "shm").run(groups::more_than_65535_blocks);
+    job(2, 1).env("RANKWIRE_TRANSPORT", "mpi").run(groups::more_than_65535_blocks);
+}
+
+#[test]
 fn each_block_is_traced_and_a_stall_is_reported() {
     job(2, 1)
         .env("RANKWIRE_LOG", "trace")

@@ -8,7 +8,7 @@ use std::iter::Peekable;
 
 use super::schedule::{Move, Moves, Schedule};
 
-/// Blocks that may be under way to or from one member, so that its link does not idle between two.
+/// Blocks that may be under way to or from one peer, so that the link does not idle between two.
 const AHEAD: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +52,14 @@ impl Relay {
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
-        if let Some(Move { from, .. }) = self.receives.next_if(|_| self.expecting.len() < AHEAD) {
+        if let Some(Move { from, .. }) =
+            self.receives.next_if(|next| may_join(&self.expecting, next.from))
+        {
             self.expecting.push_back(from);
             return Some(Action::Ready { to: from });
         }
         let can_go = |next: &Move| {
-            self.sending.len() < AHEAD
+            may_join(&self.sending, next.to)
                 && self.held[next.block]
                 && self.ready.get(&next.to) > Some(&0)
         };
@@ -72,11 +74,11 @@ impl Relay {
     }
 
     pub fn handle_sent(&mut self, to: usize) {
-        remove_one(&mut self.sending, to);
+        assert_eq!(self.sending.pop_front(), Some(to));
     }
 
     pub fn handle_landed(&mut self, from: usize, block: usize) {
-        remove_one(&mut self.expecting, from);
+        assert_eq!(self.expecting.pop_front(), Some(from));
         self.held[block] = true;
     }
 
@@ -91,6 +93,8 @@ impl Relay {
     }
 }
 
-fn remove_one(peers: &mut VecDeque<usize>, peer: usize) {
-    peers.remove(peers.iter().position(|&other| other == peer).expect("a block was under way"));
+/// Blocks with different peers never overlap: they would share the link, and the earlier one, which
+/// others wait for, would be late.
+fn may_join(under_way: &VecDeque<usize>, peer: usize) -> bool {
+    under_way.len() < AHEAD && under_way.iter().all(|&other| other == peer)
 }
