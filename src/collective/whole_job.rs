@@ -61,7 +61,8 @@ impl Worker {
     }
 
     /// Gives every worker the value of the worker `root`, which must pass `Some`. From 256 KiB it
-    /// is multicast, and crosses the network once for each host.
+    /// is multicast, and crosses the network once for each host, unless a rank that uses verbs has
+    /// a locked-memory limit.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {

@@ -97,12 +97,13 @@ impl Block {
         self.claim.place.offset..self.claim.place.offset + self.len
     }
 
-    /// Makes the block usable by this rank's device. Only another rank's block costs a registration.
-    pub fn registration(&self) -> Result<Registered> {
+    /// Makes a part usable by this rank's device. Only another rank's block costs a registration.
+    pub fn registration(&self, part: &Range<usize>) -> Result<Registered> {
         let Claim { place, memory, .. } = &*self.claim;
         let heap = self.is_own().then(|| &memory.heaps[usize::from(place.purpose)]);
         let of_chunk = heap.and_then(|heap| heap.registration(place.zone.into(), place.offset));
-        of_chunk.map_or_else(|| memory.backing.register(&self.range(), false), Ok)
+        let part = place.offset + part.start..place.offset + part.end;
+        of_chunk.map_or_else(|| memory.backing.register(&part, false), Ok)
     }
 
     /// Gives the block up. Until the ticket is redeemed, nobody owns it.

@@ -7,7 +7,7 @@ mod cache;
 mod exposure;
 mod heap;
 mod host;
-#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 mod packets;
 mod ranges;
 #[cfg(test)]

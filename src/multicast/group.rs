@@ -103,7 +103,7 @@ enum ScheduleName {
 ///
 /// A message moves only when every member has a place for it: a receive, or a subscription. A
 /// barrier waits for sends and receives like any other call, so do not leave one half of a message
-/// waiting across a barrier for the other.
+/// waiting across a barrier for the other. A group lasts until it is closed or the runtime ends.
 ///
 /// ```
 /// # use rankwire::GroupConfig;
@@ -136,7 +136,7 @@ impl<T: Pod> Group<T> {
 
     /// Closes the group on this rank only, when all are known to be done with it.
     pub(crate) fn leave(&self, w: &Worker) {
-        w.send(w.service_of(w.rank()), member::close, self.plan.id);
+        w.send(w.service_of(w.rank()), member::close, (self.plan.id, None));
     }
 
     /// The ranks, in the schedule's order: the root first.
@@ -164,6 +164,7 @@ impl<T: Pod> Group<T> {
     }
 
     /// On another member: takes the next message, in a new buffer. Receives may be made ahead.
+    /// One that times out or is dropped still takes its message: only `close` withdraws it.
     pub fn receive(&self, w: &Worker) -> Reply<Buffer<T>> {
         self.ask(
             w,
@@ -197,29 +198,48 @@ impl<T: Pod> Group<T> {
     /// takes. If the group fails, or is closed with a message under way, `f` gets the error once.
     ///
     /// A barrier does not wait for a subscription. The rank takes in up to four messages that `f` has
-    /// not yet seen, and then holds the root back.
+    /// not yet seen, and then holds the root back. A rank has one subscription at a time. If `state`
+    /// is gone when a message comes, this thread's next wait is an error.
     pub fn subscribe<S, F>(&self, w: &Worker, state: State<S>, f: F) -> Reply<()>
     where
         S: 'static,
         F: Fn(&Worker, &mut S, Result<Buffer<T>>) + Copy + Send + Sync + 'static,
     {
-        let run =
-            move |w: &Worker,
-                  value: &mut S,
-                  Parcel(fault, message): Parcel<Option<Fault>, Buffer<T>>| {
-                f(w, value, fault.map_or(Ok(message), |fault| Err(fault.into())));
-            };
+        if let Err(error) = state.check(w) {
+            return w.ready(Err(error));
+        }
+        let run = move |w: &Worker,
+                        Parcel((state, fault), message): Parcel<
+            (State<S>, Option<Fault>),
+            Buffer<T>,
+        >| {
+            let is_message = fault.is_none();
+            let ran = state.try_with(w, |value| {
+                f(w, value, fault.map_or(Ok(message), |fault| Err(fault.into())))
+            });
+            if let (Err(error), true) = (ran, is_message) {
+                w.defer(Error::new(
+                    error.kind(),
+                    format!("a subscription dropped a multicast message: {error}"),
+                ));
+            }
+        };
         let subscribe = async move |w: &Worker, (id, state): (u64, State<S>)| {
             let to = w.caller();
             let subscriber: Subscriber = std::rc::Rc::new(move |w, message| {
                 let fault = message.as_ref().err().map(Fault::from);
-                state.send(w, to, run, Parcel(fault, message.unwrap_or_default().cast::<T>()));
+                w.send(to, run, Parcel((state, fault), message.unwrap_or_default().cast::<T>()));
                 // A one-way call above, so that a panic in it ends the job.
                 w.call(to, |_, ()| (), ())
             });
-            Ok(member::subscribe(w, id, subscriber)?)
+            Ok(member::subscribe(w, id, Some(subscriber))?)
         };
         self.ask(w, false, subscribe, (self.plan.id, state))
+    }
+
+    /// Ends this rank's subscription. A message that has begun to arrive still goes to it.
+    pub fn unsubscribe(&self, w: &Worker) -> Reply<()> {
+        self.ask(w, false, async |w, id| Ok(member::subscribe(w, id, None)?), self.plan.id)
     }
 
     /// On any member: closes the group for all. Whatever is under way or comes later fails with the
@@ -230,10 +250,11 @@ impl<T: Pod> Group<T> {
         }
         // Through the service thread, so that it follows this worker's earlier requests.
         let close = async |w: &Worker, (id, ranks): (u64, Vec<usize>)| {
-            let all = w.countdown();
-            ranks
-                .into_iter()
-                .for_each(|rank| all.add(w.call(w.service_of(rank), member::close, id)));
+            // The others must hear of a failure, and not only of the close that it led to.
+            let (all, failure) = (w.countdown(), member::failure(id).as_ref().map(Fault::from));
+            ranks.into_iter().for_each(|rank| {
+                all.add(w.call(w.service_of(rank), member::close, (id, failure.clone())))
+            });
             Ok(all.finished().await?)
         };
         let reply =

@@ -23,6 +23,12 @@ type Answer<T> = oneshot::Sender<Result<T>>;
 /// The buffer of a send or a receive, if it has one yet, and who gets it afterwards.
 type Place = (Option<Buffer<u8>>, Answer<Buffer<u8>>);
 
+/// Who gets a message's buffer once it has been carried.
+enum Taker {
+    Request(Answer<Buffer<u8>>),
+    Subscriber(Subscriber),
+}
+
 thread_local! {
     /// A service thread belongs to one runtime. A closed group is removed, so what still comes for
     /// it is ignored; a failed one stays, to repeat its error.
@@ -70,6 +76,17 @@ fn note(w: &Worker, id: u64, change: impl FnOnce(&mut Member)) {
     let _ended = update(w, id, change);
 }
 
+/// As `ask`, on a member that may be waiting for the root.
+async fn ask_heeding_root<T>(
+    w: &Worker,
+    id: u64,
+    leave: impl FnOnce(&mut Member, Answer<T>),
+) -> Result<T> {
+    let root =
+        || update(w, id, |member| (!member.carrying).then(|| member.plan.ranks[0])).ok().flatten();
+    transfer::heed(w, id, ask(w, id, leave), root).await
+}
+
 /// Leaves a question with a group, and awaits the answer.
 async fn ask<T>(w: &Worker, id: u64, leave: impl FnOnce(&mut Member, Answer<T>)) -> Result<T> {
     let (answer, answered) = oneshot::channel();
@@ -77,10 +94,12 @@ async fn ask<T>(w: &Worker, id: u64, leave: impl FnOnce(&mut Member, Answer<T>))
     answered.await.unwrap_or_else(|_| Err(why_ended(id)))
 }
 
+pub(super) fn failure(id: u64) -> Option<Error> {
+    GROUPS.with_borrow(|groups| groups.get(&id)?.as_ref().err().cloned())
+}
+
 pub(super) fn why_ended(id: u64) -> Error {
-    GROUPS
-        .with_borrow(|groups| groups.get(&id).and_then(|group| group.as_ref().err().cloned()))
-        .unwrap_or_else(closed)
+    failure(id).unwrap_or_else(closed)
 }
 
 pub(super) fn join(w: &Worker, plan: Plan) {
@@ -121,11 +140,11 @@ pub(super) async fn receive(
     id: u64,
     destination: Option<Buffer<u8>>,
 ) -> Result<Buffer<u8>> {
-    ask(w, id, |member, answer| member.places.push_back((destination, answer))).await
+    ask_heeding_root(w, id, |member, answer| member.places.push_back((destination, answer))).await
 }
 
 pub(super) async fn next_len(w: &Worker, id: u64) -> Result<usize> {
-    ask(w, id, |member, answer| {
+    ask_heeding_root(w, id, |member, answer| {
         member.length_queries.push((member.begun + member.places.len() as u64, answer))
     })
     .await
@@ -141,10 +160,10 @@ pub(super) async fn delivered(w: &Worker, id: u64) -> Result<()> {
         };
         update(w, id, slowest).ok().flatten()
     };
-    transfer::heed(w, ask(w, id, query), slowest).await
+    transfer::heed(w, id, ask(w, id, query), slowest).await
 }
 
-pub(super) fn subscribe(w: &Worker, id: u64, subscriber: Subscriber) -> Result<()> {
+pub(super) fn subscribe(w: &Worker, id: u64, subscriber: Option<Subscriber>) -> Result<()> {
     let taken = || {
         Error::new(
             ErrorKind::Usage,
@@ -152,9 +171,9 @@ pub(super) fn subscribe(w: &Worker, id: u64, subscriber: Subscriber) -> Result<(
         )
     };
     update(w, id, |member| match member.subscriber {
-        Some(_) => Err(taken()),
-        None => {
-            member.subscriber = Some(subscriber);
+        Some(_) if subscriber.is_some() => Err(taken()),
+        _ => {
+            member.subscriber = subscriber;
             Ok(())
         }
     })?
@@ -165,8 +184,10 @@ pub(super) fn pass(w: &Worker, id: u64, message: u64, event: Event) {
     note(w, id, |member| drop(member.channel(message).0.unbounded_send(event)));
 }
 
-pub(super) fn close(w: &Worker, id: u64) {
-    if let Some(Ok(member)) = GROUPS.with_borrow_mut(|groups| groups.remove(&id))
+pub(super) fn close(w: &Worker, (id, fault): (u64, Option<Fault>)) {
+    fault.into_iter().for_each(|fault| hear_of_failure(w, (id, fault)));
+    if failure(id).is_none()
+        && let Some(Ok(member)) = GROUPS.with_borrow_mut(|groups| groups.remove(&id))
         && (member.carrying || !member.announced.is_empty())
     {
         member.tell_subscriber(w, closed());
@@ -195,12 +216,17 @@ fn fail_everywhere(w: &Worker, id: u64, cause: &Error) {
         .flat_map(|plan| &plan.ranks)
         .filter(|&&rank| rank != w.rank())
     {
-        w.send(
-            w.service_of(rank),
-            |w, (id, fault): (u64, Fault)| drop(fail_here(w, id, &fault.into())),
-            (id, Fault::from(&error)),
-        );
+        w.send(w.service_of(rank), hear_of_failure, (id, Fault::from(&error)));
     }
+}
+
+fn hear_of_failure(w: &Worker, (id, fault): (u64, Fault)) {
+    fail_here(w, id, &fault.into());
+}
+
+/// The prober may have missed the news of a failure, if that took the link that broke.
+pub(super) fn answer_probe(w: &Worker, id: u64) {
+    failure(id).inspect(|error| w.send(w.caller(), hear_of_failure, (id, Fault::from(error))));
 }
 
 /// On the service thread of a rank that has failed: tells the members that it can still reach.
@@ -225,7 +251,7 @@ impl Member {
         drop(self.subscriber.as_ref().map(|subscriber| subscriber(w, Err(error))));
     }
 
-    fn advance(&mut self, w: &Worker) {
+    fn answer_length_queries(&mut self) {
         let length_of =
             |message: u64| self.announced.get(message.saturating_sub(self.begun) as usize).copied();
         for (message, answer) in
@@ -233,6 +259,10 @@ impl Member {
         {
             let _unwanted = answer.send(Ok(length_of(message).expect("just seen")));
         }
+    }
+
+    fn advance(&mut self, w: &Worker) {
+        self.answer_length_queries();
         if !self.delivery_queries.is_empty() {
             let everywhere = self.received.iter().min().copied();
             for (_, answer) in
@@ -244,54 +274,53 @@ impl Member {
         while let Some(&len) = self.announced.front().filter(|_| !self.carrying) {
             match self.places.pop_front() {
                 Some((given, answer)) => match place_for(w, given, len) {
-                    Ok(buffer) => self.begin(w, Ok(buffer), Some(answer)),
-                    Err(error) => drop(answer.send(Err(error))),
+                    Ok(buffer) => self.begin(w, Ok(buffer), Taker::Request(answer)),
+                    Err(error) => {
+                        let _unwanted = answer.send(Err(error));
+                        // Every later receive now gets an earlier message.
+                        self.length_queries.iter_mut().for_each(|(message, _)| *message -= 1);
+                        self.answer_length_queries();
+                    }
                 },
-                None if self.subscriber.is_some() && self.unseen < UNSEEN => {
-                    self.begin(w, place_for(w, None, len), None)
+                None if let Some(subscriber) =
+                    self.subscriber.clone().filter(|_| self.unseen < UNSEEN) =>
+                {
+                    self.begin(w, place_for(w, None, len), Taker::Subscriber(subscriber));
                 }
                 None => break,
             }
         }
     }
 
-    /// Carries the next message, for a send, a receive, or else the subscriber.
-    fn begin(
-        &mut self,
-        w: &Worker,
-        buffer: Result<Buffer<u8>>,
-        answer: Option<Answer<Buffer<u8>>>,
-    ) {
+    /// Carries the next message.
+    fn begin(&mut self, w: &Worker, buffer: Result<Buffer<u8>>, taker: Taker) {
         let (plan, me, message) = (self.plan.clone(), self.me, self.begun);
         self.announced.pop_front();
         (self.begun, self.carrying) = (message + 1, true);
         let events = self.channel(message).1.take().expect("a message begins once");
         drop(w.spawn(async move |w| {
             match async { transfer::carry(w, &plan, me, message, buffer?, events).await }.await {
-                Ok(buffer) => note(w, plan.id, |member| member.finish(w, message, buffer, answer)),
-                Err(error) => fail_everywhere(w, plan.id, &error),
+                Ok(buffer) => note(w, plan.id, |member| member.finish(w, message, buffer, taker)),
+                Err(error) => {
+                    fail_everywhere(w, plan.id, &error);
+                    w.retire_abandoned_regions();
+                }
             }
         }));
     }
 
-    fn finish(
-        &mut self,
-        w: &Worker,
-        message: u64,
-        buffer: Buffer<u8>,
-        answer: Option<Answer<Buffer<u8>>>,
-    ) {
+    fn finish(&mut self, w: &Worker, message: u64, buffer: Buffer<u8>, taker: Taker) {
         let id = self.plan.id;
         self.carrying = false;
         self.events.remove(&message);
         let acknowledge =
             |w: &Worker, (id, from): (u64, usize)| note(w, id, |root| root.received[from] += 1);
         w.send(w.service_of(self.plan.ranks[0]), acknowledge, (id, self.me));
-        match (answer, &self.subscriber) {
-            (Some(answer), _) => drop(answer.send(Ok(buffer))),
-            (None, subscriber) => {
+        match taker {
+            Taker::Request(answer) => drop(answer.send(Ok(buffer))),
+            Taker::Subscriber(subscriber) => {
                 self.unseen += 1;
-                let seen = subscriber.as_ref().expect("it was begun for one")(w, Ok(buffer));
+                let seen = subscriber(w, Ok(buffer));
                 seen.then(move |w, _| note(w, id, |member| member.unseen -= 1));
             }
         }

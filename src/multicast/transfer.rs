@@ -81,7 +81,7 @@ pub(super) async fn carry(
             }
         }
         let Some(awaited) = relay.awaited() else { return exposed.release(w).await };
-        match heed(w, events.next(), || Some(plan.ranks[awaited]))
+        match heed(w, id, events.next(), || Some(plan.ranks[awaited]))
             .await
             .ok_or_else(|| member::why_ended(id))?
         {
@@ -127,6 +127,7 @@ pub(super) async fn carry(
 /// to every other wait, so this one reports a stall itself.
 pub(super) async fn heed<T>(
     w: &Worker,
+    id: u64,
     future: impl Future<Output = T>,
     awaited: impl Fn() -> Option<usize>,
 ) -> T {
@@ -135,13 +136,13 @@ pub(super) async fn heed<T>(
         loop {
             let _expired = w.timer(PROBE_INTERVAL).await;
             let Some(rank) = awaited() else { continue };
-            w.send(w.service_of(rank), |_, ()| (), ());
+            w.send(w.service_of(rank), member::answer_probe, id);
             if start.elapsed() >= stall_time * reports {
                 reports += 1;
                 let waited = start.elapsed();
                 report!(
                     warn,
-                    "a multicast on rank {} has waited {waited:.1?} for rank {rank}. Has every member asked to receive it?",
+                    "a multicast on rank {} has waited {waited:.1?} for rank {rank}. The root must send, and every other member receive.",
                     w.rank()
                 );
             }

@@ -113,6 +113,7 @@ impl Comm {
         receive_parts(&counts, |parts| self.comm().all_gather_varcount_into(mine, parts))
     }
 
+    #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
     pub fn all_to_all(&self, to_each: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let sent: Vec<_> = to_each.iter().map(|part| part.len() as c_int).collect();
         let mut counts = vec![0; self.ranks()];

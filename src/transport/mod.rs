@@ -4,7 +4,7 @@ mod arrivals;
 pub(crate) mod bell;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
-#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) mod network;
 pub(crate) mod shm;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]

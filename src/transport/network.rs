@@ -51,7 +51,6 @@ pub(crate) enum Direction {
 }
 
 /// Registered memory on another host.
-#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) struct Remote {
     pub address: u64,
     pub key: u32,
@@ -60,7 +59,6 @@ pub(crate) struct Remote {
 }
 
 /// A range of a block, read from or written to remote memory.
-#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) struct Transfer {
     pub direction: Direction,
     pub local: Registered,
@@ -288,7 +286,7 @@ impl Networks {
         assert!(!range.is_empty() && range.end <= block.len());
         let (done, receiver) = oneshot::channel();
         let transfer =
-            Transfer { direction, local: block.registration()?, block, range, remote, done };
+            Transfer { direction, local: block.registration(&range)?, block, range, remote, done };
         self.towards(peer).rdma().expect("its key came over RDMA").start(index, peer, transfer);
         Ok(receiver)
     }
@@ -399,7 +397,7 @@ impl Link for NetworkLink {
         if !self.has_credit(block.size()) {
             return Err(block);
         }
-        let registered = match block.registration() {
+        let registered = match block.registration(&(0..block.len())) {
             Ok(registered) => registered,
             Err(error) => {
                 exchange.fail(&error.to_string());

@@ -244,7 +244,7 @@ impl Worker {
 
     /// Keeps an error for the next wait.
     #[cold]
-    fn defer(&self, error: Error) {
+    pub(crate) fn defer(&self, error: Error) {
         self.0.deferred.borrow_mut().get_or_insert(error);
         self.0.rank.station.bell(self.index()).ring();
     }

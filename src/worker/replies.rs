@@ -106,7 +106,7 @@ impl Replies {
     pub fn charge(&self, token: u32, cost: usize) {
         let slot = &mut self.slots.borrow_mut().all[token as usize];
         if slot.expected {
-            slot.cost = cost;
+            slot.cost += cost;
             self.in_flight.update(|total| total + cost);
         }
     }

@@ -91,7 +91,7 @@ impl<T: 'static> State<T> {
     }
 
     #[inline]
-    pub(super) fn try_with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> Result<R> {
+    pub(crate) fn try_with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> Result<R> {
         Self::enter(w, self.key, |value| value.map(f))
     }
 

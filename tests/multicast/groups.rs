@@ -10,6 +10,8 @@ use crate::common::{Outcome, assert_error};
 crate::cases![
     every_schedule_delivers_exact_lengths,
     a_destination_is_filled_in_place_or_refused,
+    a_refused_receive_does_not_mislead_next_len,
+    subscriptions_end_and_outlive_their_states,
     sends_queue_and_arrive_in_order,
     members_relay_while_their_workers_compute,
     a_free_buffer_does_not_mean_delivered,
@@ -92,6 +94,45 @@ fn a_destination_is_filled_in_place_or_refused(w: &Worker) -> Outcome {
         assert!(row.iter().all(|neighbour| **neighbour == [0; 16]));
     }
     Ok(())
+}
+
+fn a_refused_receive_does_not_mislead_next_len(w: &Worker) -> Outcome {
+    let group = w.group::<u8>(GroupConfig::new([0, 1]))?;
+    let early = (w.id() == w.workers())
+        .then(|| (group.receive_into(w, Buffer::default()), group.next_len(w)));
+    w.call(w.service_of(w.rank()), |_, ()| (), ()).wait()?;
+    w.all_gather(())?;
+    if let Some((refused, len)) = early {
+        assert_eq!(len.wait()?, 9);
+        assert_error(refused.wait(), ErrorKind::Usage, &["too short"]);
+    }
+    pass(w, &group, 7, 9)
+}
+
+fn subscriptions_end_and_outlive_their_states(w: &Worker) -> Outcome {
+    let (group, listens) = (w.group::<u8>(GroupConfig::new([0, 1]))?, w.id() == w.workers());
+    let count = |_: &Worker, count: &mut usize, message: rankwire::Result<Buffer<u8>>| {
+        *count += message.unwrap().len()
+    };
+    let send = || (w.id() == 0).then(|| group.send(w, w.buffer(5).unwrap()).wait().unwrap());
+    for _ in 0..2 {
+        let bytes = w.state(0)?;
+        if listens {
+            group.subscribe(w, bytes, count).wait()?;
+        }
+        send();
+        assert_eq!(bytes.into_inner(w)?, if listens { 5 } else { 0 });
+
+        send();
+        if listens {
+            assert_error(w.barrier(), ErrorKind::State, &["a subscription dropped"]);
+            group.unsubscribe(w).wait()?;
+            assert_error(group.subscribe(w, bytes, count).wait(), ErrorKind::State, &[]);
+        } else {
+            w.barrier()?;
+        }
+    }
+    pass(w, &group, 8, 5)
 }
 
 fn sends_queue_and_arrive_in_order(w: &Worker) -> Outcome {

@@ -35,7 +35,7 @@ fn each_block_is_traced_and_a_stall_is_reported() {
         .env("RANKWIRE_STALL_TIME", "100ms")
         .expect_output("sent a block rank=0 group=0 message_number=0 block=2 to=1")
         .expect_output("received a block rank=1 group=0 message_number=0 block=2 from=0")
-        .expect_output("for rank 1. Has every member asked to receive it?")
+        .expect_output("for rank 1. The root must send")
         .run(|w| {
             let group = w.group::<u8>(GroupConfig::new([0, 1]).block_bytes(10))?;
             if w.rank() == 1 {
@@ -69,6 +69,10 @@ fn a_subscriber_without_memory_fails_the_group_for_all() {
                     .subscribe(w, errors, |_, errors, message| errors.push(message.unwrap_err()))
                     .wait()
                     .unwrap_or_else(|error| errors.with(w, |errors| errors.push(error)));
+            }
+            if w.rank() == 0 {
+                // It must not hide the failure from the others.
+                group.close(w).wait()?;
             }
             let errors = errors.into_inner(w)?;
             assert_eq!(errors.len(), usize::from(w.rank() > 0));
