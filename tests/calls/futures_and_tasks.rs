@@ -203,11 +203,11 @@ fn a_countdown_tells_sent_from_has_run(w: &Worker) -> Outcome {
         countdown.sent().wait()?;
         assert_eq!(countdown.pending(), 1, "the target is computing");
 
-        // A task never waits for a lane, so this call stays behind a full one.
+        // A task never waits for a lane, so some of these calls stay behind a full one.
         let inside = countdown.clone();
-        let large = vec![0u8; 600_000];
-        w.spawn(async move |w| inside.add(w.call(far(w), |_, _| (), View((), &large[..]))))
-            .wait()?;
+        let fill =
+            move |w: &Worker| inside.add(w.call(far(w), |_, _| (), View((), &[0u8; 10_000][..])));
+        w.spawn(async move |w| (0..40).for_each(|_| fill(w))).wait()?;
         assert_error(
             countdown.sent().timeout(Duration::from_millis(50)).wait(),
             ErrorKind::Timeout,
