@@ -79,7 +79,10 @@ fn misuse_does_not_compile() {
         ),
         ("w.send(0, |_, _| (), View((), &vec![1u8]))", "View(head, &vector[..])"),
         ("w.send(0, |_, _| (), std::time::Instant::now())", "an argument is an owned serde value"),
-        ("w.send(0, |_, _| (), (1u8, w.buffer::<u8>(1)?))", "Parcel(head, buffer)"),
+        (
+            "w.send(0, |_, _| (), (1u8, w.buffer::<u8>(1)?))",
+            "`Buffer<u8>: serde::Serialize` is not satisfied",
+        ),
         ("let _ = w.buffer::<()>(1)", "need a size"),
         ("std::thread::scope(|s| { s.spawn(|| w.id()); })", "cannot be shared between threads"),
         (
