@@ -132,6 +132,8 @@ fn subscriptions_end_and_outlive_their_states(w: &Worker) -> Outcome {
             w.barrier()?;
         }
     }
+    // The subscription must have ended before the next message is sent.
+    w.barrier()?;
     pass(w, &group, 8, 5)
 }
 
