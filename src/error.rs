@@ -42,6 +42,12 @@ pub enum ErrorKind {
     Transport,
     /// A worker failed, so the job cannot go on.
     Failed,
+    /// A pool or a queue was closed.
+    Closed,
+    /// There is no GPU driver or no such GPU, or the driver reported a failure.
+    Gpu,
+    /// A queue cannot be attached to, or is damaged.
+    Queue,
 }
 
 /// An error, with its cause and, where there is one, its cure.
@@ -119,6 +125,9 @@ enum Kind {
     Cancelled,
     Transport,
     Failed,
+    Closed,
+    Gpu,
+    Queue,
 }
 
 impl From<&Error> for Fault {

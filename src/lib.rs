@@ -30,11 +30,14 @@
 
 mod collective;
 mod config;
+pub mod containers;
 mod error;
+pub mod gpu;
 mod log;
 mod memory;
 mod multicast;
 mod protocol;
+pub mod queue;
 mod runtime;
 mod sys;
 #[cfg(feature = "mpi")]

@@ -4,12 +4,15 @@
 pub(crate) mod build_id;
 pub(crate) mod copy;
 pub(crate) mod crew;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod gate;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
+pub(crate) mod process;
 pub(crate) mod sched;
 pub(crate) mod sync;
 pub(crate) mod topology;

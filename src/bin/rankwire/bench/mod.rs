@@ -2,8 +2,11 @@
 
 mod bulk;
 mod calls;
+mod gpu;
 mod multicast;
 mod one_sided;
+mod queue;
+mod tables;
 mod waiting;
 mod window;
 
@@ -33,6 +36,10 @@ enum Workload {
     Roundtrip,
     /// Send one-way calls with a u64 that the target sums, beside windows of 64 MPI messages
     Rate,
+    /// Increment random cells of a cyclic table, beside MPI's message rate
+    Histogram,
+    /// Fetch random cells of a cyclic table, beside MPI's message rate
+    Gather,
     /// Send 1 MiB payloads that the target sums, as views and as buffers, beside MPI messages
     Bandwidth,
     /// Put 8 bytes and 1 MiB and wait for each, beside MPI_Put and a flush
@@ -45,6 +52,10 @@ enum Workload {
     Allocate,
     /// Send 64 MiB to all ranks with each schedule, beside MPI_Bcast
     Multicast,
+    /// Pass messages between two processes through a queue, beside a Unix socket pair
+    Queue,
+    /// Take buffers from a GPU pool and move them between ranks, beside bare CUDA calls
+    Gpu,
     /// The CPU time that a rank uses while it waits
     Idle,
     /// How soon a call runs when its sender goes off to compute
@@ -67,12 +78,16 @@ pub fn run(options: &Options) -> Outcome {
             match workload {
                 Workload::Roundtrip => calls::roundtrip(&bench)?,
                 Workload::Rate => calls::rate(&bench)?,
+                Workload::Histogram => tables::histogram(&bench)?,
+                Workload::Gather => tables::gather(&bench)?,
                 Workload::Bandwidth => bulk::bandwidth(&bench)?,
                 Workload::Put => one_sided::put(&bench)?,
                 Workload::Get => one_sided::get(&bench)?,
                 Workload::Atomic => one_sided::atomic(&bench)?,
                 Workload::Allocate => bulk::allocate(&bench)?,
                 Workload::Multicast => multicast::multicast(&bench)?,
+                Workload::Queue => queue::queue(&bench)?,
+                Workload::Gpu => gpu::gpu(&bench, !options.workloads.is_empty())?,
                 Workload::Idle => waiting::idle(&bench)?,
                 Workload::Linger => waiting::linger(&bench)?,
             }

@@ -1,0 +1,1 @@
+//! Containers that are spread over all workers.

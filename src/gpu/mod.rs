@@ -1,0 +1,1 @@
+//! Pools of GPU and pinned buffers.

@@ -1,0 +1,1 @@
+//! A queue between the processes of a host.
