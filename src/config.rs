@@ -3,12 +3,14 @@
 mod settings;
 mod units;
 
+use std::path::Path;
 use std::time::Duration;
 
+pub use settings::Setting;
 pub(crate) use settings::Settings;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::TEST_JOB_VARIABLE;
-pub(crate) use units::Size;
+pub use units::Size;
 
 /// How to start a job.
 ///
@@ -117,10 +119,22 @@ impl Config {
         self.set("spin_time", nanoseconds(time))
     }
 
-    /// How long a wait may make no progress before it logs what it waits for
+    /// How long a wait may make no progress before a stall report is logged
     /// (`RANKWIRE_STALL_TIME`, default one minute).
     pub fn stall_time(self, time: Duration) -> Self {
         self.set("stall_time", nanoseconds(time))
+    }
+
+    /// Whether rank 0 prints a table of all ranks' [`Stats`](crate::Stats) to standard error when
+    /// the runtime finishes (`RANKWIRE_SUMMARY`, default off). Rank 0's setting counts.
+    pub fn summary(self, summary: bool) -> Self {
+        self.set("summary", summary)
+    }
+
+    /// A file to which rank 0 writes a timeline of all ranks when the runtime finishes, for Perfetto
+    /// (`RANKWIRE_TIMELINE`, default none). Rank 0's setting counts.
+    pub fn timeline(self, path: impl AsRef<Path>) -> Self {
+        self.set("timeline", path.as_ref().display())
     }
 
     /// Whether threads are pinned to CPUs (`RANKWIRE_PIN`, default on).

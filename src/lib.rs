@@ -43,6 +43,7 @@ mod sys;
 #[cfg(feature = "mpi")]
 pub mod testing;
 mod transport;
+mod watch;
 mod worker;
 
 /// For [`Pod`](bytemuck::Pod), the plain data that views and slices hold.
@@ -61,6 +62,13 @@ pub use worker::{
     Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,
     Value, View, Wire, Worker,
 };
+
+/// For the `rankwire` command, the benchmarks and the fuzz target. It may change in any release.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::config::{Setting, Size};
+    pub use crate::runtime::survey::*;
+}
 
 /// Compiles and runs the README's program.
 #[cfg(all(doctest, feature = "mpi"))]

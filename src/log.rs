@@ -1,10 +1,13 @@
 //! Events go to the program's `tracing` subscriber or, if it has none, to standard error.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, dispatcher};
+use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::fmt::time::uptime;
 
 // Never installed globally: that would make the program's own, later, installation fail.
 static FALLBACK: OnceLock<Dispatch> = OnceLock::new();
@@ -12,10 +15,20 @@ static FALLBACK: OnceLock<Dispatch> = OnceLock::new();
 /// Sets the level of the fallback. The first call in a process wins.
 pub(crate) fn init(level: LevelFilter) -> &'static Dispatch {
     FALLBACK.get_or_init(|| {
-        let format =
-            tracing_subscriber::fmt().without_time().with_ansi(false).with_writer(std::io::stderr);
-        format.with_max_level(level).finish().into()
+        let format = tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_writer(std::io::stderr)
+            .with_max_level(level);
+        if level >= LevelFilter::DEBUG {
+            format.with_timer(uptime()).with_span_events(FmtSpan::CLOSE).finish().into()
+        } else {
+            format.without_time().finish().into()
+        }
     })
+}
+
+fn programs_subscriber() -> Option<Dispatch> {
+    dispatcher::get_default(|current| (!current.is::<NoSubscriber>()).then(|| current.clone()))
 }
 
 pub(crate) fn with_subscriber(emit: impl FnOnce()) {
@@ -26,10 +39,58 @@ pub(crate) fn with_subscriber(emit: impl FnOnce()) {
     }
 }
 
-/// `report!(warn, "...")` is `tracing::warn!("...")`, heard with or without a subscriber.
+/// Whom the calling thread's events come from.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    pub rank: Option<usize>,
+    pub worker: Option<usize>,
+}
+
+thread_local! {
+    static ORIGIN: Cell<Origin> = Cell::default();
+}
+
+/// Restores the thread's earlier origin when dropped.
+pub(crate) struct Named(Origin);
+
+impl Origin {
+    pub fn current() -> Self {
+        ORIGIN.get()
+    }
+
+    pub fn thread(rank: usize, worker: Option<usize>) -> Named {
+        Named(ORIGIN.replace(Self { rank: Some(rank), worker }))
+    }
+}
+
+impl Drop for Named {
+    fn drop(&mut self) {
+        ORIGIN.set(self.0);
+    }
+}
+
+/// Makes the main function of a new thread log as its parent does, to the parent's subscriber.
+pub(crate) fn inherit(main: impl FnOnce() + Send) -> impl FnOnce() + Send {
+    let (subscriber, rank) = (programs_subscriber(), Origin::current().rank);
+    move || {
+        ORIGIN.set(Origin { rank, worker: None });
+        let _default = subscriber.as_ref().map(dispatcher::set_default);
+        main();
+    }
+}
+
+/// `report!(warn, "...")` is `tracing::warn!("...")` with the fields `rank` and `worker`, heard
+/// with or without a subscriber.
 macro_rules! report {
     ($level:ident, $($event:tt)+) => {
-        $crate::log::with_subscriber(|| tracing::$level!(target: "rankwire", $($event)+))
+        $crate::log::with_subscriber(|| {
+            tracing::$level!(
+                target: "rankwire",
+                rank = $crate::log::Origin::current().rank,
+                worker = $crate::log::Origin::current().worker,
+                $($event)+
+            )
+        })
     };
 }
 pub(crate) use report;

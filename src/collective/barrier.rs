@@ -6,7 +6,6 @@ use super::Team;
 use super::exchange::{Exchange, Operation, conclude};
 use super::reduction::Reduce;
 use crate::error::Result;
-use crate::log::report;
 use crate::protocol::quiescence::{Tally, Verdict};
 use crate::worker::{Awaited, Worker};
 
@@ -27,6 +26,7 @@ impl Worker {
         self.check_may_wait()?;
         self.retire_abandoned_regions();
         let everyone = Team::everyone(self);
+        let _attendance = self.attend(|| everyone.meeting(operation));
         let mut standstill = None;
         loop {
             // A wave is pointless while this worker still has work.
@@ -47,23 +47,18 @@ impl Worker {
                 }
                 Verdict::Moving => standstill = None,
                 Verdict::Waiting => {
-                    self.pause(standstill.get_or_insert_with(|| (Instant::now(), 1)), total)?
+                    self.pause(standstill.get_or_insert_with(|| (Instant::now(), 1)))?
                 }
             }
         }
     }
 
     /// Slows the waves down while some long handler runs, and says so if it is very long.
-    fn pause(&self, (since, next_report): &mut (Instant, u32), total: Tally) -> Result<()> {
+    fn pause(&self, (since, next_report): &mut (Instant, u32)) -> Result<()> {
         let waited = since.elapsed();
         if self.id() == 0 && waited >= self.home().settings.stall_time * *next_report {
             *next_report += 1;
-            report!(
-                warn,
-                "all workers have waited {waited:.1?} in barrier, with no progress, for {} batches of calls, \
-                 tasks or callbacks on service or helper threads",
-                total.unfinished(),
-            );
+            self.home().note_stall();
         }
         let until = Instant::now() + (waited / 8).min(LONGEST_PAUSE);
         self.wait(Awaited::Time(until), || Instant::now() >= until)

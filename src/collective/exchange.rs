@@ -117,6 +117,7 @@ impl<'a> Exchange<'a> {
         w.check_may_wait()?;
         team.check_member(w)?;
         let name = self.signature.operation.name();
+        let _attendance = w.attend(|| team.meeting(self.signature.operation));
         let butterfly = Butterfly::new(team.size(), team.index());
         for step in butterfly.steps() {
             let peer = team.member(step.peer);

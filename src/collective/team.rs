@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::exchange::{Exchange, Operation, conclude};
 use crate::error::{Error, ErrorKind, Result};
-use crate::worker::Worker;
+use crate::worker::{Meeting, Worker};
 
 /// One worker's membership of an ordered group of workers, made by [`Worker::split`].
 ///
@@ -75,6 +75,10 @@ impl Team {
 
     pub(super) fn id(&self) -> u64 {
         self.id
+    }
+
+    pub(super) fn meeting(&self, operation: Operation) -> Meeting {
+        Meeting { name: operation.name(), team: self.id, members: self.members.clone() }
     }
 
     pub(super) fn check_member(&self, w: &Worker) -> Result<()> {

@@ -1,7 +1,9 @@
 //! The settings in force: defaults, then variables, then code.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
 use super::units::{count, size, switch, time, word};
@@ -14,7 +16,7 @@ const PREFIX: &str = "RANKWIRE_";
 /// Tells a test binary that `testing` started it as a rank.
 pub(crate) const TEST_JOB_VARIABLE: &str = "RANKWIRE_TEST_JOB";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Settings {
     pub workers: usize,
     pub transport: Transport,
@@ -24,6 +26,8 @@ pub(crate) struct Settings {
     pub flush_interval: Duration,
     pub spin_time: Duration,
     pub stall_time: Duration,
+    pub summary: bool,
+    pub timeline: Option<PathBuf>,
     pub pin: bool,
     pub log: LevelFilter,
     pub device: Option<String>,
@@ -47,6 +51,8 @@ impl Default for Settings {
             flush_interval: Duration::from_millis(1),
             spin_time: Duration::from_micros(100),
             stall_time: Duration::from_secs(60),
+            summary: false,
+            timeline: None,
             pin: true,
             log: LevelFilter::WARN,
             device: None,
@@ -65,8 +71,8 @@ impl Default for Settings {
 type Setter = fn(&mut Settings, &str) -> Result<(), String>;
 
 macro_rules! setters {
-    ($($field:ident: $parse:expr,)*) => {
-        &[$((stringify!($field), |settings, text| {
+    ($($field:ident = $default:literal: $parse:expr,)*) => {
+        &[$((stringify!($field), $default, |settings, text| {
             let parse: fn(&str) -> Result<_, String> = $parse;
             settings.$field = parse(text)?;
             Ok(())
@@ -74,25 +80,28 @@ macro_rules! setters {
     };
 }
 
-const SETTERS: &[(&str, Setter)] = setters! {
-    workers: |text| count(text, 1..=4096),
-    transport: |text| word(text, TRANSPORTS),
-    lane_bytes: |text| size(text, 4096..=1 << 30).map(Some),
-    spill_limit: |text| size(text, 1 << 20..=1 << 44),
-    memory_limit: |text| size(text, 2 << 20..=1 << 44).map(Some),
-    flush_interval: |text| time(text, Duration::from_micros(50)),
-    spin_time: |text| time(text, Duration::ZERO),
-    stall_time: |text| time(text, Duration::from_millis(10)),
-    pin: switch,
-    log: |text| word(text, LEVELS),
-    device: |text| Ok(Some(text.to_owned())),
-    port: |text| count(text, 1..=255).map(Some),
-    gid: |text| count(text, 0..=255).map(Some),
-    queue_pairs: |text| count(text, 1..=256),
-    service_threads: |text| count(text, 1..=64),
-    completion_queues: |text| word(text, SHARINGS),
-    idle: idle,
-    retries: |text| count(text, 0..=7),
+/// Each with its default in words. Those in brackets cannot be typed.
+const SETTERS: &[(&str, &str, Setter)] = setters! {
+    workers = "1": |text| count(text, 1..=4096),
+    transport = "auto": |text| word(text, TRANSPORTS),
+    lane_bytes = "(by the size of the job)": |text| size(text, 4096..=1 << 30).map(Some),
+    spill_limit = "1 GiB": |text| size(text, 1 << 20..=1 << 44),
+    memory_limit = "(the host's memory)": |text| size(text, 2 << 20..=1 << 44).map(Some),
+    flush_interval = "1ms": |text| time(text, Duration::from_micros(50)),
+    spin_time = "100us": |text| time(text, Duration::ZERO),
+    stall_time = "1min": |text| time(text, Duration::from_millis(10)),
+    summary = "off": switch,
+    timeline = "(none)": |text| path(text).map(Some),
+    pin = "on": switch,
+    log = "warn": |text| word(text, LEVELS),
+    device = "(the nearest active one)": |text| Ok(Some(text.to_owned())),
+    port = "(an active one)": |text| count(text, 1..=255).map(Some),
+    gid = "(the most routable one)": |text| count(text, 0..=255).map(Some),
+    queue_pairs = "1": |text| count(text, 1..=256),
+    service_threads = "1": |text| count(text, 1..=64),
+    completion_queues = "shared": |text| word(text, SHARINGS),
+    idle = "events": idle,
+    retries = "6": |text| count(text, 0..=7),
 };
 
 const TRANSPORTS: &[(&str, Transport)] = &[
@@ -121,6 +130,22 @@ fn idle(text: &str) -> Result<Idle, String> {
         .map_err(|_| "spin, events, or a time to sleep such as 50us".to_owned())
 }
 
+fn path(text: &str) -> Result<PathBuf, String> {
+    let is_intact = !text.is_empty() && !text.contains(char::REPLACEMENT_CHARACTER);
+    is_intact.then(|| text.into()).ok_or_else(|| "a path in UTF-8".to_owned())
+}
+
+/// A setting as it was given.
+#[derive(Serialize, Deserialize)]
+pub struct Setting {
+    /// Its variable.
+    pub name: String,
+    /// As typed, valid or not.
+    pub value: String,
+    /// `default`, `variable` or `code`.
+    pub origin: String,
+}
+
 impl Settings {
     /// Reads the process's variables, and starts the log. `warn` is set on one rank only.
     pub fn load(config: &Config, warn: bool) -> Result<Self> {
@@ -134,6 +159,22 @@ impl Settings {
         Ok(settings)
     }
 
+    pub fn describe(config: &Config) -> Vec<Setting> {
+        let describe = |&(field, default, _): &(&str, &str, Setter)| {
+            let name = variable(field);
+            let in_code = config.overrides.iter().rfind(|(set, _)| *set == field);
+            let typed =
+                std::env::var_os(&name).map(|value| value.to_string_lossy().trim().to_owned());
+            let (value, origin) = match (in_code, typed.filter(|value| !value.is_empty())) {
+                (Some((_, value)), _) => (value.clone(), "code"),
+                (None, Some(value)) => (value, "variable"),
+                (None, None) => (default.to_owned(), "default"),
+            };
+            Setting { name, value, origin: origin.to_owned() }
+        };
+        SETTERS.iter().map(describe).collect()
+    }
+
     fn resolve(
         config: &Config,
         variables: impl Iterator<Item = (String, String)>,
@@ -144,16 +185,16 @@ impl Settings {
             if !name.starts_with(PREFIX) || name == TEST_JOB_VARIABLE {
                 continue;
             }
-            match SETTERS.iter().find(|(field, _)| variable(field) == name) {
+            match SETTERS.iter().find(|(field, ..)| variable(field) == name) {
                 // As in a shell, an empty variable counts as unset.
                 Some(_) if value.trim().is_empty() => {}
-                Some((_, set)) => set(&mut settings, value.trim())
+                Some((.., set)) => set(&mut settings, value.trim())
                     .map_err(|expected| bad_value(&format!("{name}={value}"), &expected))?,
                 None => warnings.push(unknown_variable(&name)),
             }
         }
         for (name, value) in &config.overrides {
-            let (_, set) = SETTERS.iter().find(|(field, _)| field == name).expect("a setting");
+            let (.., set) = SETTERS.iter().find(|(field, ..)| field == name).expect("a setting");
             set(&mut settings, value)
                 .map_err(|expected| bad_value(&format!("Config::{name}({value})"), &expected))?;
         }
@@ -183,7 +224,7 @@ fn bad_value(origin: &str, expected: &str) -> Error {
 }
 
 fn unknown_variable(name: &str) -> String {
-    let known = SETTERS.iter().map(|(field, _)| variable(field));
+    let known = SETTERS.iter().map(|(field, ..)| variable(field));
     let likeness =
         |known: &String| strsim::jaro(&known[PREFIX.len()..], &name[PREFIX.len()..].to_uppercase());
     let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("a setting");
@@ -241,6 +282,16 @@ mod tests {
         assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));
         assert_eq!((s.queue_pairs, s.service_threads, s.retries), (4, 5, 7));
         assert_eq!(s.completion_queues, CompletionQueues::PerQueuePair);
+    }
+
+    #[test]
+    fn the_defaults_in_words_are_the_defaults() {
+        for (field, default, set) in SETTERS.iter().filter(|(_, words, _)| !words.starts_with('('))
+        {
+            let mut settings = Settings::default();
+            set(&mut settings, default).unwrap();
+            assert_eq!(settings, Settings::default(), "{field}");
+        }
     }
 
     #[test]

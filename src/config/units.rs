@@ -74,7 +74,7 @@ fn quantity(text: &str) -> Option<(f64, String)> {
 }
 
 /// Displays bytes in the largest binary unit that fits.
-pub(crate) struct Size(pub usize);
+pub struct Size(pub usize);
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

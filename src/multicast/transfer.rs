@@ -38,7 +38,7 @@ pub(super) async fn carry(
     buffer: Buffer<u8>,
     mut events: mpsc::UnboundedReceiver<Event>,
 ) -> Result<Buffer<u8>> {
-    let (id, len, rank) = (plan.id, buffer.len(), w.rank());
+    let (id, len) = (plan.id, buffer.len());
     let tell = |to: usize, event| {
         let pass = |w: &Worker, (id, message, event): (u64, u64, Event)| {
             member::pass(w, id, message, event)
@@ -92,7 +92,6 @@ pub(super) async fn carry(
             Event::Landed { from, block } => {
                 report!(
                     trace,
-                    rank,
                     group = id,
                     message_number = message,
                     block,
@@ -104,7 +103,6 @@ pub(super) async fn carry(
             Event::Sent { to, block, fault: None } => {
                 report!(
                     trace,
-                    rank,
                     group = id,
                     message_number = message,
                     block,

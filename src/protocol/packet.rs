@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::shape::Shape;
+
 /// What a packet says about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Flags(pub u8);
@@ -42,12 +44,17 @@ pub(crate) struct Envelope {
     pub flags: u16,
 }
 
-#[cfg(feature = "mpi")]
 impl Envelope {
     pub const BYTES: usize = size_of::<Self>();
 
     pub fn split(message: &[u8]) -> Option<(Self, &[u8])> {
         let (envelope, payload) = message.split_at_checked(Self::BYTES)?;
         Some((bytemuck::pod_read_unaligned(envelope), payload))
+    }
+
+    /// Whether it goes from a thread of the job to one of `rank`.
+    pub fn fits(self, shape: Shape, rank: usize) -> bool {
+        (self.from.max(self.to) as usize) < shape.threads()
+            && shape.locate(self.to as usize).0 == rank
     }
 }

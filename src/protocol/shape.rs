@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// Workers have the ids below `size()`. Rank `r`'s service thread has the id `size() + r`.
+/// Workers have the ids below `size()`. Rank `r`'s service thread has the id `size() + r`. The
+/// watchers come last: they call only each other, and no program sees their ids.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub ranks: usize,
@@ -15,18 +16,27 @@ impl Shape {
         self.ranks * self.workers
     }
 
-    /// Threads that can be called, in the whole job.
-    pub fn threads(self) -> usize {
+    /// Workers and service threads.
+    pub fn callable(self) -> usize {
         self.size() + self.ranks
     }
 
-    pub fn threads_per_rank(self) -> usize {
-        self.workers + 1
+    /// Threads that have lanes, in the whole job.
+    pub fn threads(self) -> usize {
+        self.ranks * self.threads_per_rank()
     }
 
-    /// The service thread's index is `workers`.
+    pub fn threads_per_rank(self) -> usize {
+        self.workers + 2
+    }
+
+    /// The service thread's index is `workers`, and the watcher's the next.
     pub fn id(self, rank: usize, index: usize) -> usize {
-        if index < self.workers { rank * self.workers + index } else { self.size() + rank }
+        if index < self.workers { rank * self.workers + index } else { index * self.ranks + rank }
+    }
+
+    pub fn watcher_index(self) -> usize {
+        self.workers + 1
     }
 
     /// The rank of a thread, and its index there.
@@ -34,7 +44,8 @@ impl Shape {
     pub fn locate(self, id: usize) -> (usize, usize) {
         match id.checked_sub(self.size()) {
             None => (id / self.workers, id % self.workers),
-            Some(rank) => (rank, self.workers),
+            Some(rank) if rank < self.ranks => (rank, self.workers),
+            Some(rank) => (rank - self.ranks, self.watcher_index()),
         }
     }
 
@@ -44,8 +55,10 @@ impl Shape {
         fmt::from_fn(move |f| {
             if index < self.workers {
                 write!(f, "worker {id} (rank {rank})")
-            } else {
+            } else if index == self.workers {
                 write!(f, "the service thread of rank {rank}")
+            } else {
+                write!(f, "the watcher of rank {rank}")
             }
         })
     }

@@ -6,7 +6,13 @@ mod placement;
 #[cfg(feature = "mpi")]
 mod rdma;
 mod startup;
+mod summary;
+#[expect(missing_docs, reason = "only `internals` shows it")]
+pub mod survey;
 mod threads;
+mod timeline;
+#[cfg(feature = "mpi")]
+mod vigil;
 mod world;
 
 use std::marker::PhantomData;
@@ -20,13 +26,13 @@ use world::World;
 use crate::collective::Operation;
 use crate::config::Config;
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::log::report;
+use crate::log::{Origin, report};
 use crate::sys::crew::Crew;
 #[cfg(feature = "mpi")]
 use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
 use crate::sys::sync::lock;
-use crate::worker::{Rank, Seat, Worker, drop_thread_states};
+use crate::worker::{Rank, Seat, Stretch, Worker, drop_thread_states};
 
 /// Starts the job, runs `body` on every worker of this rank, and ends the job. Returns the
 /// workers' results, by index.
@@ -72,6 +78,7 @@ struct Live {
     seats: Vec<Mutex<Option<Seat>>>,
     threads: Threads,
     crew: Crew,
+    timeline: Option<timeline::Destination>,
 }
 
 impl Runtime {
@@ -82,6 +89,7 @@ impl Runtime {
     pub fn init(config: Config) -> Result<Self> {
         #[cfg(feature = "mpi")]
         if !config.is_standalone() {
+            let _vigil = vigil::Vigil::start(&config);
             return Self::start(World::of(Comm::world()?), &config);
         }
         Self::start(World::alone(), &config)
@@ -100,10 +108,12 @@ impl Runtime {
             let message = "Config::standalone makes a job without MPI: use it with Runtime::init";
             return Err(Error::new(ErrorKind::Config, message));
         }
+        let _vigil = vigil::Vigil::start(&config);
         Self::start(World::of(Comm::duplicate(comm)), &config)
     }
 
     fn start(world: World, config: &Config) -> Result<Self> {
+        let _named = Origin::thread(world.rank, None);
         let started = startup::connect(&world, config).and_then(|connected| {
             let own_threads = Threads::start(&connected).and_then(|(threads, seats)| {
                 let mut crew = Crew::default();
@@ -115,10 +125,10 @@ impl Runtime {
             Ok((connected, own_threads))
         });
         match started {
-            Ok((startup::Connected { rank, placement }, (threads, seats, crew))) => {
+            Ok((startup::Connected { rank, placement, timeline }, (threads, seats, crew))) => {
                 let seats = seats.into_iter().map(|seat| Mutex::new(Some(seat))).collect();
                 Ok(Self {
-                    live: Some(Live { world, rank, placement, seats, threads, crew }),
+                    live: Some(Live { world, rank, placement, seats, threads, crew, timeline }),
                     _home: PhantomData,
                 })
             }
@@ -208,7 +218,9 @@ impl Live {
         };
         let _pinned = BorrowedThread::pin(&self.placement.workers[index].cpus);
         let (value, seat) = seat.occupy(&self.rank, |w| {
+            let traced = (end == Operation::EndOfBody).then(|| w.trace(Stretch::Body));
             let value = body(w)?;
+            drop(traced);
             w.quiesce(end, 0)?;
             w.take_deferred()?;
             Ok(value)
@@ -229,7 +241,8 @@ impl Live {
             Some(failure) if self.world.ranks == 1 => Err(failure.clone()),
             _ => self.on_every_worker(Operation::Finish, |_| Ok(())).map(drop),
         };
-        let Self { world, rank, seats, threads, crew, .. } = self;
+        let Self { world, rank, seats, threads, crew, timeline, .. } = self;
+        let _named = Origin::thread(world.rank, None);
         drop((crew, threads, seats));
         drop_thread_states(rank.serial);
         #[cfg(feature = "mpi")]
@@ -237,8 +250,13 @@ impl Live {
             paths::drain(comm, networks);
         }
         rank.fabric.stop_networks();
+        if rank.settings.summary {
+            summary::print(&world, &rank);
+        }
+        let write = |start| timeline::write(&world, &rank, start, timeline);
+        let written = rank.timeline_start.map_or(Ok(()), write);
         world.close();
-        outcome
+        outcome.and(written)
     }
 }
 

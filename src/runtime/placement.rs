@@ -89,9 +89,9 @@ impl Placement {
         }
     }
 
-    /// The spots of the threads that can be called, by index.
+    /// The spots of the threads that have lanes, by index.
     pub fn callable(&self) -> impl Iterator<Item = &Spot> {
-        self.workers.iter().chain(self.services.first())
+        self.workers.iter().chain([&self.services[0]; 2])
     }
 }
 

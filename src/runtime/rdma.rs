@@ -59,6 +59,7 @@ pub(super) fn connect(
     world.agree(
         network.as_ref().map_or(Ok(()), |network| network.connect(&theirs, settings.idle, &cpus)),
     )?;
+    world.agree(network.as_ref().map_or(Ok(()), |network| network.greet()))?;
     Ok(network.map(|network| Box::new(network) as _))
 }
 

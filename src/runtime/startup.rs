@@ -2,10 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::placement::Placement;
+use super::timeline::Destination;
 use super::world::{World, host_name};
 use crate::config::{Config, Settings, Size, Transport};
 use crate::error::{Error, ErrorKind, Result};
@@ -26,14 +28,17 @@ pub(super) struct Introduction {
     pub host: usize,
     cpus: Vec<usize>,
     settings: Vec<String>,
-    /// Rank 0's names the job.
+    /// Of these three, rank 0's count. The nonce names the job.
     nonce: u64,
+    summary: bool,
+    timeline: bool,
 }
 
 /// A rank that is connected to all the others, and has none of its own threads yet.
 pub(super) struct Connected {
     pub rank: Arc<Rank>,
     pub placement: Placement,
+    pub timeline: Option<Destination>,
 }
 
 pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
@@ -44,15 +49,20 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
             "rank {other} runs a different build of the program than rank 0. Give all hosts the same executable."
         )));
     }
-    let settings = world.agree(Settings::load(config, world.rank == 0))?;
+    let mut settings = world.agree(Settings::load(config, world.rank == 0))?;
     let everyone = world.all_gather(Introduction {
         host_name: host_name(),
         host: world.first_on_host(),
         cpus: sched::allowed_cpus().unwrap_or_default(),
         settings: settings.shared(),
         nonce: RandomState::new().hash_one(std::process::id()),
+        summary: settings.summary,
+        timeline: settings.timeline.is_some(),
     });
     compare_settings(&everyone)?;
+    settings.summary = everyone[0].summary;
+    let path = settings.timeline.as_deref().filter(|_| world.rank == 0);
+    let timeline = world.agree(path.map(Destination::create).transpose())?;
 
     let hosts: Vec<_> = everyone.iter().map(|rank| rank.host).collect();
     let on_host = transport::neighbours(&hosts, world.rank);
@@ -98,9 +108,11 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     #[cfg(not(feature = "mpi"))]
     let networks = None;
     let serials = world.all_gather(Rank::next_serial());
-    let rank =
-        Rank::new(Fabric::new(station, networks), settings, local_rank, &serials, world.aborter());
-    Ok(Connected { rank, placement })
+    // The ranks leave that collective together, as nearly as they can without a common clock.
+    let start = everyone[0].timeline.then(Instant::now);
+    let fabric = Fabric::new(station, networks);
+    let rank = Rank::new(fabric, settings, local_rank, &serials, start, world.aborter());
+    Ok(Connected { rank, placement, timeline })
 }
 
 fn compare_settings(everyone: &[Introduction]) -> Result<()> {

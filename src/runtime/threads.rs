@@ -1,4 +1,4 @@
-//! A rank's own threads: the service thread that runs calls, and the flusher.
+//! A rank's own threads: the service thread that runs calls, the watcher and the flusher.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,23 +9,21 @@ use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
 use crate::multicast;
 use crate::sys::sched;
+use crate::watch::{self, GRACE_AFTER_FAILURE};
 use crate::worker::{Flusher, Patience, Rank, Seat, Worker};
-
-/// How long the workers get to hear of a broken link, before the service thread aborts the job.
-const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 /// Dropping it stops the threads.
 pub(super) struct Threads {
     rank: Arc<Rank>,
     /// Relaxed: the bell's fences order it.
     stopping: Arc<AtomicBool>,
-    service: Option<JoinHandle<()>>,
+    running: Vec<JoinHandle<()>>,
     _flusher: Flusher,
 }
 
 impl Threads {
     /// Also returns the workers' seats.
-    pub fn start(Connected { rank, placement }: &Connected) -> Result<(Self, Vec<Seat>)> {
+    pub fn start(Connected { rank, placement, .. }: &Connected) -> Result<(Self, Vec<Seat>)> {
         let (workers, spin_time) = (rank.settings.workers, rank.settings.spin_time);
         let mut flusher = Flusher::default();
         let patience = || Patience::new(spin_time, placement.crowded);
@@ -33,21 +31,31 @@ impl Threads {
             (0..workers).map(|index| Seat::new(rank, index, patience(), &mut flusher)).collect();
         // It must not spin on a worker's CPU.
         let spin_time = if placement.services_are_alone { spin_time } else { Duration::ZERO };
-        let patience = Patience::new(spin_time, true);
-        let seat = Seat::new(rank, workers, patience, &mut flusher);
+        let service = Seat::new(rank, workers, Patience::new(spin_time, true), &mut flusher);
+        let patience = Patience::new(Duration::ZERO, true);
+        let watcher = Seat::new(rank, rank.station.shape.watcher_index(), patience, &mut flusher);
 
         let cpus = &placement.services[0].cpus;
         flusher.start(rank, cpus)?;
-        let stopping = Arc::new(AtomicBool::new(false));
-        let service = sched::spawn_prompt("rankwire-serve", cpus, {
-            let (rank, stopping) = (rank.clone(), stopping.clone());
-            // A failure here has already failed the job.
-            move || drop(seat.occupy(&rank, |w| Ok(serve(w, &stopping)?)))
-        })?;
-        Ok((
-            Self { rank: rank.clone(), stopping, service: Some(service), _flusher: flusher },
-            seats,
-        ))
+        let (stopping, running) = Default::default();
+        let mut threads = Self { rank: rank.clone(), stopping, running, _flusher: flusher };
+        threads.spawn("rankwire-serve", cpus, service, serve)?;
+        threads.spawn("rankwire-watch", cpus, watcher, watch::keep_watch)?;
+        Ok((threads, seats))
+    }
+
+    fn spawn(
+        &mut self,
+        name: &str,
+        cpus: &[usize],
+        seat: Seat,
+        body: fn(&Worker, &AtomicBool) -> Result<()>,
+    ) -> Result<()> {
+        let (rank, stopping) = (self.rank.clone(), self.stopping.clone());
+        // A failure there has already failed the job.
+        let main = move || drop(seat.occupy(&rank, |w| Ok(body(w, &stopping)?)));
+        self.running.push(sched::spawn_prompt(name, cpus, main)?);
+        Ok(())
     }
 }
 
@@ -64,9 +72,9 @@ impl Drop for Threads {
     fn drop(&mut self) {
         self.stopping.store(true, Ordering::Relaxed);
         self.rank.station.wake_all();
-        if let Some(service) = self.service.take() {
+        for thread in self.running.drain(..) {
             // `occupy` catches every panic.
-            let _ = service.join();
+            let _ = thread.join();
         }
     }
 }

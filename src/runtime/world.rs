@@ -49,6 +49,26 @@ impl World {
         vec![mine]
     }
 
+    /// Collective. Rank 0 passes every rank's `parts`, none of them empty, to `take`, in order.
+    pub fn stream_to_first(
+        &self,
+        parts: impl Iterator<Item = Vec<u8>>,
+        mut take: impl FnMut(&[u8]),
+    ) {
+        #[cfg(feature = "mpi")]
+        if let Some(comm) = self.comm.as_ref().filter(|_| self.rank != 0) {
+            return parts.chain([Vec::new()]).for_each(|part| comm.send(0, &part));
+        }
+        parts.for_each(|part| take(&part));
+        #[cfg(feature = "mpi")]
+        for (comm, rank) in
+            self.comm.iter().flat_map(|comm| std::iter::repeat(comm).zip(1..self.ranks))
+        {
+            let parts = std::iter::repeat_with(|| comm.receive(rank));
+            parts.take_while(|part| !part.is_empty()).for_each(|part| take(&part));
+        }
+    }
+
     /// Collective. If any rank failed, all return the error of the first that did.
     pub fn agree<T>(&self, mine: Result<T>) -> Result<T> {
         if self.ranks == 1 {

@@ -7,6 +7,7 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::ptr::NonNull;
 
 use crate::sys::sync::{
     Arc, AtomicBool, AtomicU8, Mutex, Ordering, UnsafeCell, has_heavy_fence, heavy_fence,
@@ -37,6 +38,17 @@ unsafe impl<T: Send> Sync for Gate<T> {}
 
 /// The side that enters often. It is not `Sync`, so one thread at a time has it.
 pub(crate) struct Owner<T>(Arc<Gate<T>>, PhantomData<Cell<()>>);
+
+/// The owner's entrance, as a plain pointer.
+pub(crate) struct Door<T>(NonNull<Gate<T>>);
+
+impl<T> Clone for Door<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Door<T> {}
 
 pub(crate) struct Visitor<T>(Arc<Gate<T>>);
 
@@ -83,8 +95,27 @@ impl<T> Owner<T> {
     /// if `listen` is set; otherwise the next entry hears it again.
     #[inline(always)]
     pub fn enter<R>(&self, listen: bool, f: impl FnOnce(&mut T, News) -> R) -> Option<R> {
-        let gate = &*self.0;
-        if self.is_inside() {
+        // SAFETY: this is the owner.
+        unsafe { self.door().enter(listen, f) }
+    }
+
+    #[inline(always)]
+    pub fn door(&self) -> Door<T> {
+        Door(NonNull::from(&*self.0))
+    }
+}
+
+impl<T> Door<T> {
+    /// As [`Owner::enter`].
+    ///
+    /// # Safety
+    /// The owner is alive, and the calling thread has it.
+    #[inline(always)]
+    pub unsafe fn enter<R>(self, listen: bool, f: impl FnOnce(&mut T, News) -> R) -> Option<R> {
+        // SAFETY: the owner keeps the gate alive.
+        let gate = unsafe { self.0.as_ref() };
+        // Relaxed: only the owner writes it.
+        if gate.inside.load(Ordering::Relaxed) {
             return None;
         }
         // Relaxed, both: the fence orders them, and after any visit the mutex orders the value.

@@ -15,9 +15,12 @@ use mpi::datatype::{Partition, PartitionMut};
 use mpi::environment::{self, Universe};
 use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives};
+use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives, Destination, Source};
 
 use crate::error::{Error, Result};
+
+/// Keeps blocking messages apart from the transport's, whose tag is 0.
+const BLOCKING_TAG: c_int = 1;
 
 /// The number of live [`Comm`]s. They may be in use on other threads, so MPI must outlast them.
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -66,7 +69,6 @@ impl Comm {
         unsafe { ffi::MPI_Comm_set_errhandler(comm.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL) };
         Self {
             comm: ManuallyDrop::new(comm),
-
             threading: environment::threading_support(),
             home: thread::current().id(),
         }
@@ -121,6 +123,14 @@ impl Comm {
         let bytes = to_each.concat();
         let outgoing = Partition::new(&bytes[..], &sent[..], offsets(&sent));
         receive_parts(&counts, |parts| self.comm().all_to_all_varcount_into(&outgoing, parts))
+    }
+
+    pub fn send(&self, to: usize, bytes: &[u8]) {
+        self.comm().process_at_rank(to as c_int).send_with_tag(bytes, BLOCKING_TAG);
+    }
+
+    pub fn receive(&self, from: usize) -> Vec<u8> {
+        self.comm().process_at_rank(from as c_int).receive_vec_with_tag(BLOCKING_TAG).0
     }
 
     /// Collective. Frees the communicator, and with the last one finalises MPI if it was initialised here.

@@ -71,7 +71,7 @@ pub(crate) fn spawn(name: &str, main: impl FnOnce() + Send + 'static) -> Result<
     if std::env::var_os("RUST_MIN_STACK").is_none() {
         builder = builder.stack_size(8 << 20);
     }
-    builder.spawn(main).map_err(|error| {
+    builder.spawn(crate::log::inherit(main)).map_err(|error| {
         Error::startup(format!(
             "cannot start the thread {name}: {error}. Raise ulimit -u, or use fewer workers."
         ))

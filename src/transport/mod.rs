@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrivals::Arrivals;
 use bell::Bell;
-use network::{NetworkLink, Networks};
+use network::{NetworkLink, Networks, Rdma};
 use shm::{RingLink, Rings, Segment};
 
 use crate::error::{Error, Result};
@@ -175,6 +175,10 @@ impl Fabric {
     /// Whether the runtime may take transit blocks on every rank.
     pub fn pins_freely(&self) -> bool {
         self.networks.as_ref().is_none_or(|networks| networks.pins_freely())
+    }
+
+    pub fn rdma(&self) -> Option<&dyn Rdma> {
+        self.networks.as_ref()?.rdma()
     }
 
     pub fn stop_networks(&self) {

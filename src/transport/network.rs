@@ -42,6 +42,23 @@ pub(crate) trait Network: Send + Sync {
 pub(crate) trait Rdma {
     /// Starts a transfer between the local thread `index` and the memory of the thread `peer`.
     fn start(&self, index: usize, peer: usize, transfer: Transfer);
+
+    /// Reads the device's events, and probes a few links. One thread calls it now and then.
+    fn check_links(&self);
+
+    fn work(&self) -> Work;
+
+    /// The device, port and GID, in words.
+    fn port(&self) -> &str;
+}
+
+/// What a rank has asked of its device.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub requests: u64,
+    pub inline: u64,
+    pub signalled: u64,
+    pub registrations: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -161,11 +178,12 @@ impl Exchange {
     #[cfg(feature = "mpi")]
     pub fn deliver(&self, message: &[u8]) {
         let shape = self.station.shape;
-        let is_ours = |(envelope, _): &(Envelope, _)| {
-            (envelope.from as usize) < shape.threads()
-                && shape.locate(envelope.to as usize).0 == self.station.rank
+        let is_sound = |(envelope, payload): &(Envelope, &[u8])| {
+            envelope.fits(shape, self.station.rank)
+                && (!Flags(envelope.flags as u8).has(Flags::BLOCK)
+                    || payload.len() == size_of::<Loan>())
         };
-        let Some((envelope, payload)) = Envelope::split(message).filter(is_ours) else {
+        let Some((envelope, payload)) = Envelope::split(message).filter(is_sound) else {
             return self.fail("received a damaged message");
         };
         let (from, flags) = (envelope.from as usize, Flags(envelope.flags as u8));
@@ -173,7 +191,12 @@ impl Exchange {
         let mailbox = &self.mailboxes[index];
         mailbox.accounts[from].in_flight.fetch_sub(envelope.credit, Ordering::Relaxed);
         if envelope.pulled > 0 {
-            lock(&mailbox.lent).entry(from).or_default().drain(..usize::from(envelope.pulled));
+            let mut lent = lock(&mailbox.lent);
+            let (lent, pulled) = (lent.entry(from).or_default(), usize::from(envelope.pulled));
+            if pulled > lent.len() {
+                return self.fail("received a damaged message");
+            }
+            lent.drain(..pulled);
         }
         if !flags.has(Flags::CREDIT_ONLY) {
             let mut packet = match mailbox.zone.take(payload.len()) {
@@ -268,6 +291,10 @@ impl Networks {
     /// Whether any amount of memory may be registered, here and on all other ranks.
     pub fn pins_freely(&self) -> bool {
         self.pins_freely
+    }
+
+    pub fn rdma(&self) -> Option<&dyn Rdma> {
+        self.all.iter().find_map(|network| network.rdma())
     }
 
     pub fn has_rdma_to(&self, rank: usize) -> bool {

@@ -7,7 +7,7 @@ use super::dispatch::{self, Scope, Stateless};
 use super::cargo::Output;
 use super::outbox::{Address, Outbox};
 use super::reply::{self, Decode};
-use super::{Arg, Awaited, Reply, Value, Worker};
+use super::{Arg, Awaited, Reply, Stretch, Value, Worker};
 use crate::config::Size;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::protocol::codec::CodecError;
@@ -117,7 +117,7 @@ impl Worker {
         self.check_id(to);
         let address = Address { to, handler: dispatch::for_sends::<S, A, F>(f), state };
         if let Err(error) = self.append(address, pace, |out| a.encode(out)) {
-            self.defer(self.cannot_encode(type_name::<A>(), error));
+            self.defer_cannot_encode(type_name::<A>(), error);
         }
     }
 
@@ -182,25 +182,15 @@ impl Worker {
         pace: Pace,
         encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
-        let sealed = self.0.seat.outbox.enter(true, |outbox, news| {
-            if news != News::Nothing {
-                self.hear(news, outbox, address.to);
-            }
-            let full = outbox.append(address, encode)?;
-            if full {
-                outbox.seal(address.to);
-            }
-            Ok(full)
-        });
-        if sealed.unwrap_or_else(|| Err(nested_call()))? {
-            self.keep_pace(address.to, pace);
+        if self.append_to_lane(address, encode).unwrap_or_else(|| Err(nested_call()))? {
+            self.seal_and_keep_pace(address.to, pace);
         }
         Ok(())
     }
 
     #[cold]
     #[inline(never)]
-    fn hear(&self, news: News, outbox: &mut Outbox, to: usize) {
+    pub(super) fn hear(&self, news: News, outbox: &mut Outbox, to: usize) {
         if news == News::Knocked {
             outbox.flush();
             // A sender too slow to fill a frame must still run its own calls now and then.
@@ -211,8 +201,10 @@ impl Worker {
     }
 
     /// Bounds what piles up: in a body by serving and waiting, elsewhere by the spill limit.
+    #[cold]
     #[inline(never)]
-    fn keep_pace(&self, to: usize, pace: Pace) {
+    fn seal_and_keep_pace(&self, to: usize, pace: Pace) {
+        self.with_outbox(|outbox| outbox.seal(to));
         if pace == Pace::Wait && self.may_wait() {
             self.serve_arrived();
             let is_clear = || {
@@ -220,8 +212,12 @@ impl Worker {
                     || !self.with_outbox(|outbox| outbox.is_blocked(to))
             };
             // A failure stays set, and shows at the next wait.
-            if !is_clear() && self.wait(Awaited::Lane(to), is_clear).is_ok() {
-                return;
+            if !is_clear() {
+                self.0.seat.activity.lane_waits.add(1);
+                let _traced = self.trace(Stretch::FullLane { to: to as u32 });
+                if self.wait(Awaited::Lane(to), is_clear).is_ok() {
+                    return;
+                }
             }
             self.leave_if_job_failed();
         }
@@ -276,6 +272,12 @@ impl Worker {
         let reply = start();
         replies.charge(reply.token(), cost);
         reply
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn defer_cannot_encode(&self, type_name: &str, error: CodecError) {
+        self.defer(self.cannot_encode(type_name, error));
     }
 
     #[cold]

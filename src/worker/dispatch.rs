@@ -103,10 +103,12 @@ impl Scope for Stateless {
 }
 
 #[inline(always)]
-fn each_record(run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) {
+fn each_record(w: &Worker, run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) {
     let mut records = run.calls;
     for _ in 0..run.count {
-        let (token, value) = frame::next_record(&mut records).expect("a run holds whole records");
+        let Ok((token, value)) = frame::next_record(&mut records) else {
+            return w.reject_frame();
+        };
         f(token, value);
     }
 }
@@ -156,6 +158,10 @@ where
     A: Arg,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
+    fn name() -> &'static str {
+        type_name::<F>()
+    }
+
     fn run(w: &Worker, run: &Run<'_>) {
         let ran = S::enter(w, run.state, |data| {
             Self::run_all(w, data.map_err(|error| (run.count, error))?, run.calls, run.count)
@@ -192,13 +198,17 @@ where
     R: Value,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
 {
+    fn name() -> &'static str {
+        type_name::<F>()
+    }
+
     fn run(w: &Worker, run: &Run<'_>) {
         let from = w.caller();
         w.0.replied.set(true);
         S::enter(w, run.state, |data| {
             let data = match data {
                 Ok(data) => data,
-                Err(error) => return each_record(run, |token, _| w.refuse(from, token, &error)),
+                Err(error) => return each_record(w, run, |token, _| w.refuse(from, token, &error)),
             };
             let mut call = |mut argument: &[u8]| {
                 let run = |a: A::Received<'_>, left| {
@@ -206,7 +216,7 @@ where
                 };
                 A::decode(&mut argument, w.source(), run).flatten()
             };
-            each_record(run, |token, mut value| {
+            each_record(w, run, |token, mut value| {
                 w.answer(from, token, || {
                     let result = if RELAYED {
                         let unwrap = |((origin, len), words): ((usize, usize), &[u64]), _| {
@@ -247,10 +257,14 @@ where
     R: Value,
     F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
 {
+    fn name() -> &'static str {
+        type_name::<F>()
+    }
+
     fn run(w: &Worker, run: &Run<'_>) {
         let from = w.caller();
         w.0.replied.set(true);
-        each_record(run, |token, value| {
+        each_record(w, run, |token, value| {
             w.answer(from, token, || {
                 let a = super::reply::decode_value(value, w.source())
                     .map_err(|error| w.cannot_decode(type_name::<A>(), error))?;
@@ -284,8 +298,12 @@ where
 struct Answers;
 
 impl Trampoline for Answers {
+    fn name() -> &'static str {
+        "replies"
+    }
+
     fn run(w: &Worker, run: &Run<'_>) {
-        each_record(run, |token, value| w.0.replies.answer(token, value, None));
+        each_record(w, run, |token, value| w.0.replies.answer(token, value, None));
         w.run_callbacks();
     }
 }
@@ -294,8 +312,12 @@ impl Trampoline for Answers {
 struct AnswersWithBlocks;
 
 impl Trampoline for AnswersWithBlocks {
+    fn name() -> &'static str {
+        "replies"
+    }
+
     fn run(w: &Worker, run: &Run<'_>) {
-        each_record(run, |token, value| {
+        each_record(w, run, |token, value| {
             let (value, indices) = value.split_last_chunk::<8>().expect("`reply` added them");
             let [first, end] = bytemuck::cast(*indices);
             let blocks: Attached = w.0.attached.split_off(first..end);

@@ -15,9 +15,43 @@ use crate::sys::build_id;
 /// Runs the calls of one run. It must be sound for any bytes.
 pub(super) trait Trampoline {
     fn run(w: &Worker, run: &Run<'_>);
+
+    /// The handler's type, for reports.
+    fn name() -> &'static str;
 }
 
-type Entry = fn(&Worker, &Run<'_>);
+#[repr(C)]
+pub(super) struct Entry {
+    pub run: fn(&Worker, &Run<'_>),
+    name: fn() -> &'static str,
+}
+
+/// The whole table, for threads to keep at hand.
+#[derive(Clone, Copy)]
+pub(super) struct Table(&'static [Entry]);
+
+impl Table {
+    pub fn get() -> Self {
+        let table = table();
+        Self(&table[..table.len().min(MOST_HANDLERS)])
+    }
+
+    #[inline]
+    pub fn entry(self, id: usize) -> Option<&'static Entry> {
+        self.0.get(id)
+    }
+
+    #[inline]
+    pub fn id_of(self, handler: Handler) -> usize {
+        let id = handler.0.wrapping_sub(self.0.as_ptr().addr()) / size_of::<Entry>();
+        assert!(
+            id < self.0.len(),
+            "this handler lies outside rankwire's table, as it does when the two are in different \
+             Rust dylibs. Link them into one executable or cdylib."
+        );
+        id
+    }
+}
 
 unsafe extern "C" {
     // The linker defines both for a section whose name is a C identifier.
@@ -42,25 +76,26 @@ pub(crate) fn build_identity() -> [u64; 2] {
 
 /// The address of an entry of the table. One trampoline may have several.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Handler(usize);
+pub(crate) struct Handler(usize);
 
 impl Handler {
     pub const NONE: Self = Self(0);
 
     #[inline(always)]
-    pub fn of<T: Trampoline>() -> Self {
+    pub(super) fn of<T: Trampoline>() -> Self {
         macro_rules! add_entry {
             ($($load_address:literal),+) => {{
                 let entry;
-                // SAFETY: at run time this only computes an address. `T::run` is an `Entry`.
+                // SAFETY: at run time this only computes an address. The two functions make an `Entry`.
                 unsafe {
                     asm!(
                         ".pushsection rankwire_handlers,\"aw\",%progbits",
                         ".balign 8",
-                        "2: .quad {run}",
+                        "2: .quad {run}, {name}",
                         ".popsection",
                         $($load_address,)+
                         run = sym <T as Trampoline>::run,
+                        name = sym <T as Trampoline>::name,
                         entry = out(reg) entry,
                         options(pure, nomem, nostack, preserves_flags),
                     );
@@ -75,24 +110,33 @@ impl Handler {
     }
 
     pub fn id(self) -> usize {
-        let table = table();
-        let id = self.0.wrapping_sub(table.as_ptr().addr()) / size_of::<Entry>();
-        assert!(
-            id < table.len().min(MOST_HANDLERS),
-            "this handler lies outside rankwire's table, as it does when the two are in different \
-             Rust dylibs. Link them into one executable or cdylib."
-        );
-        id
+        Table::get().id_of(self)
     }
 
     pub fn with_id(id: usize) -> Option<Self> {
         table().get(id).map(|entry| Self(std::ptr::from_ref(entry).addr()))
     }
 
-    #[inline]
-    pub fn entry(id: usize) -> Option<Entry> {
-        table().get(id).copied()
+    /// The path of the program's function or closure.
+    pub fn name(id: usize) -> &'static str {
+        table().get(id).map_or("(unknown)", |entry| unwrapped((entry.name)()))
     }
+}
+
+/// A closure of ours that wraps a handler has it as its function's last type argument.
+fn unwrapped(name: &str) -> &str {
+    let Some(wrapper) =
+        name.strip_suffix(">::{{closure}}").filter(|_| name.starts_with("rankwire::"))
+    else {
+        return name;
+    };
+    let mut depth = 0;
+    let start = wrapper.rfind(|c| {
+        depth += i32::from(matches!(c, '>' | ')' | ']')) - i32::from(matches!(c, '<' | '(' | '['));
+        depth < 0 || depth == 0 && c == ','
+    });
+    let last = start.map_or("", |start| wrapper[start + 1..].trim_start());
+    if last.contains("::") { unwrapped(last) } else { name }
 }
 
 /// Makes a handler out of nothing, on the rank that runs it.

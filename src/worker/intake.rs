@@ -3,8 +3,7 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use super::cargo::Source;
-use super::handler::Handler;
-use super::{Context, Worker};
+use super::{Context, Stretch, Worker};
 use crate::error::Result;
 use crate::memory::Block;
 use crate::protocol::frame;
@@ -78,16 +77,38 @@ impl Worker {
         if flags.has(Flags::COLLECTIVE) {
             return self.0.mail.borrow_mut().deliver(from, runs);
         }
+        let activity = &*self.0.seat.activity;
+        let ran = &activity.run[from];
         self.run_guarded(Context::Handler, from, || {
             while !runs.is_empty() {
-                let run = frame::next_run(&mut runs).expect("a frame holds whole runs");
-                Handler::entry(run.handler).expect("all ranks have the same handlers")(self, &run);
+                let Ok(run) = frame::next_run(&mut runs) else { return self.reject_frame() };
+                let Some(entry) = self.0.handlers.entry(run.handler) else {
+                    return self.reject_frame();
+                };
+                activity.set_running(Some((run.handler, from)));
+                let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
+                let _traced = self.trace(Stretch::Handler { id, caller, calls });
+                (entry.run)(self, &run);
+                ran.add(calls.into());
             }
         });
         if self.0.replied.take() {
             self.with_outbox(|outbox| outbox.ship(from));
         }
-        self.0.seat.activity.finish_work();
+        activity.set_running(None);
+        activity.finish_work();
+    }
+
+    /// Nobody can be told which calls were in the frame that is being run, so the job ends.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn reject_frame(&self) {
+        let sender = self.shape().name(self.caller());
+        let message = format!(
+            "a frame from {sender} is damaged. Unsafe code in the program, or a fault of the memory \
+             or the network, has overwritten it."
+        );
+        self.0.rank.fail(self.id(), message.into());
     }
 
     /// For decoding the frame that is being run.

@@ -96,7 +96,7 @@ impl Worker {
         finish: impl FnOnce(Arc<Block>) -> R + 'static,
     ) -> Reply<R> {
         assert!(offset + local.1.len() <= lease.window.len);
-        self.0.seat.bytes_by_rdma.update(|bytes| bytes + local.1.len() as u64);
+        self.0.seat.activity.bytes_by_rdma.add(local.1.len() as u64);
         let networks = self.0.rank.fabric.networks.as_ref().expect("a lease came over one");
         let remote = Remote {
             address: lease.window.address + offset as u64,

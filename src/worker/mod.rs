@@ -1,11 +1,13 @@
 //! A thread's view of the job: making calls, running them, and waiting.
 
+mod activity;
 mod arg;
 mod buffers;
 mod call;
 mod cargo;
 mod countdown;
 mod dispatch;
+mod express;
 mod flusher;
 mod handler;
 mod helper;
@@ -24,6 +26,7 @@ mod seat;
 mod state;
 mod stats;
 mod tasks;
+mod tracer;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -31,11 +34,12 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub(crate) use activity::Waiting;
 pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
 pub use buffers::Exposed;
 pub use countdown::Countdown;
 pub(crate) use flusher::Flusher;
-pub(crate) use handler::build_identity;
+pub(crate) use handler::{Handler, build_identity};
 pub(crate) use progress::{Awaited, Patience};
 pub(crate) use rank::Rank;
 pub use region::{Atomic, Region};
@@ -45,6 +49,7 @@ pub(crate) use seat::Seat;
 pub use state::State;
 pub(crate) use state::drop_thread_states;
 pub use stats::Stats;
+pub(crate) use tracer::{Event, Meeting, Stretch};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::shape::Shape;
@@ -67,11 +72,13 @@ use crate::protocol::shape::Shape;
 /// # Panics
 ///
 /// Methods that take an id or a rank panic if it is out of range.
-pub struct Worker(Rc<Core>);
+pub struct Worker(Rc<Core>, express::Express);
 
 /// What a thread has while it acts as a worker.
 struct Core {
     seat: Seat,
+    express: express::Express,
+    handlers: handler::Table,
     rank: Arc<Rank>,
     id: usize,
     context: Cell<Context>,
@@ -89,6 +96,8 @@ struct Core {
     tasks: tasks::Tasks,
     states: Rc<state::Table>,
     departures: RefCell<Vec<countdown::Departure>>,
+    meeting: RefCell<Option<Meeting>>,
+    tracer: Option<Box<tracer::Tracer>>,
 }
 
 /// Whose code the thread is running.
@@ -184,13 +193,13 @@ impl Worker {
     }
 
     fn another_handle(&self) -> Self {
-        Self(self.0.clone())
+        Self::of(self.0.clone())
     }
 
     #[inline]
     #[track_caller]
     fn check_id(&self, id: usize) {
-        if id >= self.0.seat.threads {
+        if id >= self.reach() {
             self.no_such_id(id);
         }
     }

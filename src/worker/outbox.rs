@@ -4,10 +4,11 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::activity::Activity;
 use super::cargo::Output;
-use super::handler::Handler;
+use super::express::Lanes;
+use super::handler::{Handler, Table};
 use super::route::{Backlogs, Route};
-use super::seat::Activity;
 use crate::memory::Allocator;
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, StateKey};
@@ -24,7 +25,8 @@ pub(super) struct Address {
 
 pub(super) struct Outbox {
     /// By the target's id.
-    lanes: Box<[Lane]>,
+    lanes: Lanes,
+    handlers: Table,
     /// The lanes that may hold something.
     listed: Vec<usize>,
     pub backlogs: Backlogs,
@@ -36,7 +38,7 @@ pub(super) struct Outbox {
 
 /// What a small call touches: one cache line.
 #[repr(align(64))]
-struct Lane {
+pub(super) struct Lane {
     /// Those of the open run. The handler is `NONE` if the frame is empty.
     handler: Handler,
     state: StateKey,
@@ -64,6 +66,7 @@ impl Outbox {
         };
         Self {
             lanes: (0..fabric.station.shape.threads()).map(lane).collect(),
+            handlers: Table::get(),
             listed: Vec::new(),
             backlogs: Backlogs::new(activity.clone()),
             allocator: fabric.station.allocator(index),
@@ -73,60 +76,31 @@ impl Outbox {
         }
     }
 
-    /// Adds a call to its lane's frame, or nothing if `encode` fails or panics. Returns whether
-    /// the frame is now full, and so must be sealed.
-    #[inline(always)]
-    pub fn append(
-        &mut self,
-        address: Address,
-        encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
-    ) -> Result<bool, CodecError> {
-        /// A block that was attached meanwhile stays, and the target drops it.
-        struct Rollback<'a>(&'a mut Vec<u8>, usize);
-        impl Drop for Rollback<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                self.0.truncate(self.1);
-            }
-        }
-
-        let mut lane = &mut self.lanes[address.to];
-        if lane.handler != address.handler || lane.state != address.state {
-            lane = self.open_run(address.to, address.handler, address.state);
-        }
-        let (start, calls) = (lane.frame.len(), lane.run_calls);
-        let rollback = Rollback(&mut lane.frame, start);
-        let hold = lane
-            .route
-            .as_mut()
-            .and_then(|route| route.hold.as_deref_mut())
-            .map(|hold| (hold, &mut lane.full_at));
-        encode(&mut Output { bytes: rollback.0, hold })?;
-        mem::forget(rollback);
-        let end = lane.frame.len();
-        lane.run_calls = calls + 1;
-        if end <= start {
-            // Calls with empty arguments fill a frame too.
-            lane.full_at = lane.full_at.saturating_sub(1);
-        }
-        Ok(end >= lane.full_at)
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
     }
 
     #[inline(never)]
-    fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) -> &mut Lane {
-        let id = handler.id();
+    pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+        let id = self.handlers.id_of(handler);
         if self.lanes[to].frame.is_empty() {
             self.list(to);
             self.activity.start_work();
             self.lanes[to].frame = self.backlogs.spare.take();
         } else {
-            self.lanes[to].close_run();
+            self.close_run(to);
         }
         let lane = &mut self.lanes[to];
         let start = frame::open_run(&mut lane.frame, id, state);
         lane.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
         (lane.handler, lane.state, lane.run_calls) = (handler, state, 0);
-        lane
+    }
+
+    #[inline]
+    fn close_run(&mut self, to: usize) {
+        let lane = &mut self.lanes[to];
+        frame::close_run(&mut lane.frame, lane.run_start as usize, lane.run_calls);
+        self.activity.sent[to].add(lane.run_calls.into());
     }
 
     #[inline]
@@ -155,9 +129,9 @@ impl Outbox {
 
     /// Ends the lane's open frame, and sends it or queues it.
     pub fn seal(&mut self, to: usize) {
-        let lane = &mut self.lanes[to];
-        if !lane.frame.is_empty() {
-            lane.close_run();
+        if !self.lanes[to].frame.is_empty() {
+            self.close_run(to);
+            let lane = &mut self.lanes[to];
             lane.handler = Handler::NONE;
             lane.full_at = lane.route.as_deref().map_or(0, Route::batch_bytes);
             let frame = mem::take(&mut lane.frame);
@@ -247,8 +221,42 @@ impl Outbox {
 }
 
 impl Lane {
-    #[inline]
-    fn close_run(&mut self) {
-        frame::close_run(&mut self.frame, self.run_start as usize, self.run_calls);
+    /// Whether a call to `address` belongs to the open run.
+    #[inline(always)]
+    pub fn continues(&self, address: Address) -> bool {
+        self.handler == address.handler && self.state == address.state
+    }
+
+    /// Adds a call to the open run, or nothing if `encode` fails or panics. Returns whether the
+    /// frame is now full, and so must be sealed.
+    #[inline(always)]
+    pub fn append(
+        &mut self,
+        encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
+    ) -> Result<bool, CodecError> {
+        /// A block that was attached meanwhile stays, and the target drops it.
+        struct Rollback<'a>(&'a mut Vec<u8>, usize);
+        impl Drop for Rollback<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.truncate(self.1);
+            }
+        }
+
+        let (start, calls) = (self.frame.len(), self.run_calls);
+        let rollback = Rollback(&mut self.frame, start);
+        let hold = self.route.as_mut().and_then(|route| route.hold.as_deref_mut());
+        encode(&mut Output {
+            bytes: rollback.0,
+            hold: hold.map(|hold| (hold, &mut self.full_at)),
+        })?;
+        mem::forget(rollback);
+        let end = self.frame.len();
+        self.run_calls = calls + 1;
+        if end <= start {
+            // Calls with empty arguments fill a frame too.
+            self.full_at = self.full_at.saturating_sub(1);
+        }
+        Ok(end >= self.full_at)
     }
 }

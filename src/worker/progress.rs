@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 use std::{hint, panic, thread};
 
-use super::Worker;
 use super::outbox::Outbox;
+use super::{Stretch, Waiting, Worker};
 use crate::error::{ErrorKind, Result};
-use crate::log::report;
+use crate::sys::sync::lock;
 
 /// More than a lane holds by default, so `poll` runs all that has arrived but still returns under
 /// a flood.
@@ -45,7 +45,6 @@ pub(crate) enum Awaited {
     Lane(usize),
     /// Room for another call to many, or another one-sided transfer.
     Window,
-
     /// A collective, and in it this worker's message.
     Collective(&'static str, Option<usize>),
     Tasks,
@@ -69,6 +68,8 @@ struct Lull {
     since: Option<Instant>,
     yielding: bool,
     sleepy: bool,
+    /// The wait is on show, for stall reports.
+    published: bool,
     reports: u32,
 }
 
@@ -137,9 +138,7 @@ impl Worker {
             }
             // Batches grow while there is work, and leave when there is none.
             if self.serve() || self.ship_all() {
-                if std::mem::take(&mut lull).sleepy {
-                    station.bell(seat.index).disarm();
-                }
+                self.end(std::mem::take(&mut lull));
             } else if lull.sleepy {
                 self.sleep(awaited, &mut lull);
             } else {
@@ -147,11 +146,24 @@ impl Worker {
                 lull.pause(&seat.patience);
             }
         };
-        if lull.sleepy {
-            station.bell(seat.index).disarm();
-        }
+        self.end(lull);
         self.ship_all();
         outcome
+    }
+
+    #[inline]
+    fn end(&self, lull: Lull) {
+        if lull.sleepy {
+            self.stay_awake(lull.published);
+        }
+    }
+
+    #[cold]
+    fn stay_awake(&self, published: bool) {
+        self.0.rank.station.bell(self.index()).disarm();
+        if published {
+            lock(&self.0.seat.activity.waiting).take();
+        }
     }
 
     /// Does a bounded share of all pending work. Returns whether there was any.
@@ -214,11 +226,18 @@ impl Worker {
     #[cold]
     fn sleep(&self, awaited: Awaited, lull: &mut Lull) {
         let now = Instant::now();
-        let waited = now - *lull.since.get_or_insert(now);
+        let since = *lull.since.get_or_insert(now);
+        let (waited, activity) = (now - since, &self.0.seat.activity);
+        if !std::mem::replace(&mut lull.published, true) {
+            let (meeting, tasks) = (self.0.meeting.borrow().clone(), self.0.tasks.len());
+            *lock(&activity.waiting) = Some(Waiting { awaited, since, meeting, tasks });
+        }
         let stall_time = self.0.rank.settings.stall_time;
         if waited >= stall_time * (lull.reports + 1) {
             lull.reports += 1;
-            self.report_stall(awaited, waited);
+            if !matches!(awaited, Awaited::Calls | Awaited::Time(_)) {
+                self.0.rank.note_stall();
+            }
         }
         let limits = [
             Some((stall_time * (lull.reports + 1)).saturating_sub(waited)),
@@ -230,28 +249,10 @@ impl Worker {
             },
         ];
         let limit = limits.into_iter().flatten().min().expect("there is a stall time");
+        let _traced = self.trace(Stretch::Sleep);
         self.0.rank.station.bell(self.index()).sleep(limit);
-    }
-
-    fn report_stall(&self, awaited: Awaited, waited: Duration) {
-        let name = |id| self.shape().name(id);
-        let what = match awaited {
-            Awaited::Calls | Awaited::Time(_) => return,
-            Awaited::Reply(Some(from)) => format!("a reply from {}", name(from)),
-            Awaited::Reply(None) => "a local task or a countdown".to_owned(),
-            Awaited::Condition => "the condition of wait_until".to_owned(),
-            Awaited::Future => "the future of block_on".to_owned(),
-            Awaited::Lane(to) => format!("room on its lane to {}", name(to)),
-            Awaited::Window => "its earlier calls to many, puts and gets to finish".to_owned(),
-            Awaited::Collective(collective, Some(peer)) => {
-                format!("{} in {collective}", name(peer))
-            }
-            Awaited::Collective(collective, None) => format!("the other workers in {collective}"),
-            Awaited::Tasks => {
-                format!("its {} async handlers and tasks, in barrier", self.0.tasks.len())
-            }
-        };
-        report!(warn, "{} has waited {waited:.1?}, with no progress, for {what}", self.name());
+        activity.sleeps.add(1);
+        activity.nanoseconds_asleep.add(now.elapsed().as_nanos() as u64);
     }
 }
 

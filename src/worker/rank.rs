@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
+use std::time::Instant;
 
+use super::activity::Activity;
 use super::lease::Leases;
-use super::seat::Activity;
 use crate::config::Settings;
 use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
 use crate::log::report;
@@ -33,7 +34,11 @@ pub(crate) struct Rank {
     /// Where worker 0 leaves a new `rank_state` for the other threads.
     pub offer: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// By thread index.
-    pub(super) activities: Vec<Arc<Activity>>,
+    pub activities: Vec<Arc<Activity>>,
+    /// Set if a timeline is kept: a moment that is about the same on all ranks.
+    pub timeline_start: Option<Instant>,
+    /// A wait has stalled since the watcher last looked. Relaxed: its bell's fences order it.
+    stalled: AtomicBool,
     pub(super) flusher: OnceLock<Thread>,
     /// `None` in a job of one rank, which returns its failure instead.
     abort: Option<Abort>,
@@ -53,11 +58,16 @@ impl Rank {
         settings: Settings,
         local_rank: usize,
         serials: &[u64],
+        timeline_start: Option<Instant>,
         abort: Option<Abort>,
     ) -> Arc<Self> {
         let station = fabric.station.clone();
         Arc::new(Self {
-            activities: (0..station.shape.threads_per_rank()).map(|_| Activity::new()).collect(),
+            activities: (0..station.shape.threads_per_rank())
+                .map(|_| Activity::new(station.shape.threads()))
+                .collect(),
+            timeline_start,
+            stalled: AtomicBool::new(false),
             serial: serials[station.rank],
             job: serials[0],
             exposures: Exposures::new(&station.memory, serials[0]),
@@ -77,6 +87,17 @@ impl Rank {
     pub fn tally(&self, index: usize) -> Tally {
         let own = self.activities[index].tally();
         if index == 0 { own.plus(self.activities[self.station.shape.workers].tally()) } else { own }
+    }
+
+    /// Asks the watcher for a stall report.
+    #[cold]
+    pub fn note_stall(&self) {
+        self.stalled.store(true, Ordering::Relaxed);
+        self.station.bell(self.station.shape.watcher_index()).ring();
+    }
+
+    pub fn take_stall(&self) -> bool {
+        self.stalled.swap(false, Ordering::Relaxed)
     }
 
     /// Ends the job because the thread `id` met an error that nobody can handle.

@@ -237,7 +237,7 @@ impl<T: Pod> Region<T> {
     #[inline]
     fn shared_access(self, w: &Worker) -> Result<Option<Access<'_>>> {
         let station = &w.0.rank.station;
-        if self.owner >= w.0.seat.threads {
+        if self.owner >= w.reach() {
             return Err(self.gone());
         }
         let position = station.position_of(w.shape().locate(self.owner).0);

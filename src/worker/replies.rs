@@ -82,7 +82,7 @@ impl Replies {
     /// `None` once the body that made this table has ended.
     #[inline]
     pub fn worker(&self) -> Option<Worker> {
-        self.worker.upgrade().map(Worker)
+        self.worker.upgrade().map(Worker::of)
     }
 
     #[inline]

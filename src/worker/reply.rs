@@ -52,6 +52,10 @@ impl<R> Reply<R> {
         self.table.source(self.token)
     }
 
+    pub(crate) fn is_ready(&self) -> bool {
+        self.table.is_settled(self.token)
+    }
+
     /// Makes the result an error of the kind [`Timeout`](ErrorKind::Timeout) if it has not come
     /// within `limit` from now. The call still runs, and a barrier still waits for it.
     ///

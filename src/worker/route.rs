@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::activity::Activity;
 use super::cargo::Hold;
-use super::seat::Activity;
 use crate::memory::{Allocator, Block, Purpose};
 use crate::protocol::packet::Flags;
 use crate::transport::{Carries, Link};
@@ -45,9 +45,6 @@ pub(super) struct Route {
 /// The totals over one thread's lanes.
 pub(super) struct Backlogs {
     pub spare: Spare,
-    /// For `Stats`.
-    pub bytes_copied: u64,
-    pub bytes_moved: u64,
     entries: usize,
     letters: usize,
     bytes: usize,
@@ -58,16 +55,7 @@ pub(super) struct Backlogs {
 
 impl Backlogs {
     pub fn new(activity: Arc<Activity>) -> Self {
-        Self {
-            spare: Spare::default(),
-            bytes_copied: 0,
-            bytes_moved: 0,
-            entries: 0,
-            letters: 0,
-            bytes: 0,
-            exempt: 0,
-            activity,
-        }
+        Self { spare: Spare::default(), entries: 0, letters: 0, bytes: 0, exempt: 0, activity }
     }
 
     /// Whether a collective's message waits for a full lane.
@@ -125,7 +113,8 @@ impl Route {
     #[inline]
     pub fn send(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
         self.frames_sent += 1;
-        totals.bytes_copied += frame.len() as u64;
+        totals.activity.batches.add(1);
+        totals.activity.bytes_copied.add(frame.len() as u64);
         let is_alone =
             self.backlog.is_empty() && self.hold.as_ref().is_none_or(|hold| hold.blocks.is_empty());
         if is_alone && frame.len() <= self.largest_packet && self.link.push(flags, &frame) {
@@ -142,8 +131,8 @@ impl Route {
         let attached = self.hold.iter_mut().flat_map(|hold| hold.blocks.drain(..)).map(|block| {
             // The memory limit bounds the program's own buffers, so they are no spill.
             let is_buffer = block.purpose() == Purpose::Buffers;
-            *if is_buffer { &mut totals.bytes_moved } else { &mut totals.bytes_copied } +=
-                block.len() as u64;
+            let Activity { bytes_moved, bytes_copied, .. } = &*totals.activity;
+            if is_buffer { bytes_moved } else { bytes_copied }.add(block.len() as u64);
             Queued {
                 len: if is_buffer { 0 } else { block.len() },
                 load: Load::Block(block),

@@ -4,26 +4,26 @@ use std::cell::{Cell, RefCell};
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crossbeam_utils::CachePadded;
-
+use super::activity::Activity;
+use super::express::Express;
+use super::handler;
 use super::outbox::Outbox;
 use super::replies::Replies;
 use super::state::{Ledger, Table};
 use super::tasks::Tasks;
+use super::tracer::Tracer;
 use super::{Context, Core, Flusher, Patience, Rank, Worker};
 use crate::error::{BoxError, Result};
+use crate::log;
 use crate::memory::Allocator;
-use crate::protocol::quiescence::{Detector, Tally};
+use crate::protocol::quiescence::Detector;
 use crate::protocol::shape::Shape;
 use crate::sys::gate::{self, Owner};
 use crate::transport::Inbox;
 
 pub(crate) struct Seat {
     pub(super) outbox: Owner<Outbox>,
-    /// `shape.threads()`, at hand for the check on every call.
-    pub(super) threads: usize,
     pub(super) shape: Shape,
     pub(super) index: usize,
     pub(super) activity: Arc<Activity>,
@@ -31,7 +31,6 @@ pub(crate) struct Seat {
     pub(super) patience: Patience,
     pub(super) allocator: Allocator,
     pub(super) ledger: RefCell<Ledger>,
-    pub(super) bytes_by_rdma: Cell<u64>,
     pub detector: Cell<Detector>,
     /// Counts this worker's splits into teams and its large broadcasts, to name them.
     pub splits: Cell<u32>,
@@ -48,7 +47,6 @@ impl Seat {
         flusher.watch(visitor);
         Self {
             outbox,
-            threads: shape.threads(),
             shape,
             index,
             activity,
@@ -56,7 +54,6 @@ impl Seat {
             patience,
             allocator: rank.station.allocator(index),
             ledger: RefCell::new(Ledger::new(rank.job)),
-            bytes_by_rdma: Cell::default(),
             detector: Cell::default(),
             splits: Cell::default(),
             groups: Cell::default(),
@@ -71,7 +68,14 @@ impl Seat {
         body: impl FnOnce(&Worker) -> Result<T, BoxError>,
     ) -> Result<(T, Self)> {
         let id = self.shape.id(rank.station.rank, self.index);
-        let worker = Worker(Rc::new_cyclic(|core| Core {
+        let is_watcher = self.index == self.shape.watcher_index();
+        let reach = if is_watcher { self.shape.threads() } else { self.shape.callable() };
+        let _named = log::Origin::thread(rank.station.rank, (!is_watcher).then_some(id));
+        let worker = Worker::of(Rc::new_cyclic(|core| Core {
+            express: Express::new(&self.outbox, reach),
+            handlers: handler::Table::get(),
+            meeting: RefCell::default(),
+            tracer: (!is_watcher).then(|| Tracer::new(rank.timeline_start.is_some())).flatten(),
             rank: rank.clone(),
             id,
             context: Cell::new(Context::Body),
@@ -87,9 +91,12 @@ impl Seat {
             attached: Default::default(),
             seat: self,
         }));
-        match panic::catch_unwind(AssertUnwindSafe(|| {
+        worker.0.seat.activity.set_occupied(true);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             worker.0.seat.allocator.with_cache(|| body(&worker))
-        })) {
+        }));
+        worker.0.seat.activity.set_occupied(false);
+        match outcome {
             Ok(Ok(value)) if rank.station.failure().is_none() => {
                 let core =
                     Rc::into_inner(worker.0).expect("only tasks hold the worker, and none is left");
@@ -104,77 +111,4 @@ impl Seat {
         worker.0.replies.abandon();
         Err(rank.station.failure().expect("it was set above").clone())
     }
-}
-
-/// What other threads of the rank may know of a thread.
-pub(super) struct Activity(CachePadded<Counts>);
-
-struct Counts {
-    /// Written by the thread alone. Release and Acquire: whoever sees a piece of work as finished
-    /// sees the work that it started.
-    started: AtomicU64,
-    finished: AtomicU64,
-    /// Relaxed, these three: the outbox's gate orders what depends on them.
-    odd_phase: AtomicBool,
-    unsent: AtomicBool,
-    blocked: AtomicBool,
-}
-
-impl Activity {
-    pub fn new() -> Arc<Self> {
-        let (started, finished) = (Tally::ORIGIN.into(), Tally::ORIGIN.into());
-        let (odd_phase, unsent, blocked) = Default::default();
-        Arc::new(Self(CachePadded::new(Counts { started, finished, odd_phase, unsent, blocked })))
-    }
-
-    #[inline]
-    pub fn start_work(&self) {
-        increment(&self.0.started);
-    }
-
-    #[inline]
-    pub fn finish_work(&self) {
-        increment(&self.0.finished);
-    }
-
-    pub fn tally(&self) -> Tally {
-        let finished = self.0.finished.load(Ordering::Acquire);
-        Tally { started: self.0.started.load(Ordering::Acquire), finished }
-    }
-
-    /// Whether the thread has passed an odd number of barriers.
-    #[inline]
-    pub fn odd_phase(&self) -> bool {
-        self.0.odd_phase.load(Ordering::Relaxed)
-    }
-
-    pub fn set_odd_phase(&self, odd: bool) {
-        self.0.odd_phase.store(odd, Ordering::Relaxed);
-    }
-
-    /// Whether the outbox may hold anything.
-    #[inline]
-    pub fn has_unsent(&self) -> bool {
-        self.0.unsent.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub fn set_unsent(&self, unsent: bool) {
-        self.0.unsent.store(unsent, Ordering::Relaxed);
-    }
-
-    /// Whether any frame waits for a full lane.
-    #[inline]
-    pub fn is_blocked(&self) -> bool {
-        self.0.blocked.load(Ordering::Relaxed)
-    }
-
-    pub fn set_blocked(&self, blocked: bool) {
-        self.0.blocked.store(blocked, Ordering::Relaxed);
-    }
-}
-
-#[inline]
-fn increment(count: &AtomicU64) {
-    count.store(count.load(Ordering::Relaxed).wrapping_add(1), Ordering::Release);
 }

@@ -1,32 +1,84 @@
 //! Counters.
 
-use super::Worker;
+use std::time::Duration;
+
+use super::activity::Counter;
+use super::{Rank, Worker};
 use crate::memory::Purpose;
 
 /// What a thread has done since the job began, from [`Worker::stats`].
+///
+/// Calls include replies, and the calls that the runtime makes for regions, groups and calls to
+/// many. The last five counters are those of the whole rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Bytes of calls, replies and collectives that this thread has sent by copying them.
+    /// Calls that this thread has made.
+    pub calls_sent: u64,
+    /// Calls that it has run.
+    pub calls_run: u64,
+    /// Batches of calls, and messages of collectives, that it has sent.
+    pub batches_sent: u64,
+    /// Bytes of calls, replies and collectives that it has sent by copying them.
     pub bytes_copied: u64,
     /// Bytes of [`Buffer`](crate::Buffer)s that it has sent without a copy.
     pub bytes_moved: u64,
     /// Bytes that it has put or got by RDMA, with no thread of the owner's involved.
     pub bytes_by_rdma: u64,
-    /// Bytes that its rank has reserved for buffers now, which the memory limit bounds.
+    /// How often it has waited for room on a full lane.
+    pub lane_waits: u64,
+    /// How often a wait has gone to sleep.
+    pub sleeps: u64,
+    /// How long it has slept.
+    pub time_asleep: Duration,
+    /// Bytes that the rank has reserved for buffers now, which the memory limit bounds.
     pub memory_reserved: u64,
+    /// Sends, reads and writes that the rank has posted to its RDMA device. Link checks do not count.
+    pub work_requests: u64,
+    /// Those of them whose data went inline.
+    pub inline_requests: u64,
+    /// Those of them that asked for a completion.
+    pub send_completions: u64,
+    /// How often the rank has registered memory with the device.
+    pub registrations: u64,
 }
 
 impl Worker {
-    /// This thread's counters. A call counts once its batch has been closed.
+    /// This thread's counters. A call counts at the latest once its batch has been closed.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let before = w.stats();
+    /// (0..100).for_each(|n| w.send(0, |_, _: u64| (), n));
+    /// w.barrier()?;
+    /// assert_eq!(w.stats().calls_run - before.calls_run, 100);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn stats(&self) -> Stats {
-        let (bytes_copied, bytes_moved) =
-            self.with_outbox(|outbox| (outbox.backlogs.bytes_copied, outbox.backlogs.bytes_moved));
+        self.0.rank.stats(self.index())
+    }
+}
+
+impl Rank {
+    pub fn stats(&self, index: usize) -> Stats {
+        let activity = &self.activities[index];
+        let total = |counters: &[Counter]| counters.iter().map(Counter::get).sum();
+        let work = self.fabric.rdma().map(|rdma| rdma.work()).unwrap_or_default();
         Stats {
-            bytes_copied,
-            bytes_moved,
-            bytes_by_rdma: self.0.seat.bytes_by_rdma.get(),
-            memory_reserved: self.0.rank.station.memory.reserved(Purpose::Buffers) as u64,
+            calls_sent: total(&activity.sent),
+            calls_run: total(&activity.run),
+            batches_sent: activity.batches.get(),
+            bytes_copied: activity.bytes_copied.get(),
+            bytes_moved: activity.bytes_moved.get(),
+            bytes_by_rdma: activity.bytes_by_rdma.get(),
+            lane_waits: activity.lane_waits.get(),
+            sleeps: activity.sleeps.get(),
+            time_asleep: Duration::from_nanos(activity.nanoseconds_asleep.get()),
+            memory_reserved: self.station.memory.reserved(Purpose::Buffers) as u64,
+            work_requests: work.requests,
+            inline_requests: work.inline,
+            send_completions: work.signalled,
+            registrations: work.registrations,
         }
     }
 }

@@ -33,8 +33,8 @@ fn each_block_is_traced_and_a_stall_is_reported() {
     job(2, 1)
         .env("RANKWIRE_LOG", "trace")
         .env("RANKWIRE_STALL_TIME", "100ms")
-        .expect_output("sent a block rank=0 group=0 message_number=0 block=2 to=1")
-        .expect_output("received a block rank=1 group=0 message_number=0 block=2 from=0")
+        .expect_output("sent a block rank=0 worker=2 group=0 message_number=0 block=2 to=1")
+        .expect_output("received a block rank=1 worker=3 group=0 message_number=0 block=2 from=0")
         .expect_output("for rank 1. The root must send")
         .run(|w| {
             let group = w.group::<u8>(GroupConfig::new([0, 1]).block_bytes(10))?;

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, io, mem, slice};
 
 use super::{created, ffi, succeeded};
@@ -53,6 +54,8 @@ pub(crate) struct Device {
     pub most_completions: usize,
     /// RDMA reads under way on one queue pair, in either direction.
     pub most_reads: u8,
+    /// Relaxed: a count that guards nothing.
+    registrations: AtomicU64,
 }
 
 /// Calls `f` with the devices that speak the InfiniBand transport, which RoCE does and iWARP not.
@@ -92,13 +95,28 @@ pub(crate) fn list_ports() -> Vec<Result<Port, String>> {
     })
 }
 
+/// For when no port is listed: what the kernel has nonetheless, and the cure.
+pub(crate) fn hidden_devices() -> Option<String> {
+    let entries = fs::read_dir("/sys/class/infiniband").ok()?.flatten();
+    let names: Vec<_> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "the kernel has {}, but libibverbs lists no InfiniBand or RoCE device. Install \
+             ibverbs-providers, load ib_uverbs, and give a container /dev/infiniband",
+            names.join(", ")
+        )
+    })
+}
+
 impl Device {
     pub fn open(name: &str) -> io::Result<Arc<Self>> {
         with_devices(|mut devices| {
             let raw = (&mut devices)
                 .find(|raw| text(&raw.name) == name)
                 .ok_or(io::ErrorKind::NotFound)?;
-            Self::open_raw(raw).map(Arc::new)
+            let device = Self::open_raw(raw)?;
+            device.stop_events_from_blocking().map(|()| Arc::new(device))
         })
     }
 
@@ -122,6 +140,7 @@ impl Device {
             most_receive_requests: limits.max_srq_wr as usize,
             most_completions: limits.max_cqe as usize,
             most_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
+            registrations: AtomicU64::new(0),
         })
     }
 
@@ -176,6 +195,10 @@ impl Device {
         Some(Gid { index, raw, kind })
     }
 
+    pub fn registrations(&self) -> u64 {
+        self.registrations.load(Ordering::Relaxed)
+    }
+
     /// Pins a range for this device's own reads and writes.
     pub fn register(
         self: &Arc<Self>,
@@ -198,6 +221,7 @@ impl Device {
         let start = memory.at(offset, len).as_ptr().cast();
         // SAFETY: the range is mapped, and stays so as long as the registration.
         let region = created(unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start, len, access) })?;
+        self.registrations.fetch_add(1, Ordering::Relaxed);
         Ok(Registration { region, _parents: (self.clone(), memory.clone()) })
     }
 }

@@ -1,12 +1,16 @@
 //! libibverbs. Each object keeps its parents alive, so they are destroyed in the right order.
 
 mod device;
+mod events;
 mod queues;
 
 use std::io;
 use std::ptr::NonNull;
 
-pub(crate) use device::{Device, Gid, GidKind, Port, Registration, RemoteAccess, list_ports};
+pub(crate) use device::{
+    Device, Gid, GidKind, Port, Registration, RemoteAccess, hidden_devices, list_ports,
+};
+pub(crate) use events::Trouble;
 pub(crate) use queues::{
     Channel, Completion, CompletionQueue, Endpoint, QueuePair, Request, Route, SharedReceiveQueue,
     Span,

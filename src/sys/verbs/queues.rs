@@ -196,6 +196,8 @@ pub(crate) enum Request<'a> {
     /// Fills the span from a remote address, with that memory's key.
     Read(Span, u64, u32),
     Write(Span, u64, u32),
+    /// A write of nothing. The peer's device acknowledges it, and needs no key and no receive.
+    Probe,
 }
 
 pub(crate) struct QueuePair {
@@ -311,7 +313,7 @@ impl QueuePair {
         request.opcode = match work {
             Request::SendInline(_) | Request::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND,
             Request::Read(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            Request::Write(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            Request::Write(..) | Request::Probe => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
         };
         match work {
             Request::SendInline(pieces) => {
@@ -322,6 +324,7 @@ impl QueuePair {
                     request.num_sge += 1;
                 }
             }
+            Request::Probe => {}
             Request::Send(span) => (entries[0], request.num_sge) = (span.entry(), 1),
             Request::Read(span, remote_addr, rkey) | Request::Write(span, remote_addr, rkey) => {
                 (entries[0], request.num_sge) = (span.entry(), 1);

@@ -10,7 +10,7 @@ use crossbeam_queue::ArrayQueue;
 use crate::memory::Packet;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Endpoint, QueuePair, Request, Route, Span};
-use crate::transport::network::{Direction, Transfer};
+use crate::transport::network::{Direction, Transfer, Work};
 
 /// Marks the ids of sends. The low 32 bits are the send's number.
 pub(super) const SEND_ID: u64 = 1 << 63;
@@ -39,6 +39,7 @@ enum InUse {
     Buffer(Packet, Arc<SendPool>),
     /// A piece of a transfer. The last one holds the transfer.
     Piece(Option<Transfer>),
+    Probe,
 }
 
 /// Requests are numbered, wrapping.
@@ -52,6 +53,8 @@ struct Sends {
     /// Transfers that are not wholly posted, and how much of the first is.
     transfers: VecDeque<Transfer>,
     offset: usize,
+    probing: bool,
+    work: Work,
 }
 
 impl Connection {
@@ -68,6 +71,8 @@ impl Connection {
             piece_bytes: PIECE_BYTES,
             transfers,
             offset: 0,
+            probing: false,
+            work: Work::default(),
         };
         Self { queue_pair, peer, depth: depth as u32, scratch, sends: Mutex::new(sends) }
     }
@@ -103,6 +108,26 @@ impl Connection {
         };
         // SAFETY: the buffer stays in `in_use` until `complete` passes its number.
         unsafe { self.post(sends, request, signalled) }.map(|()| true)
+    }
+
+    /// Makes a broken link show as a failed completion. A full send queue does that by itself.
+    pub fn probe(&self) -> io::Result<()> {
+        let sends = &mut *lock(&self.sends);
+        if sends.probing || sends.outstanding() >= self.depth {
+            return Ok(());
+        }
+        sends.probing = true;
+        sends.in_use.push_back((sends.next(), InUse::Probe));
+        // SAFETY: the request names no memory.
+        unsafe { self.post(sends, Request::Probe, true) }
+    }
+
+    pub fn is_probing(&self) -> bool {
+        lock(&self.sends).probing
+    }
+
+    pub fn work(&self) -> Work {
+        lock(&self.sends).work
     }
 
     /// Starts a transfer, now or when slots are free.
@@ -156,6 +181,11 @@ impl Connection {
         request: Request<'_>,
         signalled: bool,
     ) -> io::Result<()> {
+        if !matches!(request, Request::Probe) {
+            sends.work.requests += 1;
+            sends.work.inline += u64::from(matches!(request, Request::SendInline(_)));
+            sends.work.signalled += u64::from(signalled);
+        }
         // SAFETY: the caller's promise is the same.
         unsafe { self.queue_pair.post(SEND_ID | u64::from(sends.next()), request, signalled) }?;
         sends.posted = sends.next();
@@ -175,6 +205,7 @@ impl Connection {
                 InUse::Buffer(buffer, pool) => {
                     assert!(pool.push(buffer).is_ok(), "a pool has room for its own buffers")
                 }
+                InUse::Probe => sends.probing = false,
                 InUse::Piece(transfer) => {
                     sends.pieces -= 1;
                     transfer.into_iter().for_each(Transfer::finish);

@@ -1,10 +1,12 @@
 //! The network over RDMA verbs: reliable-connected queue pairs to each peer rank.
 
 mod connection;
+mod health;
 mod poller;
 mod select;
 mod setup;
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -12,13 +14,13 @@ use connection::{Connection, SendPool};
 use poller::Poller;
 pub(crate) use setup::Adapter;
 
-use super::network::{Exchange, Network, Rdma, Transfer};
+use super::network::{Exchange, Network, Rdma, Transfer, Work};
 use crate::config::Idle;
 use crate::error::{Error, Result};
 use crate::protocol::packet::Envelope;
 use crate::sys::sched;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, Route};
+use crate::sys::verbs::{Device, Endpoint, Route};
 
 const MESSAGE_BYTES: usize = 16 << 10;
 
@@ -30,10 +32,14 @@ pub(crate) struct VerbsNetwork {
     pools: Vec<Arc<SendPool>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     exchange: Arc<Exchange>,
-
+    /// The ranks that it reaches, in order.
+    peers: Vec<usize>,
+    /// How often the links have been checked.
+    checks: AtomicUsize,
     local: Endpoint,
     route: Route,
-    device: String,
+    device: Arc<Device>,
+    port: String,
 }
 
 impl VerbsNetwork {
@@ -60,7 +66,7 @@ impl VerbsNetwork {
                 Error::startup(format!(
                     "cannot connect {} to {}: {error}. Check that the two ports reach each other; \
                      choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
-                    self.device,
+                    self.port,
                     self.exchange.name(connection.peer),
                 ))
             })?;
@@ -83,7 +89,7 @@ impl VerbsNetwork {
         self.exchange.fail(&format!(
             "cannot send to {} over {}: {error}",
             self.exchange.name(connection.peer),
-            self.device
+            self.device.name
         ));
     }
 }
@@ -92,6 +98,27 @@ impl Rdma for VerbsNetwork {
     fn start(&self, index: usize, peer: usize, transfer: Transfer) {
         let connection = self.connection(index, peer);
         connection.transfer(transfer).unwrap_or_else(|error| self.cannot_post(connection, &error));
+    }
+
+    fn check_links(&self) {
+        self.check_health();
+    }
+
+    fn work(&self) -> Work {
+        let none = Work { registrations: self.device.registrations(), ..Work::default() };
+        self.connections.iter().flatten().map(|connection| connection.work()).fold(
+            none,
+            |sum, work| Work {
+                requests: sum.requests + work.requests,
+                inline: sum.inline + work.inline,
+                signalled: sum.signalled + work.signalled,
+                ..sum
+            },
+        )
+    }
+
+    fn port(&self) -> &str {
+        &self.port
     }
 }
 

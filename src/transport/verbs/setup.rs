@@ -19,7 +19,6 @@ use crate::sys::verbs::{
     self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
     SharedReceiveQueue,
 };
-
 use crate::transport::network::Exchange;
 
 const SEND_DEPTH: usize = 128;
@@ -38,7 +37,11 @@ pub(crate) struct Adapter {
 impl Adapter {
     /// Chooses a port, or says why there is none. See [`select::choose`] for `zone` and `turn`.
     pub fn open(settings: &Settings, zone: Option<usize>, turn: usize) -> Result<Self, String> {
-        let (port, gid) = select::choose(&verbs::list_ports(), settings, zone, turn)?;
+        let listed = verbs::list_ports();
+        let (port, gid) = select::choose(&listed, settings, zone, turn).map_err(|why| {
+            let hidden = listed.is_empty().then(verbs::hidden_devices).flatten();
+            hidden.map_or(why.clone(), |hidden| format!("{why}: {hidden}"))
+        })?;
         let probe = || {
             let device = Device::open(&port.device)?;
             let completions = CompletionQueue::new(&Channel::new(&device)?, 2 * LEAST_SEND_DEPTH)?;
@@ -124,16 +127,13 @@ impl Adapter {
             .map(new_poller)
             .collect::<io::Result<_>>()
             .map_err(failed)?;
-        report!(
-            info,
-            "{} uses {} port {}, GID {} ({}, {:?}), with {total} queue pairs",
-            exchange.name(exchange.station.rank),
-            port.device,
-            port.number,
-            gid.index,
-            Ipv6Addr::from(gid.raw),
-            FabricKind::of(&gid),
+        let (address, kind) = (Ipv6Addr::from(gid.raw), FabricKind::of(&gid));
+        let described = format!(
+            "{} port {}, GID {} ({address}, {kind:?})",
+            port.device, port.number, gid.index
         );
+        let me = exchange.name(exchange.station.rank);
+        report!(info, "{me} uses {described}, with {total} queue pairs");
         exchange.station.memory.register_with(device.clone());
         Ok(VerbsNetwork {
             connections,
@@ -141,7 +141,8 @@ impl Adapter {
             pools,
             threads: Mutex::default(),
             exchange: exchange.clone(),
-
+            peers: peers.to_vec(),
+            checks: Default::default(),
             local: Endpoint {
                 queue_pair: 0,
                 lid: port.lid,
@@ -153,7 +154,8 @@ impl Adapter {
                 largest_message: port.largest_message,
             },
             route: Route { port: port.number, gid_index: gid.index, retries: settings.retries },
-            device: port.device,
+            device,
+            port: described,
         })
     }
 }

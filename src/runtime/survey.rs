@@ -1,0 +1,157 @@
+//! The facts that `rankwire info` shows.
+
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::Runtime;
+use super::placement::Spot;
+use super::world::host_name;
+use crate::config::{Config, Setting, Settings};
+use crate::sys::{sched, topology};
+
+/// What a rank finds before it starts.
+#[derive(Serialize, Deserialize)]
+pub struct Survey {
+    pub host: String,
+    /// Those with CPUs that the rank may use.
+    pub zones: Vec<Zone>,
+    pub ports: Vec<Port>,
+    /// Why devices are missing from `ports`.
+    pub device_faults: Vec<String>,
+    pub limits: Limits,
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Zone {
+    pub id: usize,
+    pub cpus: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Port {
+    pub device: String,
+    pub port: u8,
+    pub active: bool,
+    pub zone: Option<usize>,
+    pub mtu_bytes: usize,
+    pub gids: Vec<Gid>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gid {
+    pub index: u8,
+    pub address: String,
+    pub kind: String,
+}
+
+/// `None` is no limit.
+#[derive(Serialize, Deserialize)]
+pub struct Limits {
+    pub locked_memory_bytes: Option<u64>,
+    pub address_space_bytes: Option<u64>,
+    pub open_files: Option<u64>,
+    pub threads: Option<u64>,
+}
+
+/// What start-up chose for a rank.
+#[derive(Serialize, Deserialize)]
+pub struct Choices {
+    pub threads: Vec<Thread>,
+    /// By rank: `shm`, `verbs` or `mpi`.
+    pub transports: Vec<String>,
+    /// The device, port and GID.
+    pub port: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Thread {
+    pub name: String,
+    /// Empty if it is not pinned.
+    pub cpus: Vec<usize>,
+    pub zone: Option<usize>,
+}
+
+pub fn survey(config: &Config) -> Survey {
+    let mut cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
+    cpus.sort_by_key(|cpu| (cpu.zone, cpu.id));
+    let zone = |cpus: &[topology::Cpu]| Zone {
+        id: cpus[0].zone,
+        cpus: cpus.iter().map(|cpu| cpu.id).collect(),
+    };
+    let (ports, device_faults) = ports();
+    Survey {
+        host: host_name(),
+        zones: cpus.chunk_by(|a, b| a.zone == b.zone).map(zone).collect(),
+        ports,
+        device_faults,
+        limits: Limits {
+            locked_memory_bytes: getrlimit(Resource::Memlock).current,
+            address_space_bytes: getrlimit(Resource::As).current,
+            open_files: getrlimit(Resource::Nofile).current,
+            threads: getrlimit(Resource::Nproc).current,
+        },
+        settings: Settings::describe(config),
+    }
+}
+
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+fn ports() -> (Vec<Port>, Vec<String>) {
+    use crate::sys::verbs::{self, GidKind};
+
+    let gid = |gid: &verbs::Gid| Gid {
+        index: gid.index,
+        address: std::net::Ipv6Addr::from(gid.raw).to_string(),
+        kind: match gid.kind {
+            GidKind::InfiniBand => "InfiniBand",
+            GidKind::RoceV1 => "RoCE v1",
+            GidKind::RoceV2 => "RoCE v2",
+        }
+        .to_owned(),
+    };
+    let (mut ports, mut faults) = (Vec::new(), Vec::new());
+    for listed in verbs::list_ports() {
+        match listed {
+            Ok(port) => ports.push(Port {
+                port: port.number,
+                active: port.active,
+                zone: port.zone,
+                mtu_bytes: 128 << port.mtu,
+                gids: port.gids.iter().map(gid).collect(),
+                device: port.device,
+            }),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    if ports.is_empty() && faults.is_empty() {
+        faults.extend(verbs::hidden_devices());
+    }
+    (ports, faults)
+}
+
+#[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
+fn ports() -> (Vec<Port>, Vec<String>) {
+    Default::default()
+}
+
+pub fn choices(runtime: &Runtime) -> Choices {
+    let live = runtime.live();
+    let (station, networks) = (&live.rank.station, live.rank.fabric.networks.as_ref());
+    let thread =
+        |name: String, spot: &Spot| Thread { name, cpus: spot.cpus.clone(), zone: spot.zone };
+    let workers = (live.placement.workers.iter().enumerate()).map(|(index, spot)| {
+        thread(format!("worker {}", station.shape.id(station.rank, index)), spot)
+    });
+    let services = (live.placement.services.iter().enumerate())
+        .map(|(nth, spot)| thread(format!("service {nth}"), spot));
+    let transport = |rank| match networks {
+        _ if station.position_of(rank).is_some() => "shm",
+        Some(networks) if networks.has_rdma_to(rank) => "verbs",
+        _ => "mpi",
+    };
+    Choices {
+        threads: workers.chain(services).collect(),
+        transports: (0..station.shape.ranks).map(|rank| transport(rank).to_owned()).collect(),
+        port: live.rank.fabric.rdma().map(|rdma| rdma.port().to_owned()),
+    }
+}

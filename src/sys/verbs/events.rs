@@ -1,0 +1,77 @@
+//! What a device reports outside any completion.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use super::{Device, ffi};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trouble {
+    /// The queue pair with this number is dead.
+    QueuePair(u32),
+    /// A completion queue, a receive queue or the whole device is dead.
+    Device,
+    PortDown(u8),
+    PortUp(u8),
+    /// The port's addresses or partitions have changed.
+    PortChanged(u8),
+}
+
+impl Device {
+    pub(super) fn stop_events_from_blocking(&self) -> io::Result<()> {
+        // SAFETY: the context is open, and so is its descriptor.
+        let events = unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) };
+        Ok(rustix::io::ioctl_fionbio(events, true)?)
+    }
+
+    /// The next event that matters, if any, with libibverbs' words for it.
+    pub fn next_event(&self) -> Option<(Trouble, String)> {
+        loop {
+            let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
+            // SAFETY: the context is open, and `event` is a valid place.
+            if unsafe { ffi::ibv_get_async_event(self.context.as_ptr(), event.as_mut_ptr()) } != 0 {
+                return None;
+            }
+            // SAFETY: the event was just written, and is not acknowledged yet.
+            let found = unsafe { read(event.as_ptr()) };
+            // SAFETY: it came from `ibv_get_async_event`, and is acknowledged once.
+            unsafe { ffi::ibv_ack_async_event(event.as_mut_ptr()) };
+            if found.is_some() {
+                return found;
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The event is unacknowledged, which keeps what it names alive.
+unsafe fn read(event: *const ffi::ibv_async_event) -> Option<(Trouble, String)> {
+    use ffi::ibv_event_type::*;
+
+    // SAFETY: the type is read as a number first, since a newer library may have more of them. It
+    // says which member of the union is valid, and the library's words for it are static.
+    unsafe {
+        if (&raw const (*event).event_type).cast::<u32>().read() > IBV_EVENT_WQ_FATAL as u32 {
+            return None;
+        }
+        let (kind, element) = ((&raw const (*event).event_type).read(), &(*event).element);
+        let trouble = match kind {
+            IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                Trouble::QueuePair((*element.qp).qp_num)
+            }
+            IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => Trouble::Device,
+            IBV_EVENT_PORT_ERR => Trouble::PortDown(element.port_num as u8),
+            IBV_EVENT_PORT_ACTIVE => Trouble::PortUp(element.port_num as u8),
+            IBV_EVENT_LID_CHANGE | IBV_EVENT_PKEY_CHANGE | IBV_EVENT_GID_CHANGE => {
+                Trouble::PortChanged(element.port_num as u8)
+            }
+            _ => return None,
+        };
+        Some((
+            trouble,
+            CStr::from_ptr(ffi::ibv_event_type_str(kind)).to_string_lossy().into_owned(),
+        ))
+    }
+}
