@@ -1,6 +1,7 @@
 //! The `rankwire` command.
 
 mod bench;
+mod info;
 
 use std::process::ExitCode;
 
@@ -10,13 +11,20 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "rankwire", version)]
 enum Command {
-    /// Measures workloads between the first and the last rank: `mpirun -n 2 rankwire bench`
+    /// Shows and tests the set-up, alone or under mpirun, and gives the cure for each problem
+    Info(info::Options),
+    /// Measures workloads beside plain MPI: `mpirun -n 2 rankwire bench`
     Bench(bench::Options),
 }
 
+type Outcome<T = ()> = Result<T, rankwire::BoxError>;
+
 fn main() -> ExitCode {
-    let Command::Bench(options) = Command::parse();
-    match bench::run(&options) {
+    let outcome = match Command::parse() {
+        Command::Info(options) => info::run(&options),
+        Command::Bench(options) => bench::run(&options),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("rankwire: {error}");

@@ -3,31 +3,50 @@
 mod bulk;
 mod calls;
 mod gpu;
+mod harness;
+mod measurement;
 mod multicast;
 mod one_sided;
+mod output;
+mod patterns;
+mod plot;
 mod queue;
+mod scale;
+mod sweep;
 mod tables;
 mod waiting;
 mod window;
 
-use std::time::Instant;
+use std::path::PathBuf;
 
 use clap::ValueEnum;
+use harness::{Bench, Figure, check};
+use measurement::Measurement;
+use output::Output;
 use rankwire::mpi::topology::SimpleCommunicator;
-use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
+use rankwire::mpi::traits::Communicator;
 use rankwire::mpi::{self, Threading};
-use rankwire::{BoxError, Config, Runtime, Worker};
+use rankwire::{Config, Runtime};
 
-type Outcome<T = ()> = Result<T, BoxError>;
+use crate::Outcome;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to measure [default: all]
+    /// What to measure [default: all]. RANKWIRE_WORKERS applies to those that say "all workers";
+    /// the others run with one worker in each rank
     workloads: Vec<Workload>,
 
     /// How often each side of a comparison runs, in alternation
     #[arg(long, default_value_t = 31, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+
+    /// Print one JSON object for each measurement, with the hardware and settings, instead of a table
+    #[arg(long)]
+    json: bool,
+
+    /// Also draw the results, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -36,10 +55,20 @@ enum Workload {
     Roundtrip,
     /// Send one-way calls with a u64 that the target sums, beside windows of 64 MPI messages
     Rate,
-    /// Increment random cells of a cyclic table, beside MPI's message rate
+    /// The same, to two handlers in turn, so that no two calls share a header
+    Alternation,
+    /// All workers increment random cells of a cyclic table, beside MPI's message rate
     Histogram,
-    /// Fetch random cells of a cyclic table, beside MPI's message rate
+    /// All workers fetch random cells of a cyclic table, beside MPI's message rate
     Gather,
+    /// All workers pass an empty barrier, beside MPI_Barrier
+    Barrier,
+    /// All workers send small calls to the first, beside MPI messages
+    ManyToOne,
+    /// All workers send small calls to all others, beside MPI messages
+    AllToAll,
+    /// Round trips and streams with payloads from 8 bytes to 2 MiB, beside MPI messages
+    Sweep,
     /// Send 1 MiB payloads that the target sums, as views and as buffers, beside MPI messages
     Bandwidth,
     /// Put 8 bytes and 1 MiB and wait for each, beside MPI_Put and a flush
@@ -60,46 +89,78 @@ enum Workload {
     Idle,
     /// How soon a call runs when its sender goes off to compute
     Linger,
+    /// Memory and the cost of an idle poll with 64 workers in one process, beside 2
+    Scale,
+}
+
+impl Workload {
+    fn name(self) -> String {
+        self.to_possible_value().expect("none is skipped").get_name().to_owned()
+    }
+
+    fn takes_all_workers(self) -> bool {
+        use Workload::*;
+        matches!(self, Histogram | Gather | Barrier | ManyToOne | AllToAll)
+    }
+
+    fn run(self, bench: &Bench<'_>, was_named: bool) -> Outcome {
+        match self {
+            Self::Roundtrip => {
+                calls::roundtrip(bench).and_then(|()| sweep::single_round_trips(bench))
+            }
+            Self::Rate => calls::rate(bench),
+            Self::Alternation => patterns::alternation(bench),
+            Self::Histogram => tables::histogram(bench),
+            Self::Gather => tables::gather(bench),
+            Self::Barrier => patterns::barrier(bench),
+            Self::ManyToOne => patterns::many_to_one(bench),
+            Self::AllToAll => patterns::all_to_all(bench),
+            Self::Sweep => sweep::sweep(bench),
+            Self::Bandwidth => bulk::bandwidth(bench),
+            Self::Put => one_sided::put(bench),
+            Self::Get => one_sided::get(bench),
+            Self::Atomic => one_sided::atomic(bench),
+            Self::Allocate => bulk::allocate(bench),
+            Self::Multicast => multicast::multicast(bench),
+            Self::Queue => queue::queue(bench),
+            Self::Gpu => gpu::gpu(bench, was_named),
+            Self::Idle => waiting::idle(bench),
+            Self::Linger => waiting::linger(bench),
+            Self::Scale => scale::scale(bench),
+        }
+    }
 }
 
 pub fn run(options: &Options) -> Outcome {
     // The lowest level that works, since a higher one slows MPI's side of each comparison.
     let (universe, _) =
         mpi::initialize_with_threading(threading_needed()).ok_or("MPI was already initialised")?;
-    if universe.world().size() < 2 {
+    let world = universe.world();
+    if world.size() < 2 {
         return Err("a benchmark needs two ranks: run it as `mpirun -n 2 rankwire bench`".into());
     }
-    let workloads =
-        if options.workloads.is_empty() { Workload::value_variants() } else { &options.workloads };
-    let mut runtime = Runtime::with_communicator(&universe.world(), Config::new().workers(1))?;
-    runtime.run(|w| {
-        let bench = Bench { w, world: SimpleCommunicator::world(), rounds: options.rounds };
-        for workload in workloads {
-            match workload {
-                Workload::Roundtrip => calls::roundtrip(&bench)?,
-                Workload::Rate => calls::rate(&bench)?,
-                Workload::Histogram => tables::histogram(&bench)?,
-                Workload::Gather => tables::gather(&bench)?,
-                Workload::Bandwidth => bulk::bandwidth(&bench)?,
-                Workload::Put => one_sided::put(&bench)?,
-                Workload::Get => one_sided::get(&bench)?,
-                Workload::Atomic => one_sided::atomic(&bench)?,
-                Workload::Allocate => bulk::allocate(&bench)?,
-                Workload::Multicast => multicast::multicast(&bench)?,
-                Workload::Queue => queue::queue(&bench)?,
-                Workload::Gpu => gpu::gpu(&bench, !options.workloads.is_empty())?,
-                Workload::Idle => waiting::idle(&bench)?,
-                Workload::Linger => waiting::linger(&bench)?,
+    let was_named = !options.workloads.is_empty();
+    let workloads = if was_named { &options.workloads } else { Workload::value_variants() };
+    let output = Output::new(options, workloads.len(), world.rank() == 0);
+    for alike in workloads.chunk_by(|a, b| a.takes_all_workers() == b.takes_all_workers()) {
+        let config = Config::new();
+        let config = if alike[0].takes_all_workers() { config } else { config.workers(1) };
+        let mut runtime = Runtime::with_communicator(&world, config.clone())?;
+        output.describe_job(&mut runtime, &config)?;
+        runtime.run(|w| {
+            let world = SimpleCommunicator::world();
+            let bench = Bench { w, world, rounds: options.rounds, output: &output };
+            for workload in alike {
+                if bench.is_first() {
+                    output.begin(workload.name())?;
+                }
+                workload.run(&bench, was_named)?;
             }
-        }
-        let peak = w.all_reduce(peak_resident_kib()?, u64::max)?;
-        bench.print(
-            "memory",
-            format_args!("{:.1} MiB resident at most, in the largest rank", peak as f64 / 1024.0),
-        );
-        Ok(())
-    })?;
-    Ok(runtime.finish()?)
+            Ok(())
+        })?;
+        runtime.finish()?;
+    }
+    output.finish(&world)
 }
 
 /// The MPI transport needs `Multiple`, and only a job on one host is sure not to choose it.
@@ -117,115 +178,10 @@ fn threading_needed() -> Threading {
     }
 }
 
-fn peak_resident_kib() -> Outcome<u64> {
+/// A figure of `/proc/self/status`, such as `VmRSS`.
+fn own_mebibytes(field: &str) -> Outcome<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:"))
-        .ok_or("no VmHWM in /proc/self/status")?;
-    Ok(line.trim_end_matches("kB").trim().parse()?)
-}
-
-struct Bench<'a> {
-    w: &'a Worker,
-    world: SimpleCommunicator,
-    rounds: u32,
-}
-
-/// How a comparison is shown.
-enum Figure {
-    Nanoseconds,
-    MillionsPerSecond,
-    /// Of operations that each move so many bytes.
-    GigabytesPerSecond(usize),
-}
-
-impl Bench<'_> {
-    const SECONDS_PER_ROUND: f64 = 0.02;
-
-    /// The worker that calls.
-    fn is_first(&self) -> bool {
-        self.w.id() == 0
-    }
-
-    /// The id, and the rank, of the worker that is called.
-    fn last(&self) -> usize {
-        self.w.size() - 1
-    }
-
-    fn is_last(&self) -> bool {
-        self.w.id() == self.last()
-    }
-
-    fn print(&self, name: &str, text: std::fmt::Arguments<'_>) {
-        if self.is_first() {
-            println!("{name:<20} {text}");
-        }
-    }
-
-    /// Times the two sides in turn, and prints their medians and the median of their ratios. Each
-    /// side does as many operations as it is told, on all ranks together.
-    fn compare(
-        &self,
-        name: &str,
-        figure: Figure,
-        ours: impl Fn(u64) -> Outcome,
-        (peer, theirs): (&str, impl Fn(u64) -> Outcome),
-    ) -> Outcome {
-        let (our_count, their_count) = (self.calibrate(&ours)?, self.calibrate(&theirs)?);
-        let show = |seconds: f64, count: u64| match figure {
-            Figure::Nanoseconds => 1e9 * seconds / count as f64,
-            Figure::MillionsPerSecond => count as f64 / seconds / 1e6,
-            Figure::GigabytesPerSecond(bytes) => count as f64 * bytes as f64 / seconds / 1e9,
-        };
-        let round = |_| {
-            Ok((
-                show(self.time(&ours, our_count)?, our_count),
-                show(self.time(&theirs, their_count)?, their_count),
-            ))
-        };
-        let rounds = (0..self.rounds).map(round).collect::<Outcome<Vec<_>>>()?;
-        let ours = median(rounds.iter().map(|round| round.0).collect());
-        let theirs = median(rounds.iter().map(|round| round.1).collect());
-        let ratio = median(rounds.iter().map(|round| round.0 / round.1).collect());
-        let unit = match figure {
-            Figure::Nanoseconds => "ns",
-            Figure::MillionsPerSecond => "M/s",
-            Figure::GigabytesPerSecond(_) => "GB/s",
-        };
-        self.print(
-            name,
-            format_args!(
-                "rankwire {ours:>9.2} {unit:<4}  {peer:<6} {theirs:>9.2} {unit:<4}  ratio {ratio:.2}"
-            ),
-        );
-        Ok(())
-    }
-
-    /// Warms a side up, and finds how many operations fill a round.
-    fn calibrate(&self, side: &impl Fn(u64) -> Outcome) -> Outcome<u64> {
-        side(1)?;
-        let mut count = 1;
-        while self.time(side, count)?.min(self.time(side, count)?) < Self::SECONDS_PER_ROUND / 1.5 {
-            count *= 2;
-        }
-        Ok(count)
-    }
-
-    /// Seconds, as the first worker measured them.
-    fn time(&self, side: &impl Fn(u64) -> Outcome, count: u64) -> Outcome<f64> {
-        self.world.barrier();
-        let start = Instant::now();
-        side(count)?;
-        Ok(self.w.broadcast(0, Some(start.elapsed().as_secs_f64()))?)
-    }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-fn check(what: &str, got: u64, expected: u64) -> Outcome {
-    if got == expected { Ok(()) } else { Err(format!("{what} gave {got}, not {expected}").into()) }
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let value = value.ok_or_else(|| format!("no {field} in /proc/self/status"))?;
+    Ok(value.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }

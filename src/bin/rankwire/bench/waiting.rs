@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Bench, Outcome, median};
+use super::{Bench, Measurement, Outcome};
 
-/// All ranks but the first wait in a barrier, while the first waits for a slow handler.
+/// The busiest rank counts. All but the first wait in a barrier, while the first waits for a slow handler.
 pub fn idle(bench: &Bench<'_>) -> Outcome {
     const WAIT: Duration = Duration::from_secs(2);
     let w = bench.w;
@@ -19,13 +19,7 @@ pub fn idle(bench: &Bench<'_>) -> Outcome {
     }
     w.barrier()?;
     let share = w.all_reduce((cpu_time()? - used).div_duration_f64(start.elapsed()), f64::max)?;
-    bench.print(
-        "idle",
-        format_args!(
-            "{:.2}% of a core in the busiest rank, over a wait of {WAIT:?}",
-            100.0 * share
-        ),
-    );
+    bench.record(Measurement::alone("idle", "% of a core", vec![100.0 * share]));
     Ok(())
 }
 
@@ -60,12 +54,7 @@ pub fn linger(bench: &Bench<'_>) -> Outcome {
         );
     }
     if bench.is_first() {
-        let worst = delays.iter().copied().fold(0.0, f64::max);
-        let text = format_args!(
-            "{:.2} ms in the median and {worst:.2} ms at worst, until the sender's rank hears that it ran",
-            median(delays)
-        );
-        bench.print("linger", text);
+        bench.record(Measurement::alone("linger", "ms", delays));
     }
     Ok(())
 }

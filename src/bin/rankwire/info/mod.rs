@@ -1,0 +1,162 @@
+//! `rankwire info`. The field names here are those of `--json`, and stay for good.
+
+mod text;
+mod warnings;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use rankwire::internals::{self, Size, Survey, Thread};
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::{Communicator, Destination, Source};
+use rankwire::mpi::{self, Threading};
+use rankwire::{Config, Runtime};
+use serde::{Deserialize, Serialize};
+use warnings::Warnings;
+
+use crate::Outcome;
+
+const CALLS_PER_PATH: usize = 11;
+const CALL_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    ranks: Vec<Rank>,
+    problems: Vec<Problem>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Rank {
+    rank: usize,
+    #[serde(flatten)]
+    survey: Survey,
+    /// These three are empty if the job cannot start.
+    threads: Vec<Thread>,
+    port_in_use: Option<String>,
+    paths: Vec<Path>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Path {
+    to: usize,
+    transport: String,
+    round_trip_ns: u64,
+}
+
+/// The message has the cause and the cure.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Problem {
+    /// It keeps jobs from starting.
+    fatal: bool,
+    message: String,
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let warnings = Warnings::collect()?;
+    let (universe, _) =
+        mpi::initialize_with_threading(Threading::Multiple).ok_or("MPI was already initialised")?;
+    let world = universe.world();
+    // An empty job's timeline must not replace that of a real one.
+    let config = Config::new();
+    let survey = internals::survey(&config);
+    let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
+    let config = if is_timed { config.timeline("/dev/null") } else { config };
+
+    let (threads, port_in_use, paths) = Default::default();
+    let mut rank = Rank { rank: world.rank() as usize, survey, threads, port_in_use, paths };
+    let failure = try_paths(&world, config, &mut rank).err();
+    let mut problems: Vec<_> = failure
+        .map(|error| Problem { fatal: true, message: error.to_string() })
+        .into_iter()
+        .collect();
+    let notices = warnings.take().into_iter().chain(doubts(&rank.survey));
+    problems.extend(notices.map(|message| Problem { fatal: false, message }));
+
+    let Some(report) = gather(&world, rank, problems)? else { return Ok(()) };
+    let printed =
+        if options.json { serde_json::to_string(&report)? + "\n" } else { text::write(&report) };
+    // A reader that has left, as `head` does, has had what it wanted.
+    let _ = std::io::stdout().write_all(printed.as_bytes());
+    match report.problems.iter().any(|problem| problem.fatal) {
+        true => Err("a job cannot start here".into()),
+        false => Ok(()),
+    }
+}
+
+/// Starts a real job, and calls every rank.
+fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> rankwire::Result<()> {
+    let mut runtime = Runtime::with_communicator(world, config)?;
+    let choices = internals::choices(&runtime);
+    let mut paths = runtime.run(|w| {
+        let mut paths = Vec::new();
+        for step in 0..if w.index() == 0 { w.ranks() } else { 0 } {
+            let to = (w.rank() + step) % w.ranks();
+            let mut times = Vec::new();
+            for _ in 0..CALLS_PER_PATH {
+                let start = Instant::now();
+                let answer = w.call(to * w.workers(), |w, ()| w.rank(), ());
+                assert_eq!(answer.timeout(CALL_LIMIT).wait()?, to, "another rank answered");
+                times.push(start.elapsed().as_nanos() as u64);
+            }
+            times.sort_unstable();
+            let transport = choices.transports[to].clone();
+            paths.push(Path { to, transport, round_trip_ns: times[CALLS_PER_PATH / 2] });
+        }
+        paths.sort_by_key(|path| path.to);
+        Ok(paths)
+    })?;
+    (rank.threads, rank.port_in_use, rank.paths) =
+        (choices.threads, choices.port, paths.swap_remove(0));
+    runtime.finish()
+}
+
+/// What may trouble a larger job than this one.
+fn doubts(Survey { host, ports, device_faults, limits, .. }: &Survey) -> Vec<String> {
+    let mut doubts: Vec<_> = device_faults.iter().map(|fault| format!("{host}: {fault}")).collect();
+    if !ports.is_empty() && !ports.iter().any(|port| port.active) {
+        doubts.push(format!(
+            "{host}: every RDMA port is down, so other hosts are reached over MPI. Check the cable, \
+             and the subnet manager or the interface."
+        ));
+    }
+    if let Some(limit) = limits.locked_memory_bytes.filter(|_| !ports.is_empty()) {
+        doubts.push(format!(
+            "{host}: the locked-memory limit of {} bounds all buffers, and slows large calls. Raise it \
+             (ulimit -l unlimited, in the environment that mpirun gives the ranks).",
+            Size(limit as usize)
+        ));
+    }
+    doubts
+}
+
+/// Over MPI, which works even if the runtime does not. Rank 0 gets the report.
+fn gather(
+    world: &SimpleCommunicator,
+    rank: Rank,
+    problems: Vec<Problem>,
+) -> Outcome<Option<Report>> {
+    if world.rank() != 0 {
+        world.process_at_rank(0).send(&serde_json::to_vec(&(rank, problems))?[..]);
+        return Ok(None);
+    }
+    let mut report = Report { version: env!("CARGO_PKG_VERSION"), ranks: vec![rank], problems };
+    for other in 1..world.size() {
+        let (rank, problems): (Rank, Vec<Problem>) =
+            serde_json::from_slice(&world.process_at_rank(other).receive_vec().0)?;
+        report.ranks.push(rank);
+        for problem in problems {
+            if !report.problems.contains(&problem) {
+                report.problems.push(problem);
+            }
+        }
+    }
+    Ok(Some(report))
+}

@@ -1,0 +1,40 @@
+//! Keeps what the library warns of, for the list of problems.
+
+use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
+
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use crate::Outcome;
+
+#[derive(Clone, Default)]
+pub struct Warnings(Arc<Mutex<Vec<String>>>);
+
+impl Warnings {
+    pub fn collect() -> Outcome<Self> {
+        let warnings = Self::default();
+        let subscriber =
+            tracing_subscriber::registry().with(LevelFilter::WARN).with(warnings.clone());
+        tracing::subscriber::set_global_default(subscriber)?;
+        Ok(warnings)
+    }
+
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().expect("nothing panics under it"))
+    }
+}
+
+impl<S: Subscriber> Layer<S> for Warnings {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            if field.name() == "message" {
+                // At once too, in case the job never gets as far as the report.
+                eprintln!("rankwire: {value:?}");
+                self.0.lock().expect("nothing panics under it").push(format!("{value:?}"));
+            }
+        });
+    }
+}
