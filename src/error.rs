@@ -61,8 +61,9 @@ struct Details {
 }
 
 impl Error {
+    /// An error of your own making, for a library that is built on this one.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, message: message.into(), source: None }))
     }
 
