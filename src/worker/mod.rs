@@ -1,6 +1,7 @@
 //! A thread's view of the job: making calls, running them, and waiting.
 
 mod arg;
+mod backlog;
 mod buffers;
 mod call;
 mod cargo;
