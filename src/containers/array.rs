@@ -1,0 +1,264 @@
+//! The distributed array.
+
+use std::any::type_name;
+use std::cmp::Ordering;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Distribution, Layout};
+use super::{fetch, repeat_with_back_pressure, summary};
+use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
+
+/// A fixed number of cells, spread over all workers by a [`Layout`].
+///
+/// ```
+/// use rankwire::containers::{Array, Layout};
+///
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// let cells = Array::new(w, 100, Layout::Cyclic, |index| index as u64)?;
+/// cells.update(w, 7, |_, _, cell, by: u64| *cell *= by, 10);
+/// w.barrier()?;
+/// assert_eq!(cells.get_many(w, [8, 7])?, [8, 7000]);
+/// assert_eq!(cells.top_k(w, 2, u64::cmp)?, [(7, 7000), (99, 99)]);
+/// # Ok(()) }).unwrap();
+/// ```
+///
+/// # Panics
+///
+/// Methods that take an index panic if it is out of range. Those that reach this worker's own cells
+/// panic as [`State::with`] does: inside one of this array's handlers or visits, or once it has ended.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct Array<T> {
+    state: State<Part<T>>,
+    /// Here too, so that sending looks nothing up.
+    distribution: Distribution,
+}
+
+/// One worker's cells.
+struct Part<T> {
+    cells: Vec<T>,
+    owner: usize,
+    distribution: Distribution,
+}
+
+impl<T> Part<T> {
+    #[inline(always)]
+    fn cell(&mut self, offset: usize) -> (usize, &mut T) {
+        (self.distribution.index(self.owner, offset), &mut self.cells[offset])
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.distribution.indices_of(self.owner).zip(&self.cells)
+    }
+}
+
+impl<T: 'static> Array<T> {
+    /// Collective. Each worker calls `make` with the index of each of its own cells, in order.
+    ///
+    /// All get an error if they differ in `len` or `layout`, or if one cannot allocate its cells.
+    pub fn new(
+        w: &Worker,
+        len: usize,
+        layout: Layout,
+        make: impl FnMut(usize) -> T,
+    ) -> Result<Self> {
+        let distribution = agree(w, len, layout)?;
+        let (indices, mut cells) = (distribution.indices_of(w.id()), Vec::new());
+        let refused = cells.try_reserve_exact(indices.len()).err().map(|_| (w.id(), indices.len()));
+        if let Some((id, count)) = w.all_reduce(refused, Option::or)? {
+            let message = format!(
+                "worker {id} cannot allocate its {count} cells of {} bytes, in an array of {len}: \
+                 use more hosts, or fewer cells",
+                size_of::<T>(),
+            );
+            return Err(Error::new(ErrorKind::Memory, message));
+        }
+        cells.extend(indices.map(make));
+        Ok(Self { state: w.state(Part { cells, owner: w.id(), distribution })?, distribution })
+    }
+
+    /// The number of cells, on all workers together.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.distribution.len
+    }
+
+    /// Whether there are no cells.
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// The worker that owns a cell, and the cell's position among that worker's.
+    #[inline]
+    #[track_caller]
+    pub fn locate(self, index: usize) -> (usize, usize) {
+        self.distribution.locate(index)
+    }
+
+    /// Replaces a cell's value, with no reply.
+    #[inline]
+    #[track_caller]
+    pub fn set(self, w: &Worker, index: usize, value: T)
+    where
+        T: Wire,
+    {
+        self.update(w, index, |_, _, cell, value| *cell = value, value);
+    }
+
+    /// Runs the handler `f(owner, index, cell, a)`, with no reply, as [`Worker::send`] does.
+    #[inline(always)]
+    #[track_caller]
+    pub fn update<A, F>(self, w: &Worker, index: usize, f: F, a: A)
+    where
+        A: Wire,
+        F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
+    {
+        let (owner, offset) = self.locate(index);
+        let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
+            let (index, cell) = part.cell(offset);
+            f(w, index, cell, a);
+        };
+        self.state.send(w, owner, handler, (offset, a));
+    }
+
+    /// As [`update`](Self::update), with the handler's result as the reply.
+    #[inline]
+    #[track_caller]
+    pub fn call<A, R, F>(self, w: &Worker, index: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Wire,
+        R: Value,
+        F: Fn(&Worker, usize, &mut T, A) -> R + Copy + Send + Sync + 'static,
+    {
+        let (owner, offset) = self.locate(index);
+        let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
+            let (index, cell) = part.cell(offset);
+            f(w, index, cell, a)
+        };
+        self.state.call(w, owner, handler, (offset, a))
+    }
+
+    /// A copy of a cell's value.
+    #[inline]
+    #[track_caller]
+    pub fn get(self, w: &Worker, index: usize) -> Reply<T>
+    where
+        T: Wire + Clone,
+    {
+        self.call(w, index, |_, _, cell, ()| cell.clone(), ())
+    }
+
+    /// Copies of these cells' values, in the same order. The indices travel in batches, which is
+    /// much faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
+    pub fn get_many(self, w: &Worker, indices: impl IntoIterator<Item = usize>) -> Result<Vec<T>>
+    where
+        T: Wire + Clone,
+    {
+        let read = |_: &Worker, part: &mut Part<T>, ((), offsets): ((), &[usize])| {
+            let cells = &part.cells[..];
+            offsets.iter().map(|&offset| cells[offset].clone()).collect::<Vec<T>>()
+        };
+        let places = indices.into_iter().map(move |index| self.locate(index));
+        fetch::in_batches(w, places, |owner, offsets| {
+            self.state.call(w, owner, read, View((), &offsets[..]))
+        })
+    }
+
+    /// The indices of this worker's own cells, in order. A service thread has none.
+    pub fn local_indices(self, w: &Worker) -> impl ExactSizeIterator<Item = usize> + use<T> {
+        let none = (0..0).step_by(1);
+        if w.id() < w.size() { self.distribution.indices_of(w.id()) } else { none }
+    }
+
+    /// Borrows this worker's own cells, as [`State::with`] does. To send for each of many cells,
+    /// use [`for_each_local`](Self::for_each_local).
+    #[track_caller]
+    pub fn with_local<R>(self, w: &Worker, f: impl FnOnce(&mut [T]) -> R) -> R {
+        self.state.with(w, |part| f(&mut part.cells))
+    }
+
+    /// Calls `f(index, cell)` for this worker's own cells, in order. It is for a body only.
+    ///
+    /// `f` may send but not wait. Between cells, this worker runs its calls and waits for full
+    /// lanes, so no more piles up than one cell's calls.
+    pub fn for_each_local(self, w: &Worker, mut f: impl FnMut(usize, &mut T)) -> Result<()> {
+        let mut places = self.local_indices(w).enumerate();
+        repeat_with_back_pressure(w, self.state, |part| {
+            places.next().map(|(offset, index)| f(index, &mut part.cells[offset])).is_some()
+        })
+    }
+
+    /// Collective. After a barrier, combines `map(index, cell)` of all cells, and gives every worker
+    /// the result. `combine` must be associative, and for the cyclic layout also commutative.
+    pub fn reduce<R: Wire>(
+        self,
+        w: &Worker,
+        mut map: impl FnMut(usize, &T) -> R,
+        combine: impl Fn(R, R) -> R,
+    ) -> Result<Option<R>> {
+        w.barrier()?;
+        let fold =
+            |part: &mut Part<T>| part.iter().map(|(index, cell)| map(index, cell)).reduce(&combine);
+        summary::reduce(w, self.state.with(w, fold), &combine)
+    }
+
+    /// Collective. After a barrier, gives every worker the `k` greatest values with their indices,
+    /// the greatest first. Among equal values, the lesser index wins.
+    pub fn top_k(
+        self,
+        w: &Worker,
+        k: usize,
+        compare: impl Fn(&T, &T) -> Ordering,
+    ) -> Result<Vec<(usize, T)>>
+    where
+        T: Wire + Clone,
+    {
+        w.barrier()?;
+        let own = self.state.with(w, |part| {
+            let best = summary::first_k(part.iter(), k, |a, b| {
+                summary::ranking((&a.0, a.1), (&b.0, b.1), &compare)
+            });
+            best.into_iter().map(|(index, cell)| (index, cell.clone())).collect()
+        });
+        summary::top_k(w, own, k, compare)
+    }
+
+    /// Collective. After a barrier, ends the array and returns this worker's own cells. Without
+    /// this, they are kept until the runtime finishes.
+    pub fn into_local(self, w: &Worker) -> Result<Vec<T>> {
+        Ok(self.state.into_inner(w)?.cells)
+    }
+}
+
+fn agree(w: &Worker, len: usize, layout: Layout) -> Result<Distribution> {
+    let own = ((len, layout), w.id());
+    let (least, most) = w.all_reduce((own, own), |a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+    if least.0 != most.0 {
+        let wish = |((len, layout), id)| format!("worker {id} asks for {len} cells ({layout:?})");
+        let message =
+            format!("all workers must make the same array, but {} and {}", wish(least), wish(most));
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
+    if isize::try_from(len).is_err() {
+        let message = format!("an array has at most {} cells, not {len}", isize::MAX);
+        return Err(Error::new(ErrorKind::Usage, message));
+    }
+    Ok(Distribution::new(len, layout, w.size()))
+}
+
+impl<T> Clone for Array<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Array<T> {}
+
+impl<T> fmt::Debug for Array<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Distribution { len, layout, .. } = self.distribution;
+        write!(f, "Array<{}>({len} cells, {layout:?})", type_name::<T>())
+    }
+}

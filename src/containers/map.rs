@@ -1,0 +1,253 @@
+//! The distributed hash map, and its counting form.
+
+use std::any::type_name;
+use std::cmp::Ordering;
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::quality::FixedState;
+use serde::{Deserialize, Serialize};
+
+use super::table::Table;
+use super::{fetch, repeat_with_back_pressure, summary};
+use crate::{Ref, Reply, Result, State, Value, Wire, Worker};
+
+/// What a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on an address
+/// or on anything else that differs between processes.
+pub trait Key: Wire + Hash + Eq {}
+
+impl<K: Wire + Hash + Eq> Key for K {}
+
+/// A hash map whose entries are spread over all workers by their keys.
+///
+/// ```
+/// use rankwire::containers::Map;
+///
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// let visitors = Map::<String, Vec<usize>>::new(w)?;
+/// visitors.update(w, "Oslo".to_owned(), |w, _, ids, ()| ids.push(w.caller()), ());
+/// w.barrier()?;
+/// assert_eq!(visitors.get(w, &"Oslo".to_owned()).wait()?.map(|ids| ids.len()), Some(3));
+/// assert_eq!(visitors.get(w, &"Lima".to_owned()).wait()?, None);
+/// # Ok(()) }).unwrap();
+/// ```
+///
+/// # Panics
+///
+/// Methods that reach this worker's own entries panic as [`State::with`] does: inside one of this
+/// map's handlers or visits, or once it has ended.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct Map<K, V> {
+    state: State<Table<K, V>>,
+}
+
+/// A [`Map`] that counts its keys.
+pub type Counter<K> = Map<K, u64>;
+
+impl<K: Key, V: 'static> Map<K, V> {
+    /// Collective. An empty map.
+    pub fn new(w: &Worker) -> Result<Self> {
+        Ok(Self { state: w.state(Table::new())? })
+    }
+
+    /// The worker that owns a key. It is the same on every rank, and for every map of the job with
+    /// this type of key, but may change with the build.
+    #[inline(always)]
+    pub fn owner(self, w: &Worker, key: &K) -> usize {
+        let hash = FixedState::default().hash_one(key);
+        ((u128::from(hash) * w.size() as u128) >> 64) as usize
+    }
+
+    /// Adds an entry or replaces its value, with no reply.
+    #[inline]
+    pub fn insert(self, w: &Worker, key: K, value: V)
+    where
+        V: Wire,
+    {
+        let insert = |_: &Worker, table: &mut Table<K, V>, (key, value)| table.insert(key, value);
+        self.state.send(w, self.owner(w, &key), insert, (key, value));
+    }
+
+    /// Runs the handler `f(owner, key, value, a)`, with no reply, as [`Worker::send`] does. A key
+    /// that is missing is first added with the default value.
+    #[inline(always)]
+    pub fn update<A, F>(self, w: &Worker, key: K, f: F, a: A)
+    where
+        V: Default,
+        A: Wire,
+        F: Fn(&Worker, &K, &mut V, A) + Copy + Send + Sync + 'static,
+    {
+        let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
+            let (key, value) = table.get_or_insert_with(key, V::default);
+            f(w, key, value, a);
+        };
+        self.state.send(w, self.owner(w, &key), handler, (key, a));
+    }
+
+    /// As [`update`](Self::update), with the handler's result as the reply.
+    #[inline]
+    pub fn call<A, R, F>(self, w: &Worker, key: K, f: F, a: A) -> Reply<R>
+    where
+        V: Default,
+        A: Wire,
+        R: Value,
+        F: Fn(&Worker, &K, &mut V, A) -> R + Copy + Send + Sync + 'static,
+    {
+        let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
+            let (key, value) = table.get_or_insert_with(key, V::default);
+            f(w, key, value, a)
+        };
+        self.state.call(w, self.owner(w, &key), handler, (key, a))
+    }
+
+    /// A copy of a key's value, if it has one.
+    #[inline]
+    pub fn get(self, w: &Worker, key: &K) -> Reply<Option<V>>
+    where
+        V: Wire + Clone,
+    {
+        self.state.call(w, self.owner(w, key), |_, table, key| table.get(&key).cloned(), Ref(key))
+    }
+
+    /// Copies of these keys' values, in the same order. The keys travel in batches, which is much
+    /// faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
+    pub fn get_many(self, w: &Worker, keys: impl IntoIterator<Item = K>) -> Result<Vec<Option<V>>>
+    where
+        V: Wire + Clone,
+    {
+        let read = |_: &Worker, table: &mut Table<K, V>, keys: Vec<K>| {
+            keys.iter().map(|key| table.get(key).cloned()).collect::<Vec<_>>()
+        };
+        let places = keys.into_iter().map(|key| (self.owner(w, &key), key));
+        fetch::in_batches(w, places, |owner, keys| self.state.call(w, owner, read, Ref(keys)))
+    }
+
+    /// Removes a key if it is there, with no reply.
+    #[inline]
+    pub fn remove(self, w: &Worker, key: &K) {
+        self.state.send(w, self.owner(w, key), |_, table, key| drop(table.remove(&key)), Ref(key));
+    }
+
+    /// As [`remove`](Self::remove), with the key's value as the reply.
+    #[inline]
+    pub fn take(self, w: &Worker, key: &K) -> Reply<Option<V>>
+    where
+        V: Wire,
+    {
+        self.state.call(w, self.owner(w, key), |_, table, key| table.remove(&key), Ref(key))
+    }
+
+    /// The number of entries that this worker owns now.
+    #[track_caller]
+    pub fn local_len(self, w: &Worker) -> usize {
+        self.state.with(w, |table| table.len())
+    }
+
+    /// Collective. After a barrier, the number of entries on all workers together.
+    pub fn len(self, w: &Worker) -> Result<usize> {
+        w.barrier()?;
+        w.all_reduce(self.local_len(w), |a, b| a + b)
+    }
+
+    /// Calls `f(key, value)` for this worker's own entries, in any order. It is for a body only.
+    ///
+    /// `f` may send but not wait. Between entries, this worker runs its calls and waits for full
+    /// lanes, so no more piles up than one entry's calls. Those calls may change the map: an entry
+    /// is visited once if it was there at the start, unless it is removed before its turn.
+    pub fn for_each_local(self, w: &Worker, mut f: impl FnMut(&K, &mut V)) -> Result<()> {
+        // First, so that a visit from a handler cannot end the body's.
+        w.catch_up()?;
+        let mut cursor = self.state.with(w, Table::start_visit);
+        let visited = repeat_with_back_pressure(w, self.state, |table| {
+            table.advance(&mut cursor).map(|(key, value)| f(key, value)).is_some()
+        });
+        self.state.with(w, Table::end_visit);
+        visited
+    }
+
+    /// Collective. After a barrier, combines `map(key, value)` of all entries, and gives every worker
+    /// the result. `combine` must be associative and commutative.
+    pub fn reduce<R: Wire>(
+        self,
+        w: &Worker,
+        mut map: impl FnMut(&K, &V) -> R,
+        combine: impl Fn(R, R) -> R,
+    ) -> Result<Option<R>> {
+        w.barrier()?;
+        let fold = |table: &mut Table<K, V>| {
+            table.iter().map(|(key, value)| map(key, value)).reduce(&combine)
+        };
+        summary::reduce(w, self.state.with(w, fold), &combine)
+    }
+
+    /// Collective. After a barrier, gives every worker the entries with the `k` greatest values, the
+    /// greatest first. Among equal values, the lesser key wins.
+    pub fn top_k(
+        self,
+        w: &Worker,
+        k: usize,
+        compare: impl Fn(&V, &V) -> Ordering,
+    ) -> Result<Vec<(K, V)>>
+    where
+        K: Ord + Clone,
+        V: Wire + Clone,
+    {
+        w.barrier()?;
+        let own = self.state.with(w, |table| {
+            let best = summary::first_k(table.iter(), k, |&a, &b| summary::ranking(a, b, &compare));
+            best.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect()
+        });
+        summary::top_k(w, own, k, compare)
+    }
+
+    /// Collective. After a barrier, ends the map and returns this worker's own entries. Without
+    /// this, they are kept until the runtime finishes.
+    pub fn into_local(self, w: &Worker) -> Result<impl Iterator<Item = (K, V)> + use<K, V>> {
+        Ok(self.state.into_inner(w)?.into_entries())
+    }
+}
+
+/// # As a [`Counter`]
+///
+/// Counts stop at `u64::MAX`.
+impl<K: Key> Map<K, u64> {
+    /// Counts a key once, with no reply. Only the key travels.
+    #[inline(always)]
+    pub fn increment(self, w: &Worker, key: K) {
+        self.update(w, key, |_, _, count, ()| *count = count.saturating_add(1), ());
+    }
+
+    /// Counts a key `n` times, with no reply.
+    #[inline(always)]
+    pub fn add(self, w: &Worker, key: K, n: u64) {
+        self.update(w, key, |_, _, count, n| *count = count.saturating_add(n), n);
+    }
+
+    /// Collective. After a barrier, the sum of all counts.
+    pub fn total(self, w: &Worker) -> Result<u64> {
+        Ok(self.reduce(w, |_, &count| count, u64::saturating_add)?.unwrap_or(0))
+    }
+
+    /// Collective. The [`top_k`](Self::top_k) by count.
+    pub fn most_common(self, w: &Worker, k: usize) -> Result<Vec<(K, u64)>>
+    where
+        K: Ord + Clone,
+    {
+        self.top_k(w, k, u64::cmp)
+    }
+}
+
+impl<K, V> Clone for Map<K, V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<K, V> Copy for Map<K, V> {}
+
+impl<K, V> fmt::Debug for Map<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Map<{}, {}>", type_name::<K>(), type_name::<V>())
+    }
+}

@@ -1,0 +1,140 @@
+//! One worker's entries of a map: a hash table that grows evenly, and whose visit can be paused.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+
+const SHARDS: usize = 16;
+
+/// The shards get unequal shares of the keys, the first twice as many as the last, so they double
+/// at different times. Memory then follows the number of keys, and a growth moves few of them.
+#[inline(always)]
+fn shard_of(hash: u64) -> usize {
+    // A `HashTable` uses the top seven bits and the lowest ones.
+    let x = usize::from((hash >> 48) as u8);
+    (x * (2 * 256 + x) * SHARDS / (3 * 256 * 256)) % SHARDS
+}
+
+pub(super) struct Table<K, V> {
+    shards: [HashTable<(K, V)>; SHARDS],
+    /// During a visit, new keys wait here, so that no entry moves under the cursor. A removal
+    /// only marks its bucket.
+    newcomers: Option<HashTable<(K, V)>>,
+    /// Seeded at random, so it has nothing in common with the hash that chose this owner.
+    hasher: RandomState,
+}
+
+/// How far a visit has come.
+#[derive(Default)]
+pub(super) struct Cursor {
+    shard: usize,
+    bucket: usize,
+}
+
+impl<K: Hash + Eq, V> Table<K, V> {
+    pub fn new() -> Self {
+        Self { shards: Default::default(), newcomers: None, hasher: RandomState::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.shards.iter().chain(&self.newcomers).map(HashTable::len).sum()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.shards.iter().chain(&self.newcomers).flatten().map(|(key, value)| (key, value))
+    }
+
+    pub fn into_entries(self) -> impl Iterator<Item = (K, V)> {
+        self.shards.into_iter().chain(self.newcomers).flatten()
+    }
+
+    #[inline]
+    pub fn get(&self, key: &K) -> Option<&V> {
+        let (hash, is_it) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
+        let found = self.shards[shard_of(hash)].find(hash, is_it);
+        found.or_else(|| self.newcomers.as_ref()?.find(hash, is_it)).map(|(_, value)| value)
+    }
+
+    #[inline(always)]
+    pub fn get_or_insert_with(&mut self, key: K, make: impl FnOnce() -> V) -> (&K, &mut V) {
+        let hash = self.hasher.hash_one(&key);
+        let mut table = &mut self.shards[shard_of(hash)];
+        // Not `entry`, which may grow the table even for a key that is there.
+        let mut bucket = table.find_bucket_index(hash, |entry| entry.0 == key);
+        if let (None, Some(newcomers)) = (bucket, &mut self.newcomers) {
+            bucket = newcomers.find_bucket_index(hash, |entry| entry.0 == key);
+            table = newcomers;
+        }
+        let rehash = |entry: &(K, V)| self.hasher.hash_one(&entry.0);
+        let (key, value) = match bucket {
+            Some(bucket) => table.get_bucket_mut(bucket).expect("it was just found"),
+            None => table.insert_unique(hash, (key, make()), rehash).into_mut(),
+        };
+        (key, value)
+    }
+
+    #[inline]
+    pub fn insert(&mut self, key: K, value: V) {
+        let mut value = Some(value);
+        let (_, place) = self.get_or_insert_with(key, || value.take().expect("it runs once"));
+        if let Some(value) = value {
+            *place = value;
+        }
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        let (hash, is_it) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
+        let found = self.shards[shard_of(hash)].find_entry(hash, is_it).ok();
+        let found = found.or_else(|| self.newcomers.as_mut()?.find_entry(hash, is_it).ok())?;
+        let ((_, value), _) = found.remove();
+        Some(value)
+    }
+
+    pub fn start_visit(&mut self) -> Cursor {
+        // One that panicked has not ended.
+        self.end_visit();
+        self.newcomers = Some(HashTable::new());
+        Cursor::default()
+    }
+
+    /// The next entry that was there when the visit started, and still is.
+    #[inline]
+    pub fn advance(&mut self, cursor: &mut Cursor) -> Option<(&K, &mut V)> {
+        loop {
+            let (shard, bucket) = (self.shards.get(cursor.shard)?, cursor.bucket);
+            cursor.bucket += 1;
+            if bucket >= shard.num_buckets() {
+                *cursor = Cursor { shard: cursor.shard + 1, bucket: 0 };
+            } else if shard.get_bucket(bucket).is_some() {
+                let (key, value) = self.shards[cursor.shard].get_bucket_mut(bucket)?;
+                return Some((key, value));
+            }
+        }
+    }
+
+    pub fn end_visit(&mut self) {
+        for (key, value) in self.newcomers.take().into_iter().flatten() {
+            self.insert(key, value);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_follows_the_number_of_keys() {
+        let mut table = Table::new();
+        for len in 1..200_000usize {
+            table.insert(len, ());
+            if len > 20_000 {
+                let buckets: usize = table.shards.iter().map(HashTable::num_buckets).sum();
+                // One table would swing between 1.14 and 2.29.
+                let for_each_key = buckets as f64 / len as f64;
+                assert!((1.45..1.9).contains(&for_each_key), "{buckets} buckets for {len} keys");
+            }
+        }
+    }
+}
