@@ -42,7 +42,6 @@ pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
 
 pub fn rate(bench: &Bench<'_>) -> Outcome {
     let (w, last) = (bench.w, bench.last());
-    let expected = |count: u64| count * (count - 1) / 2;
     let sum = w.state(0u64)?;
     let ours = |count| {
         if bench.is_first() {
@@ -50,43 +49,48 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
         }
         w.barrier()?;
         if bench.is_last() {
-            check("rate", sum.with(w, std::mem::take), expected(count))
+            check("rate", sum.with(w, std::mem::take), sum_below(count))
         } else {
             Ok(())
         }
     };
-    let theirs = |count: u64| {
-        let windows =
-            (0..count).step_by(WINDOW).map(|first| (first, WINDOW.min((count - first) as usize)));
-        let mut values = [0u64; WINDOW];
-        if bench.is_first() {
-            let peer = bench.world.process_at_rank(last as i32);
-            for (first, len) in windows {
-                values.iter_mut().zip(first..).for_each(|(value, next)| *value = next);
-                scope(|scope| {
-                    wait_all(values[..len].iter().map(|value| peer.immediate_send(scope, value)))
-                });
-            }
-            peer.receive::<u8>();
-        } else if bench.is_last() {
-            let peer = bench.world.process_at_rank(0);
-            let mut sum = 0;
-            for (_, len) in windows {
-                scope(|scope| {
-                    wait_all(
-                        values[..len]
-                            .iter_mut()
-                            .map(|value| peer.immediate_receive_into(scope, value)),
-                    )
-                });
-                sum += values[..len].iter().sum::<u64>();
-            }
-            peer.send(&0u8);
-            check("MPI's rate", sum, expected(count))?;
+    bench.compare("rate", Figure::MillionsPerSecond, ours, ("MPI", |count| mpi_rate(bench, count)))
+}
+
+/// Sends `count` numbers from the first rank to the last, which sums them.
+pub fn mpi_rate(bench: &Bench<'_>, count: u64) -> Outcome {
+    let last = bench.last();
+    let windows =
+        (0..count).step_by(WINDOW).map(|first| (first, WINDOW.min((count - first) as usize)));
+    let mut values = [0u64; WINDOW];
+    if bench.is_first() {
+        let peer = bench.world.process_at_rank(last as i32);
+        for (first, len) in windows {
+            values.iter_mut().zip(first..).for_each(|(value, next)| *value = next);
+            scope(|scope| {
+                wait_all(values[..len].iter().map(|value| peer.immediate_send(scope, value)))
+            });
         }
-        Ok(())
-    };
-    bench.compare("rate", Figure::MillionsPerSecond, ours, ("MPI", theirs))
+        peer.receive::<u8>();
+    } else if bench.is_last() {
+        let peer = bench.world.process_at_rank(0);
+        let mut sum = 0;
+        for (_, len) in windows {
+            scope(|scope| {
+                wait_all(
+                    values[..len].iter_mut().map(|value| peer.immediate_receive_into(scope, value)),
+                )
+            });
+            sum += values[..len].iter().sum::<u64>();
+        }
+        peer.send(&0u8);
+        check("MPI's rate", sum, sum_below(count))?;
+    }
+    Ok(())
+}
+
+fn sum_below(count: u64) -> u64 {
+    count * (count - 1) / 2
 }
 
 #[inline(never)]
