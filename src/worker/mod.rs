@@ -2,6 +2,7 @@
 
 mod activity;
 mod arg;
+mod backlog;
 mod buffers;
 mod call;
 mod cargo;
