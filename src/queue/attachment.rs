@@ -1,0 +1,155 @@
+//! A process's hold on a queue: its file, its mappings, and the mark that shows it to be alive.
+#![allow(unsafe_code)]
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
+
+use super::layout::{
+    CONTROL_AT, Flaw, Geometry, HEADER_BYTES, Header, OWNERS, Record, SLOT_BYTES, SLOTS_AT,
+};
+use super::ring::{Control, Member, Ring, Slot};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::mapping::Mapping;
+use crate::sys::process;
+
+const _: () = {
+    assert!(HEADER_BYTES <= CONTROL_AT && CONTROL_AT.is_multiple_of(align_of::<Control>()));
+    assert!(CONTROL_AT + size_of::<Control>() <= SLOTS_AT && size_of::<Slot>() == SLOT_BYTES);
+};
+
+const PREFIX: &str = "rankwire-queue-";
+
+pub(crate) struct Attachment {
+    data: Mapping,
+    /// It alone keeps our mark, so a child of `fork`, which gets no mapping, cannot keep it for us.
+    control: Mapping,
+    /// How others find the queue, and how we see their marks.
+    file: File,
+    me: Member,
+    pub(super) geometry: Geometry,
+    /// The file's name, and the creator's process id as a hint for the search.
+    pub(super) token: String,
+}
+
+impl Attachment {
+    pub(super) fn create(geometry: Geometry) -> Result<Self> {
+        let create = || {
+            let id = process::random_id()?;
+            let file = process::create_file(&file_name(id), geometry.file_len())?;
+            file.write_all_at(&Header { id, geometry }.encode(), 0)?;
+            Self::join(file, geometry, format!("{}-{}", file_name(id), std::process::id()))
+        };
+        let attachment = create().map_err(|error| {
+            let bytes = geometry.limits.bytes;
+            let cause = explain(&error);
+            Error::new(ErrorKind::Queue, format!("cannot create a queue of {bytes} bytes: {cause}"))
+        })?;
+        attachment.ring().format();
+        Ok(attachment)
+    }
+
+    pub(super) fn open(token: &str) -> Result<Self> {
+        let refuse = |cause: &dyn Display| {
+            Error::new(ErrorKind::Queue, format!("cannot attach to {token:?}: {cause}"))
+        };
+        let failed = |error| refuse(&explain(&error));
+        let (id, likely) = parse(token)
+            .ok_or_else(|| refuse(&"it is not a queue's token. Pass what Queue::token gave."))?;
+        let file = process::find_file(&file_name(id), likely).map_err(failed)?.ok_or_else(|| {
+            refuse(
+                &"no process of this user has that queue. It ends with its last handle, so keep one \
+                  until all have attached. Its holder must run on this host, and show in /proc.",
+            )
+        })?;
+
+        // Before the length is read, so that it cannot change afterwards.
+        let fixed = process::has_fixed_size(&file);
+        let len = file.metadata().map_err(failed)?.len();
+        let mut start = [0; HEADER_BYTES];
+        let read = file.read_at(&mut start, 0).map_err(failed)?;
+        let header = Header::decode(&start[..read], len).map_err(|flaw| refuse(&flaw))?;
+        if !fixed || header.id != id {
+            return Err(refuse(&Flaw::NotAQueue));
+        }
+        let attachment =
+            Self::join(file, header.geometry, token.trim().to_owned()).map_err(failed)?;
+        let ring = attachment.ring();
+        ring.control
+            .is_closed()
+            .and_then(|_| ring.evict_namesake())
+            .map_err(|flaw| refuse(&flaw))?;
+        Ok(attachment)
+    }
+
+    fn join(file: File, geometry: Geometry, token: String) -> io::Result<Self> {
+        let data = Mapping::shared(&file, geometry.data_at(), geometry.data_len())?;
+        let marked = process::reopen(&file)?;
+        let control = Mapping::shared(&marked, 0, geometry.control_len())?;
+        for _ in 0..OWNERS {
+            let me = control_of(&control).next_member();
+            if process::try_mark(&marked, me.owner)? {
+                drop(marked);
+                // Others would take our slots from us, were an imitation of Linux to differ here.
+                if !process::is_marked(&file, me.owner)? {
+                    return Err(io::Error::other("this kernel drops the locks of a mapped file"));
+                }
+                return Ok(Self { data, control, file, me, geometry, token });
+            }
+        }
+        Err(io::Error::other(format!("it has {OWNERS} handles already")))
+    }
+
+    #[inline]
+    pub(super) fn ring(&self) -> Ring<'_> {
+        let count = self.geometry.slots;
+        let slots = self.control.at(SLOTS_AT, count * SLOT_BYTES);
+        // SAFETY: as in `control_of`.
+        let slots = unsafe { std::slice::from_raw_parts(slots.cast().as_ptr(), count) };
+        Ring { control: control_of(&self.control), slots, geometry: &self.geometry, me: self.me }
+    }
+
+    /// In doubt it says yes, since taking a slot from the living would be unsound.
+    pub(super) fn is_alive(&self, owner: u32) -> bool {
+        owner == self.me.owner || process::is_marked(&self.file, owner).unwrap_or(true)
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self, record: Record) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.data.at(record.offset, record.len), record.len)
+    }
+
+    /// The whole pages in which every message lies. They stay mapped for as long as `self` lives.
+    #[allow(dead_code)]
+    pub(crate) fn data(&self) -> NonNull<[u8]> {
+        self.bytes(Record { offset: 0, len: self.geometry.data_len() })
+    }
+}
+
+#[inline]
+fn control_of(mapping: &Mapping) -> &Control {
+    // SAFETY: the range is mapped and aligned, and the file cannot shrink. The type holds only
+    // atomics, for which any bits are valid, and which other processes may change.
+    unsafe { mapping.at(CONTROL_AT, size_of::<Control>()).cast().as_ref() }
+}
+
+fn file_name(id: u128) -> String {
+    format!("{PREFIX}{id:032x}")
+}
+
+fn parse(token: &str) -> Option<(u128, u32)> {
+    let (id, pid) = token.trim().strip_prefix(PREFIX)?.split_once('-')?;
+    Some((u128::from_str_radix(id, 16).ok().filter(|_| id.len() == 32)?, pid.parse().ok()?))
+}
+
+fn explain(error: &io::Error) -> String {
+    let cure = match error.raw_os_error() {
+        Some(libc::EMFILE) => ". Raise ulimit -n.",
+        Some(libc::ENOMEM) => ". Raise ulimit -v, or make the queue smaller.",
+        Some(libc::ENOENT) => ". Mount /proc.",
+        _ => "",
+    };
+    format!("{error}{cure}")
+}

@@ -1,0 +1,151 @@
+//! Writers and readers that panic, die or stop while they hold something.
+
+use std::time::Duration;
+
+use rankwire::ErrorKind;
+use rankwire::queue::Queue;
+
+use crate::common::{Outcome, assert_error};
+use crate::damage::{CURRENT_AT, LOCK_AT, SERIALS_AT, file_of, peek, poke};
+use crate::layout::{OWNERS, seal};
+use crate::peer::Peer;
+use crate::{LONG, SHORT, assert_all_room_is_free, next_text, numbered, queue_of};
+
+#[test]
+fn a_writer_that_panics_abandons_its_slot() {
+    let queue = queue_of(1000, 1);
+    let mut writer = Peer::attached_to(&queue);
+    // Several laps with no reader.
+    (0..3).for_each(|_| writer.does("panic"));
+    writer.does("send after");
+    assert_eq!((next_text(&queue).as_str(), queue.lost()), ("after", 0));
+    assert_all_room_is_free(&queue, 1);
+}
+
+#[test]
+fn a_waiting_reader_skips_the_slot_of_a_killed_writer() -> Outcome {
+    let queue = queue_of(1000, 4);
+    let (mut writer, mut reader) = (Peer::attached_to(&queue), Peer::attached_to(&queue));
+    writer.does("reserve half written");
+    // A child that has all its descriptors must not make it look alive.
+    writer.does("fork");
+    queue.send_timeout(b"after", LONG)?;
+    reader.waits_in("receive");
+    writer.kill();
+    assert_eq!((reader.answer().as_str(), queue.lost()), ("after", 1));
+    assert_all_room_is_free(&queue, 4);
+    Ok(())
+}
+
+#[test]
+fn a_waiting_writer_gets_the_slot_of_a_killed_reader_or_writer() {
+    for commands in [&["send taken", "hold"][..], &["reserve half written"]] {
+        let queue = queue_of(1000, 1);
+        let (mut victim, mut writer) = (Peer::attached_to(&queue), Peer::attached_to(&queue));
+        commands.iter().for_each(|command| drop(victim.ask(command)));
+        writer.waits_in("send after");
+        victim.kill();
+        assert_eq!([writer.answer(), next_text(&queue)], ["ok", "after"]);
+        assert_eq!(queue.lost(), 1);
+    }
+}
+
+#[test]
+fn calls_that_do_not_wait_notice_a_death_too() -> Outcome {
+    let queue = queue_of(1000, 2);
+    let mut victim = Peer::attached_to(&queue);
+    victim.does("send taken");
+    assert_eq!(victim.ask("hold"), "taken");
+    victim.does("reserve half written");
+    queue.try_reserve(0)?.map_or(Ok(()), |_| Err("there was room"))?;
+    drop(victim);
+    assert!(queue.try_send(b"after")?);
+    assert_eq!(queue.try_receive()?.as_deref(), Some(&b"after"[..]));
+    assert_eq!(queue.lost(), 2);
+    Ok(())
+}
+
+#[test]
+fn a_closed_queue_ends_though_a_writer_died() -> Outcome {
+    let queue = queue_of(1000, 2);
+    Peer::attached_to(&queue).does("reserve half written");
+    queue.close()?;
+    assert_error(queue.receive_timeout(LONG), ErrorKind::Closed, &[]);
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_guard_ends_with_its_handle() -> Outcome {
+    let queue = queue_of(1000, 1);
+    let other = Queue::attach(queue.token())?;
+    std::mem::forget(other.reserve(10)?);
+    assert_error(queue.reserve_timeout(0, SHORT), ErrorKind::Timeout, &[]);
+    drop(other);
+    assert_all_room_is_free(&queue, 1);
+    Ok(())
+}
+
+/// A signal cannot be aimed at one instruction, so the file is edited to look as if it had been.
+#[test]
+fn a_writer_stops_and_dies_inside_the_lock() -> Outcome {
+    let queue = queue_of(1000, 4);
+    let (file, mut writer) = (file_of(&queue), Peer::attached_to(&queue));
+    let current = peek(&file, CURRENT_AT);
+    writer.does("reserve all but the last step");
+    poke(&file, CURRENT_AT, current);
+    poke(&file, LOCK_AT, seal(peek(&file, SERIALS_AT) - 1));
+    assert_error(queue.send_timeout(b"", SHORT), ErrorKind::Timeout, &["stopped"]);
+    assert!(!queue.try_send(b"")?);
+
+    writer.kill();
+    queue.send_timeout(b"after", LONG)?;
+    assert_eq!((next_text(&queue).as_str(), queue.lost()), ("after", 1));
+    assert_all_room_is_free(&queue, 4);
+    Ok(())
+}
+
+#[test]
+fn an_owner_number_is_reused_only_once_it_is_free() -> Outcome {
+    let queue = queue_of(1000, 4);
+    let file = file_of(&queue);
+    let room = queue.reserve(0)?;
+    Peer::attached_to(&queue).does("reserve half written");
+    poke(&file, LOCK_AT, seal(1));
+
+    // The next numbers are the creator's, which is taken, and the dead writer's.
+    poke(&file, SERIALS_AT, OWNERS.into());
+    let namesake = Queue::attach(queue.token())?;
+    assert_eq!((peek(&file, SERIALS_AT), queue.lost()), (u64::from(OWNERS) + 2, 1));
+    namesake.send_timeout(b"after", LONG)?;
+    room.commit();
+    assert_eq!([next_text(&namesake), next_text(&namesake)], ["", "after"]);
+    Ok(())
+}
+
+#[test]
+fn kills_at_random_moments_harm_nobody_else() -> Outcome {
+    const ROUNDS: u64 = 40;
+    let mut random = fastrand::Rng::with_seed(1);
+    let (queue, mut order) = (queue_of(4000, 16), numbered::Order::default());
+    for round in 0..ROUNDS {
+        let mut peers = [(); 3].map(|()| Peer::attached_to(&queue));
+        peers[0].tell(&format!("produce {} {}", 2 * round, u32::MAX));
+        peers[1].tell(&format!("produce {} {}", 2 * round + 1, u32::MAX));
+        peers[2].tell("consume");
+        for _ in 0..random.u32(100..1000) {
+            order.check(&queue.receive_timeout(LONG)?);
+        }
+        random.shuffle(&mut peers);
+        for mut peer in peers {
+            peer.kill();
+            std::thread::sleep(Duration::from_micros(random.u64(..200)));
+        }
+        while let Some(message) = queue.try_receive()? {
+            order.check(&message);
+        }
+        assert_all_room_is_free(&queue, 16);
+    }
+    println!("{} slots were taken from the dead", queue.lost());
+    assert!(queue.lost() <= 3 * ROUNDS);
+    Ok(())
+}
