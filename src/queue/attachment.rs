@@ -1,16 +1,18 @@
 //! A process's hold on a queue: its file, its mappings, and the mark that shows it to be alive.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::fmt::Display;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
+use super::control::{Control, Member, Slot};
 use super::layout::{
     CONTROL_AT, Flaw, Geometry, HEADER_BYTES, Header, OWNERS, Record, SLOT_BYTES, SLOTS_AT,
 };
-use super::ring::{Control, Member, Ring, Slot};
+use super::ring::{Claim, Ring};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::mapping::Mapping;
 use crate::sys::process;
@@ -121,6 +123,15 @@ impl Attachment {
         NonNull::slice_from_raw_parts(self.data.at(record.offset, record.len), record.len)
     }
 
+    /// A reader last had the cache lines that the next small messages go to. Unless they are
+    /// fetched early, each commit waits for them.
+    #[inline]
+    pub(super) fn prefetch_after(&self, claim: Claim) {
+        const AHEAD: usize = 8;
+        prefetch_to_write(self.ring().slot(claim.ticket + AHEAD as u64));
+        prefetch_to_write(self.bytes(claim.record).cast::<u8>().as_ptr().wrapping_add(AHEAD * 64));
+    }
+
     /// The whole pages in which every message lies. They stay mapped for as long as `self` lives.
     #[allow(dead_code)]
     pub(crate) fn data(&self) -> NonNull<[u8]> {
@@ -133,6 +144,17 @@ fn control_of(mapping: &Mapping) -> &Control {
     // SAFETY: the range is mapped and aligned, and the file cannot shrink. The type holds only
     // atomics, for which any bits are valid, and which other processes may change.
     unsafe { mapping.at(CONTROL_AT, size_of::<Control>()).cast().as_ref() }
+}
+
+#[inline]
+fn prefetch_to_write<T>(address: *const T) {
+    // SAFETY: a prefetch cannot fault, and changes nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
 }
 
 fn file_name(id: u128) -> String {

@@ -22,6 +22,7 @@
 mod attachment;
 mod bell;
 mod config;
+mod control;
 mod guards;
 mod layout;
 mod ring;
@@ -33,8 +34,8 @@ use std::time::Duration;
 
 use attachment::Attachment;
 pub use config::QueueConfig;
+use control::Obstacle;
 pub use guards::{Message, Reservation};
-use ring::Obstacle;
 use wait::Need;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -113,7 +114,7 @@ impl Queue {
     }
 
     /// As [`reserve`](Self::reserve), but gives up after `limit` with an [`ErrorKind::Timeout`].
-    #[inline]
+    #[inline(always)]
     pub fn reserve_timeout(&self, len: usize, limit: Duration) -> Result<Reservation<'_>> {
         self.reserve_within(len, limit)?
             .map_err(|obstacle| self.attachment.timed_out(Need::Room(len), limit, obstacle))
@@ -169,7 +170,8 @@ impl Queue {
         self.attachment.ring().control.is_closed().unwrap_or(true)
     }
 
-    #[inline]
+    // Always inlined: copying a guard that was returned through memory stalls a small send.
+    #[inline(always)]
     fn reserve_within(
         &self,
         len: usize,
@@ -181,10 +183,11 @@ impl Queue {
         let attachment = &*self.attachment;
         let claim =
             attachment.wait(Need::Room(len), limit, || attachment.ring().try_reserve(len))?;
+        let claim = claim.inspect(|&claim| attachment.prefetch_after(claim));
         Ok(claim.map(|claim| Reservation { attachment, claim }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_within(&self, limit: Duration) -> Result<Result<Message<'_>, Obstacle>> {
         let attachment = &*self.attachment;
         let claim = attachment.wait(Need::Message, limit, || attachment.ring().try_take())?;
@@ -203,7 +206,7 @@ impl Queue {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn fill(mut room: Reservation<'_>, message: &[u8]) {
     copy_for_another_reader(&mut room, message);
     room.commit();

@@ -8,68 +8,13 @@
 
 use std::sync::atomic::compiler_fence;
 
-use super::bell::Bell;
-use super::layout::{
-    Cursor, FIRST_TICKET, Flaw, Geometry, OWNERS, Phase, Record, State, seal, unseal,
-};
+use super::control::{CLOSED, Control, Member, OPEN, Obstacle, Slot, UNLOCKED};
+use super::layout::{Cursor, FIRST_TICKET, Flaw, Geometry, Phase, Record, State, seal, unseal};
 use crate::sys::sync::AtomicU64;
 use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-const UNLOCKED: u64 = 0;
-
-const OPEN: u64 = u64::from_le_bytes(*b"open....");
-const CLOSED: u64 = u64::from_le_bytes(*b"closed!!");
-const DAMAGED: u64 = 0;
-
 /// A writer that lacks room frees this many slots if it can, though fewer might do.
 const RECLAIM_BATCH: u64 = 64;
-
-/// Keeps what different sides write out of each other's cache lines.
-#[derive(Default)]
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
-#[derive(Default)]
-#[repr(C)]
-struct Writers {
-    /// [`UNLOCKED`], or the holder's sealed serial number.
-    lock: AtomicU64,
-    /// Its low bit picks the cursor in force. The other one is scratch space.
-    current: AtomicU64,
-    cursors: [[AtomicU64; 5]; 2],
-}
-
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Control {
-    /// [`OPEN`], or [`CLOSED`], which is set under the writers' lock. Anything else is damage.
-    status: AtomicU64,
-    /// How many serial numbers were given out.
-    serials: AtomicU64,
-    /// How many slots were taken from the dead.
-    lost: AtomicU64,
-    writers: Apart<Writers>,
-    /// The sealed ticket that readers try next. It passes a ticket before its slot is reused.
-    head: Apart<AtomicU64>,
-    pub readable: Bell,
-    pub writable: Bell,
-}
-
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Slot {
-    state: AtomicU64,
-    record: [AtomicU64; 3],
-}
-
-/// One attachment to a queue.
-#[derive(Clone, Copy)]
-pub(super) struct Member {
-    /// Its serial number, sealed. It is never used again.
-    badge: u64,
-    /// The low bits of that number. No two live members have the same.
-    pub owner: u32,
-}
 
 /// The sole right to a message's bytes.
 #[derive(Clone, Copy)]
@@ -82,72 +27,6 @@ pub(super) enum Attempt<T> {
     Done(T),
     Closed,
     Blocked(Obstacle),
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Obstacle {
-    /// The queue is simply empty, or full.
-    Nobody,
-    /// No bell rings when this one clears.
-    Lock(Member),
-    Slot(State),
-}
-
-impl Obstacle {
-    pub fn owner(self) -> Option<u32> {
-        match self {
-            Self::Nobody => None,
-            Self::Lock(Member { owner, .. }) | Self::Slot(State { owner, .. }) => Some(owner),
-        }
-    }
-
-    fn of(state: State) -> Self {
-        let held = matches!(state.phase, Phase::Writing | Phase::Reading);
-        if held { Self::Slot(state) } else { Self::Nobody }
-    }
-}
-
-impl Member {
-    fn with_badge(badge: u64) -> Result<Self, Flaw> {
-        let serial = unseal(badge, "the writers' lock")?;
-        Ok(Self { badge, owner: serial as u32 % OWNERS })
-    }
-}
-
-impl Control {
-    /// A candidate: the caller must still make sure that no live member has the same `owner`.
-    pub fn next_member(&self) -> Member {
-        // Relaxed: only its uniqueness matters.
-        let serial = self.serials.fetch_add(1, Relaxed);
-        Member { badge: seal(serial), owner: serial as u32 % OWNERS }
-    }
-
-    pub fn lost(&self) -> u64 {
-        // Relaxed: a statistic.
-        self.lost.load(Relaxed)
-    }
-
-    #[inline]
-    pub fn is_closed(&self) -> Result<bool, Flaw> {
-        // Acquire: whoever sees it closed sees every slot that was reserved before.
-        match self.status.load(Acquire) {
-            OPEN => Ok(false),
-            CLOSED => Ok(true),
-            _ => Err(Flaw::Damaged("its status, or a part that was reported before")),
-        }
-    }
-
-    /// Makes the others fail too, rather than wait for a process that cannot go on.
-    pub fn mark_damaged(&self) {
-        // Relaxed: it publishes nothing else.
-        self.status.store(DAMAGED, Relaxed);
-        self.ring_both();
-    }
-
-    fn ring_both(&self) {
-        self.readable.ring();
-        self.writable.ring();
-    }
 }
 
 /// A member's view of a queue.
@@ -191,7 +70,7 @@ impl Ring<'_> {
     }
 
     /// `len` is at most the largest that the limits allow.
-    #[inline]
+    #[inline(always)]
     pub fn try_reserve(&self, len: usize) -> Result<Attempt<Claim>, Flaw> {
         self.locked(|| {
             if self.control.is_closed()? {
@@ -229,7 +108,7 @@ impl Ring<'_> {
         self.control.ring_both();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_take(&self) -> Result<Attempt<Claim>, Flaw> {
         // Acquire: pairs with `pass`, so that no slot looks older than the head implies.
         let head = || unseal(self.control.head.0.load(Acquire), "the readers' position");
@@ -299,7 +178,7 @@ impl Ring<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn locked<T>(&self, f: impl FnOnce() -> Result<Attempt<T>, Flaw>) -> Result<Attempt<T>, Flaw> {
         let lock = &self.control.writers.0.lock;
         // Acquire and Release: as any lock.

@@ -3,14 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::attachment::Attachment;
+use super::control::Obstacle;
 use super::layout::Flaw;
-use super::ring::{Attempt, Obstacle};
+use super::ring::Attempt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 
 const SPIN: Duration = Duration::from_micros(50);
-/// Between two looks while spinning. Each look takes cache lines from the other side, and slows it.
-const SPIN_GAP: Duration = Duration::from_nanos(500);
+/// Between two looks while spinning. Each takes cache lines from the other side: looking every
+/// 100 ns costs nearly half the rate of small messages.
+const SPIN_GAP: Duration = Duration::from_micros(2);
 /// A death rings no bell, so a sleeper looks this often.
 const PATROL: Duration = Duration::from_millis(100);
 /// How long even a call that must not wait gives a writer that lost its core while it had the lock.
@@ -26,7 +28,7 @@ pub(super) enum Need {
 
 impl Attachment {
     /// Tries `attempt` until it is done, or else `limit` has passed and it tells what was in the way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait<T>(
         &self,
         need: Need,

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
-use std::time::Instant;
 
 use rankwire::ErrorKind;
 use rankwire::queue::{Queue, QueueConfig};
@@ -14,11 +13,11 @@ use crate::common::{Outcome, assert_error, text_of};
 use crate::damage::{file_name, file_of};
 use crate::layout::{Geometry, Header, Limits, VERSION};
 use crate::peer::Peer;
-use crate::{LONG, SHORT, next_text, queue_of};
+use crate::{LONG, SHORT, eventually, next_text, queue_of};
 
 /// Straight to the terminal: the test harness hides what a passing test prints.
 fn skip(what: &str) {
-    writeln!(std::io::stderr(), "\nSKIPPED: {what}").unwrap();
+    std::io::stderr().write_all(format!("\nSKIPPED: {what}\n").as_bytes()).unwrap();
 }
 
 /// Every descriptor, mapping and file that has the queue's name.
@@ -40,11 +39,7 @@ fn traces_of(token: &str) -> Vec<String> {
 #[track_caller]
 fn assert_gone(token: &str) {
     // A child that another test is starting has our descriptors until it calls `exec`.
-    let start = Instant::now();
-    while !traces_of(token).is_empty() {
-        assert!(start.elapsed() < LONG, "left behind: {:?}", traces_of(token));
-        std::thread::sleep(SHORT);
-    }
+    eventually(|| traces_of(token).is_empty().then_some(()));
     assert_error(Queue::attach(token), ErrorKind::Queue, &[token, "ends with its last handle"]);
 }
 

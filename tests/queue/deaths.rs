@@ -1,5 +1,6 @@
 //! Writers and readers that panic, die or stop while they hold something.
 
+use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use rankwire::ErrorKind;
@@ -9,7 +10,7 @@ use crate::common::{Outcome, assert_error};
 use crate::damage::{CURRENT_AT, LOCK_AT, SERIALS_AT, file_of, peek, poke};
 use crate::layout::{OWNERS, seal};
 use crate::peer::Peer;
-use crate::{LONG, SHORT, assert_all_room_is_free, next_text, numbered, queue_of};
+use crate::{LONG, SHORT, assert_all_room_is_free, eventually, next_text, numbered, queue_of};
 
 #[test]
 fn a_writer_that_panics_abandons_its_slot() {
@@ -57,10 +58,10 @@ fn calls_that_do_not_wait_notice_a_death_too() -> Outcome {
     victim.does("send taken");
     assert_eq!(victim.ask("hold"), "taken");
     victim.does("reserve half written");
-    queue.try_reserve(0)?.map_or(Ok(()), |_| Err("there was room"))?;
+    assert!(queue.try_reserve(0)?.is_none() && queue.try_receive()?.is_none());
     drop(victim);
-    assert!(queue.try_send(b"after")?);
-    assert_eq!(queue.try_receive()?.as_deref(), Some(&b"after"[..]));
+    eventually(|| queue.try_send(b"after").unwrap().then_some(()));
+    assert_eq!(*eventually(|| queue.try_receive().unwrap()), *b"after");
     assert_eq!(queue.lost(), 2);
     Ok(())
 }
@@ -124,28 +125,30 @@ fn an_owner_number_is_reused_only_once_it_is_free() -> Outcome {
 
 #[test]
 fn kills_at_random_moments_harm_nobody_else() -> Outcome {
-    const ROUNDS: u64 = 40;
+    const KILLS: u64 = 90;
     let mut random = fastrand::Rng::with_seed(1);
-    let (queue, mut order) = (queue_of(4000, 16), numbered::Order::default());
-    for round in 0..ROUNDS {
-        let mut peers = [(); 3].map(|()| Peer::attached_to(&queue));
-        peers[0].tell(&format!("produce {} {}", 2 * round, u32::MAX));
-        peers[1].tell(&format!("produce {} {}", 2 * round + 1, u32::MAX));
-        peers[2].tell("consume");
-        for _ in 0..random.u32(100..1000) {
-            order.check(&queue.receive_timeout(LONG)?);
+    let (queue, mut survivor) = (queue_of(4000, 16), numbered::Churn::new(KILLS));
+    for round in 0..KILLS / 3 {
+        let mut victims = [(); 3].map(|()| Peer::attached_to(&queue));
+        for (victim, id) in victims.iter_mut().zip(3 * round..) {
+            victim.does(&format!("churn {id}"));
         }
-        random.shuffle(&mut peers);
-        for mut peer in peers {
-            peer.kill();
-            std::thread::sleep(Duration::from_micros(random.u64(..200)));
+        for mut victim in victims {
+            (0..random.u32(..300)).try_for_each(|_| survivor.step(&queue))?;
+            std::thread::sleep(Duration::from_micros(random.u64(..500)));
+            victim.kill();
+            assert_eq!(victim.wait().signal(), Some(libc::SIGKILL), "it had failed by itself");
         }
-        while let Some(message) = queue.try_receive()? {
-            order.check(&message);
+        // An empty message marks the end of what they left.
+        eventually(|| survivor.step(&queue).and_then(|()| queue.try_reserve(0)).unwrap()).commit();
+        while let message = queue.receive_timeout(LONG)?
+            && !message.is_empty()
+        {
+            survivor.order.check(&message);
         }
         assert_all_room_is_free(&queue, 16);
     }
-    println!("{} slots were taken from the dead", queue.lost());
-    assert!(queue.lost() <= 3 * ROUNDS);
+    println!("{} of {KILLS} died holding a slot", queue.lost());
+    assert!((1..=KILLS).contains(&queue.lost()));
     Ok(())
 }

@@ -34,6 +34,18 @@ fn next_text(queue: &Queue) -> String {
     String::from_utf8(queue.receive_timeout(LONG).unwrap().to_vec()).unwrap()
 }
 
+#[track_caller]
+fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = poll() {
+            return value;
+        }
+        assert!(start.elapsed() < LONG, "it never happened");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// All its bytes and all its slots can be had at once, and no more.
 #[track_caller]
 fn assert_all_room_is_free(queue: &Queue, messages: usize) {

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use rankwire::queue::Queue;
+
 pub const LONGEST: usize = 8 + 299;
 
 pub fn id(writer: u64, nth: u64) -> u64 {
@@ -26,5 +28,26 @@ impl Order {
         assert_eq!(message, make(writer, nth));
         assert!(self.0.insert(writer, nth) < Some(nth), "{nth} of writer {writer} came late");
         id
+    }
+}
+
+/// Writes and reads without ever sleeping, so that a signal finds it in the middle of something.
+pub struct Churn {
+    writer: u64,
+    sent: u64,
+    pub order: Order,
+}
+
+impl Churn {
+    pub fn new(writer: u64) -> Self {
+        Self { writer, sent: 0, order: Order::default() }
+    }
+
+    pub fn step(&mut self, queue: &Queue) -> rankwire::Result<()> {
+        self.sent += u64::from(queue.try_send(&make(self.writer, self.sent))?);
+        if let Some(message) = queue.try_receive()? {
+            self.order.check(&message);
+        }
+        Ok(())
     }
 }

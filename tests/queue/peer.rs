@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 use std::{env, thread};
@@ -83,16 +83,20 @@ impl Peer {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// With SIGKILL. It is not reaped until it is dropped: a zombie must count as dead.
+    /// With SIGKILL. It is not reaped yet: a zombie must count as dead.
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.child.wait().unwrap()
     }
 }
 
 impl Drop for Peer {
     fn drop(&mut self) {
         self.kill();
-        self.child.wait().unwrap();
+        self.wait();
     }
 }
 
@@ -158,6 +162,13 @@ impl Puppet {
                     .try_for_each(|nth| queue().send(&numbered::make(numbers[0], nth)))?;
             }
             "consume" => return consume(queue()).map(Some),
+            "churn" => {
+                let mut churn = numbered::Churn::new(numbers[0]);
+                println!("{ANSWER}ok");
+                loop {
+                    churn.step(queue())?;
+                }
+            }
             "echo" => {
                 let back = Queue::attach(rest)?;
                 loop {

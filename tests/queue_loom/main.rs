@@ -4,6 +4,8 @@
 
 #[path = "../../src/queue/bell.rs"]
 mod bell;
+#[path = "../../src/queue/control.rs"]
+mod control;
 #[path = "../../src/queue/layout.rs"]
 mod layout;
 #[allow(unused_imports)]
@@ -24,10 +26,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bell::Bell;
+use control::{Control, Member, Obstacle, Slot};
 use layout::{Flaw, Geometry, Limits};
 use loom::cell::UnsafeCell;
 use loom::thread::{self, JoinHandle};
-use ring::{Attempt, Claim, Control, Member, Obstacle, Ring, Slot};
+use ring::{Attempt, Claim, Ring};
 
 /// A queue of one-byte messages, whose bytes loom checks for races.
 struct Memory {
@@ -89,8 +92,8 @@ impl Handle {
     }
 }
 
-/// The model's futex has no time limit, so a lost wake-up is a deadlock, which loom reports. So
-/// does it a sound queue that is taken for damaged.
+/// The model's futex has no time limit, so a lost wake-up is a deadlock, which loom reports. A
+/// sound queue that is taken for damaged fails here too.
 fn wait<T>(bell: &Bell, attempt: impl Fn() -> Result<Attempt<T>, Flaw>) -> Option<T> {
     let mut armed = None;
     loop {
