@@ -206,6 +206,12 @@ pub(crate) struct Access<'a> {
 }
 
 impl Access<'_> {
+    /// The address of a part, for a device that copies to or from it.
+    #[cfg(feature = "cuda")]
+    pub fn address_of(&self, part: Range<usize>) -> Option<NonNull<u8>> {
+        self.at(part).and_then(NonNull::new)
+    }
+
     #[inline]
     fn at(&self, range: Range<usize>) -> Option<*mut u8> {
         // SAFETY: inside the region, as just checked.

@@ -2,6 +2,8 @@
 //! RDMA device.
 
 mod block;
+#[cfg(feature = "cuda")]
+mod budget;
 mod buffer;
 mod cache;
 mod exposure;
@@ -15,6 +17,8 @@ mod tests;
 mod turnstile;
 
 pub(crate) use block::{Allocator, Block, Ticket};
+#[cfg(feature = "cuda")]
+pub use budget::{Allocation, Budget, Limit, Reservation, Share, Usage};
 pub use buffer::Buffer;
 pub(crate) use exposure::{Access, Exposures, RegionId, Window};
 pub(crate) use heap::Purpose;

@@ -46,3 +46,10 @@ fn read() -> Result<Vec<Cpu>, hwlocality::errors::RawHwlocError> {
     });
     Ok(cpus.collect())
 }
+
+/// The NUMA node of the PCI device with this address, if the kernel knows it.
+#[cfg(feature = "cuda")]
+pub(crate) fn zone_of_device(address: &str) -> Option<usize> {
+    let text = std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/numa_node")).ok()?;
+    text.trim().parse().ok()
+}

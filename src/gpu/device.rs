@@ -1,0 +1,101 @@
+//! The GPUs of this process, and their budgets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use cudarc::driver::CudaContext;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Budget, Limit};
+use crate::sys::cuda;
+use crate::sys::sync::lock;
+
+/// A GPU. Its primary context, which the CUDA runtime and other libraries use too, is kept from
+/// the first use until the process ends.
+#[derive(Clone, Copy)]
+pub struct Gpu(&'static Opened);
+
+struct Opened {
+    device: cuda::Device,
+    budget: Budget,
+}
+
+impl Gpu {
+    /// How many GPUs the process sees. If there is none, the error says why.
+    pub fn count() -> Result<usize> {
+        cuda::count()
+    }
+
+    /// The GPU with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+        let count = Self::count()?;
+        if ordinal >= count {
+            let message = format!("there is no GPU {ordinal}: this process sees {count}");
+            return Err(Error::new(ErrorKind::Gpu, message));
+        }
+        let mut opened = lock(&OPENED);
+        if let Some(&gpu) = opened.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let device = cuda::Device::open(ordinal)?;
+        let budget = Budget::new(format!("GPU {ordinal}"), device.total_bytes);
+        Ok(*opened.entry(ordinal).or_insert(Self(Box::leak(Box::new(Opened { device, budget })))))
+    }
+
+    /// Its number.
+    pub fn ordinal(self) -> usize {
+        self.0.device.ordinal()
+    }
+
+    /// Its model, as the driver names it.
+    pub fn name(self) -> &'static str {
+        &self.0.device.name
+    }
+
+    /// The size of its memory.
+    pub fn total_bytes(self) -> usize {
+        self.0.device.total_bytes
+    }
+
+    /// What its device pools draw on. The limit is all its memory, until it is set.
+    pub fn budget(self) -> &'static Budget {
+        &self.0.budget
+    }
+
+    /// Its context, for streams and kernels of your own.
+    pub fn context(self) -> &'static Arc<CudaContext> {
+        &self.0.device.context
+    }
+
+    pub(crate) fn device(self) -> &'static cuda::Device {
+        &self.0.device
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal() == other.ordinal()
+    }
+}
+
+impl Eq for Gpu {}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {} ({})", self.ordinal(), self.name())
+    }
+}
+
+/// What the pinned pools of this process draw on. The limit is half the host's memory, until it
+/// is set, since pinned pages cannot be swapped out.
+pub fn pinned_budget() -> &'static Budget {
+    static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
+        let host = rustix::system::sysinfo();
+        let budget = Budget::new("pinned memory", host.totalram as usize * host.mem_unit as usize);
+        budget.set_limit(Limit::Fraction(0.5)).expect("it is a fraction");
+        budget
+    });
+    &BUDGET
+}

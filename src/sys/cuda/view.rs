@@ -1,0 +1,55 @@
+//! Device memory as `cudarc`'s views.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
+
+use super::Memory;
+use crate::error::Result;
+
+impl Memory {
+    /// As `read_on`, with the first `len` items.
+    pub fn view_on<T: Pod, R>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+        f: impl FnOnce(CudaView<'_, T>) -> R,
+    ) -> Result<R> {
+        self.locate(0, len * size_of::<T>());
+        // SAFETY: in bounds, and `read_on` keeps the memory until the work has ended.
+        self.read_on(stream, |address| f(unsafe { Lent::new(stream, address, len) }.0.as_view()))
+    }
+
+    /// As `write_on`, with the first `len` items.
+    pub fn view_mut_on<T: Pod, R>(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+        f: impl FnOnce(CudaViewMut<'_, T>) -> R,
+    ) -> Result<R> {
+        self.locate(0, len * size_of::<T>());
+        // SAFETY: as in `view_on`.
+        self.write_on(stream, |start| f(unsafe { Lent::new(stream, start, len) }.0.as_view_mut()))
+    }
+}
+
+/// A slice that `cudarc` must not free.
+struct Lent<T>(ManuallyDrop<CudaSlice<T>>);
+
+impl<T: Pod> Lent<T> {
+    /// # Safety
+    /// The range outlasts the work that is queued on it.
+    unsafe fn new(stream: &Arc<CudaStream>, address: u64, len: usize) -> Self {
+        // SAFETY: as the caller promises, and any bits are a `T`.
+        Self(ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) }))
+    }
+}
+
+impl<T> Drop for Lent<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::take(&mut self.0) }.leak();
+    }
+}
