@@ -5,6 +5,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cargo::{Output, Source};
+use super::loans::Loans;
+#[cfg(feature = "cuda")]
+use crate::gpu::{Kind, PoolBuffer};
 use crate::memory::Buffer;
 use crate::protocol::codec::{self, CodecError};
 
@@ -36,8 +39,8 @@ pub trait Arg: sealed::Arg {
     ) -> Result<R, CodecError>;
 }
 
-/// What is owned and arrives as itself, and so can be a reply too: a [`Wire`] value, a [`Buffer`]
-/// or a [`Parcel`]. It is sealed.
+/// What is owned and arrives as itself, and so can be a reply too: a [`Wire`] value, a [`Buffer`],
+/// a buffer of a GPU pool, or a [`Parcel`]. It is sealed.
 #[diagnostic::on_unimplemented(
     note = "a reply is an owned serde value, a `Buffer`, or `Parcel(head, buffer)`"
 )]
@@ -91,10 +94,16 @@ pub trait Payload: sealed::Payload + 'static {}
 impl Payload for str {}
 impl<T: Pod> Payload for [T] {}
 
-mod sealed {
-    use super::CodecError;
+pub(super) mod sealed {
+    use super::{CodecError, Loans};
 
-    pub trait Arg {}
+    pub trait Arg {
+        /// Whether it holds buffers of GPU pools, which leave ahead of its call.
+        const IS_POOLED: bool = false;
+
+        /// Takes those out, in the order in which they are encoded.
+        fn lend(&mut self, _: &mut Loans) {}
+    }
 
     pub trait Payload {
         type Item: bytemuck::Pod;
@@ -135,8 +144,6 @@ impl<T: Pod> sealed::Payload for [T] {
 /// Makes a `Value` an argument.
 macro_rules! arrives_as_itself {
     (<$($parameter:ident: $bound:ident),*> $value:ty) => {
-        impl<$($parameter: $bound),*> sealed::Arg for $value {}
-
         impl<$($parameter: $bound),*> Arg for $value {
             type Received<'a> = Self;
 
@@ -156,6 +163,20 @@ macro_rules! arrives_as_itself {
 arrives_as_itself!(<T: Wire> T);
 arrives_as_itself!(<T: Pod> Buffer<T>);
 arrives_as_itself!(<A: Value, B: Value> Parcel<A, B>);
+#[cfg(feature = "cuda")]
+arrives_as_itself!(<K: Kind> PoolBuffer<K>);
+
+impl<T: Wire> sealed::Arg for T {}
+impl<T: Pod> sealed::Arg for Buffer<T> {}
+
+impl<A: Value, B: Value> sealed::Arg for Parcel<A, B> {
+    const IS_POOLED: bool = A::IS_POOLED || B::IS_POOLED;
+
+    fn lend(&mut self, loans: &mut Loans) {
+        self.0.lend(loans);
+        self.1.lend(loans);
+    }
+}
 
 impl<T: Wire> Value for T {
     const HAS_BUFFERS: bool = false;

@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::loans::Landed;
 use crate::error::Result;
 use crate::memory::{Allocator, Block, Buffer, Purpose};
 use crate::protocol::codec::{CodecError, take, take_array};
@@ -97,20 +98,26 @@ impl Output<'_> {
 /// The blocks that came with a frame or a reply, with their indices. An error stands for one that
 /// there was no memory for.
 #[derive(Default)]
-pub(super) struct Attached(RefCell<VecDeque<(u32, Result<Block>)>>);
+pub(super) struct Attached {
+    blocks: RefCell<VecDeque<(u32, Result<Block>)>>,
+    /// The pool buffers of the frame's first call. No other call has any.
+    pub landed: RefCell<Landed>,
+}
 
 impl Attached {
-    pub fn set(&self, blocks: Vec<Result<Block>>) {
-        *self.0.borrow_mut() = (0..).zip(blocks).collect();
+    pub fn set(&self, blocks: Vec<Result<Block>>, landed: Landed) {
+        *self.blocks.borrow_mut() = (0..).zip(blocks).collect();
+        self.landed.replace(landed);
     }
 
     /// Takes these indices, and drops the blocks before them, whose calls were refused.
     pub fn split_off(&self, indices: Range<u32>) -> Self {
-        Self(RefCell::new(indices.map(|index| (index, self.take(index))).collect()))
+        let blocks = RefCell::new(indices.map(|index| (index, self.take(index))).collect());
+        Self { blocks, landed: self.landed.take().into() }
     }
 
     fn take(&self, wanted: u32) -> Result<Block> {
-        let mut blocks = self.0.borrow_mut();
+        let mut blocks = self.blocks.borrow_mut();
         let found = std::iter::from_fn(|| blocks.pop_front_if(|(index, _)| *index <= wanted))
             .find(|(index, _)| *index == wanted);
         found.map_or_else(

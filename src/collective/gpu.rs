@@ -1,0 +1,53 @@
+//! Sharing a host's GPUs among its workers, and giving each worker its pools.
+
+use crate::error::Result;
+use crate::gpu::nearest::Candidates;
+use crate::gpu::{DevicePool, Gpu, Kind, PinnedPool, Pool, PoolConfig};
+use crate::worker::Worker;
+
+/// # GPU pools
+///
+/// These are collective, but each worker gets a result of its own, so that those without a GPU can
+/// go on.
+impl Worker {
+    /// A GPU in this worker's NUMA zone or, if there is none, any. Workers that have the same ones
+    /// to choose from take them in turn.
+    pub fn nearest_gpu(&self) -> Result<Gpu> {
+        let ours = Candidates::of_this_thread();
+        let all = self.all_gather(ours.as_ref().ok().cloned())?;
+        Gpu::new(ours?.choose(all[..self.id()].iter().flatten()))
+    }
+
+    /// Makes a pool on the [nearest GPU](Self::nearest_gpu), where the device buffers that are
+    /// sent to this worker arrive. All workers may send them on return.
+    ///
+    /// A pool's buffer moves as an argument or a reply, alone or in a [`Parcel`](crate::Parcel).
+    /// While the target's pool has no room, the call waits, and so does its lane.
+    ///
+    /// ```
+    /// use rankwire::gpu::{DeviceBuffer, PoolConfig};
+    ///
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+    /// let Ok(pool) = w.device_pool(PoolConfig::new(1 << 20).most(4)) else { return Ok(()) };
+    /// let mut batch = w.take_from(&pool)?;
+    /// batch.upload(&[1u32, 2, 3])?;
+    /// let read = |_: &_, batch: DeviceBuffer| batch.download::<u32>().unwrap();
+    /// assert_eq!(w.call(1 - w.id(), read, batch).wait()?, [1, 2, 3]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn device_pool(&self, config: PoolConfig) -> Result<DevicePool> {
+        self.receiving_pool(config)
+    }
+
+    /// As [`device_pool`](Self::device_pool), for pinned buffers.
+    pub fn pinned_pool(&self, config: PoolConfig) -> Result<PinnedPool> {
+        self.receiving_pool(config)
+    }
+
+    fn receiving_pool<K: Kind>(&self, config: PoolConfig) -> Result<Pool<K>> {
+        let pool = self.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
+        let pool = pool.and_then(|pool| self.receive_into(&pool).map(|()| pool));
+        self.all_reduce((), |(), ()| ())?;
+        pool
+    }
+}

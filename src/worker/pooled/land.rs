@@ -1,0 +1,96 @@
+//! The target's side: the lane stays shut until a call's buffers are in this worker's pools.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::lend::Notice;
+use crate::config::Size;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::{Loan, Place, Stock};
+use crate::sys::sync::lock;
+use crate::worker::Worker;
+use crate::worker::loans::Landed;
+
+impl Worker {
+    /// The handler of notices, which is the last of its frame.
+    pub(super) fn expect(&self, notices: Vec<Notice>) {
+        let (w, from) = (self.another_handle(), self.caller());
+        self.0.partial.borrow_mut().entry(from).or_default().is_landing = true;
+        self.start_task(async move {
+            let landed = match w.land(from, &notices).await {
+                Ok(loans) => loans.into_iter().map(Ok).collect(),
+                Err(error) => {
+                    notices.iter().for_each(|notice| w.dismiss(w.rank_of(from), notice.id));
+                    VecDeque::from([Err(error)])
+                }
+            };
+            let mut partial = w.0.partial.borrow_mut();
+            let next = partial.entry(from).or_default();
+            (next.is_landing, next.landed) = (false, Landed(landed));
+        });
+    }
+
+    async fn land(&self, from: usize, notices: &[Notice]) -> Result<Vec<Loan>> {
+        let (rank, sender) = (self.rank_of(from), self.shape().name(from));
+        let mut loans: Vec<Option<Loan>> = notices.iter().map(|_| None).collect();
+        let mut to_fetch = Vec::new();
+        // Everyone takes from the two pools in this order, so no two calls wait for each other.
+        for place in [Place::Device, Place::Pinned] {
+            let mut wanted: Vec<_> =
+                (0..notices.len()).filter(|&at| notices[at].place == place).collect();
+            let Some(largest) = wanted.iter().map(|&at| notices[at].len).max() else { continue };
+            let stock = self.pool_for(place, wanted.len(), largest)?;
+            if rank == self.rank() {
+                // What is in the right pool already moves by reference.
+                wanted.retain(|&at| {
+                    loans[at] = self.undock_if_of(notices[at].id, &stock);
+                    loans[at].is_none()
+                });
+            }
+            if wanted.is_empty() {
+                continue;
+            }
+            let what = || {
+                format!(
+                    "room for a call from {sender}, and that lane waits too: {}. Drop buffers \
+                     sooner, or let the pool have more.",
+                    stock.shortage()
+                )
+            };
+            let room = self.reporting(stock.request(wanted.len()), what).await?;
+            to_fetch.extend(wanted.into_iter().zip(room));
+        }
+        for (at, loan) in to_fetch {
+            let what = || format!("a pool buffer from {sender}, or for the GPU work on it");
+            loans[at] = Some(self.reporting(self.fetch(rank, notices[at], loan), what).await?);
+        }
+        Ok(loans.into_iter().flatten().collect())
+    }
+
+    /// This worker's pool, if it could ever hold `count` buffers of `len` bytes.
+    fn pool_for(&self, place: Place, count: usize, len: usize) -> Result<Arc<Stock>> {
+        let stock = lock(&self.0.rank.dock.pools).get(&(self.index(), place)).cloned();
+        let (kind, message) = match stock {
+            None if self.index() == self.workers() => {
+                (ErrorKind::Usage, "a service thread has no pool: send it to a worker".to_owned())
+            }
+            None => (
+                ErrorKind::Usage,
+                format!(
+                    "it has no {0} pool: call {0}_pool or receive_into there first",
+                    place.name()
+                ),
+            ),
+            Some(stock) if len > stock.buffer_bytes => (
+                ErrorKind::Memory,
+                format!("{} ({len} bytes) do not fit {stock}: give it larger ones", Size(len)),
+            ),
+            Some(stock) if count > stock.most => (
+                ErrorKind::Memory,
+                format!("one call has {count} buffers, and {stock} may have only {}", stock.most),
+            ),
+            Some(stock) => return Ok(stock),
+        };
+        Err(Error::new(kind, message))
+    }
+}
