@@ -6,6 +6,8 @@
 mod barrier;
 mod broadcast;
 mod exchange;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod groups;
 mod movement;
 mod reduction;

@@ -128,7 +128,7 @@ impl Reader {
     /// Hands an item to the sink, or gives it back if it must wait.
     fn pass(&mut self, from: usize, item: Item, sink: &mut impl Sink) -> Option<Item> {
         let (Item::Packet(Delivery { flags, .. }) | Item::Pull { flags, .. }) = item;
-        if !sink.admits(flags) {
+        if !sink.admits(from, flags) {
             return Some(item);
         }
         match item {

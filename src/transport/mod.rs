@@ -48,7 +48,7 @@ pub(crate) enum Carries {
 /// Where a thread's packets go.
 pub(crate) trait Sink {
     /// Returns false to leave the packet, and those behind it on its lane, for later.
-    fn admits(&mut self, flags: Flags) -> bool;
+    fn admits(&mut self, from: usize, flags: Flags) -> bool;
 
     fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]);
 

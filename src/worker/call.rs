@@ -57,7 +57,7 @@ impl Worker {
         A: Arg,
         F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        if self.is_full(to) {
+        if self.is_full(to) || self.has_lent_enough::<A>(to) {
             return Err(a);
         }
         self.send_in::<Stateless, A, _>(to, StateKey::NONE, move |w, _, a| f(w, a), a, Pace::Spill);
@@ -103,6 +103,7 @@ impl Worker {
         F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
     {
         let address = Address { to, handler: dispatch::for_async(f), state: StateKey::NONE };
+        let a = self.send_ahead(to, a, Pace::Wait);
         self.request(address, type_name::<A>(), |out| a.pack(out), reply::decode_value)
     }
 
@@ -116,6 +117,7 @@ impl Worker {
     {
         self.check_id(to);
         let address = Address { to, handler: dispatch::for_sends::<S, A, F>(f), state };
+        let a = self.send_ahead(to, a, pace);
         if let Err(error) = self.append(address, pace, |out| a.encode(out)) {
             self.defer(self.cannot_encode(type_name::<A>(), error));
         }
@@ -131,6 +133,7 @@ impl Worker {
         F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
     {
         let address = Address { to, handler: dispatch::for_calls::<S, A, R, F, false>(f), state };
+        let a = self.send_ahead(to, a, Pace::Wait);
         self.request(address, type_name::<A>(), |out| a.encode(out), reply::decode_value)
     }
 

@@ -6,6 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use futures_lite::FutureExt;
 
+use super::call::Pace;
 use super::cargo::Attached;
 use super::handler::{Handler, Trampoline, conjure};
 use super::outbox::Address;
@@ -23,6 +24,7 @@ impl Worker {
         } else {
             Handler::of::<Answers>()
         };
+        let value = self.send_ahead(to, value, Pace::Spill);
         let sent =
             self.append_record(Address { to, handler, state: StateKey::NONE }, token, |out| {
                 let first = out.attached();

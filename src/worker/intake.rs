@@ -4,6 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use super::cargo::Source;
 use super::handler::Handler;
+use super::loans::Landed;
 use super::{Context, Worker};
 use crate::error::Result;
 use crate::memory::Block;
@@ -16,11 +17,17 @@ use crate::transport::Sink;
 pub(super) struct Partial {
     blocks: Vec<Result<Block>>,
     bytes: Option<Vec<u8>>,
+    /// Its pool buffers are on their way, and the lane waits for them.
+    pub is_landing: bool,
+    pub landed: Landed,
 }
 
 impl Sink for &Worker {
     #[inline]
-    fn admits(&mut self, flags: Flags) -> bool {
+    fn admits(&mut self, from: usize, flags: Flags) -> bool {
+        if !self.0.partial.borrow().is_empty() && self.is_landing(from) {
+            return false;
+        }
         let activity = &self.0.seat.activity;
         if flags.has(Flags::ODD_PHASE) != activity.odd_phase() {
             // The sender has left a barrier. A worker is still inside it, and must leave first. A
@@ -56,6 +63,11 @@ impl Sink for &Worker {
 
 impl Worker {
     #[inline(never)]
+    fn is_landing(&self, from: usize) -> bool {
+        self.0.partial.borrow().get(&from).is_some_and(|partial| partial.is_landing)
+    }
+
+    #[inline(never)]
     fn take_piece(&self, from: usize, flags: Flags, bytes: &[u8]) {
         let mut partial = self.0.partial.borrow_mut().remove(&from).unwrap_or_default();
         if flags.has(Flags::MORE) || partial.bytes.is_some() {
@@ -68,9 +80,9 @@ impl Worker {
             self.0.partial.borrow_mut().insert(from, partial);
             return;
         }
-        self.0.attached.set(partial.blocks);
+        self.0.attached.set(partial.blocks, partial.landed);
         self.take_frame(from, flags, partial.bytes.as_deref().unwrap_or(bytes));
-        self.0.attached.set(Vec::new());
+        self.0.attached.set(Vec::new(), Landed::default());
         partial.bytes.into_iter().for_each(|frame| self.0.mail.borrow_mut().spare.give(frame));
     }
 

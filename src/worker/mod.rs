@@ -11,8 +11,11 @@ mod handler;
 mod helper;
 mod intake;
 mod lease;
+mod loans;
 mod mail;
 mod outbox;
+#[cfg(feature = "cuda")]
+mod pooled;
 mod progress;
 mod rank;
 mod region;

@@ -30,6 +30,8 @@ pub(crate) struct Rank {
     pub job: u64,
     pub(super) exposures: Arc<Exposures>,
     pub(super) leases: Leases,
+    #[cfg(feature = "cuda")]
+    pub(super) dock: super::pooled::Dock,
     /// Where worker 0 leaves a new `rank_state` for the other threads.
     pub offer: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// By thread index.
@@ -62,6 +64,8 @@ impl Rank {
             job: serials[0],
             exposures: Exposures::new(&station.memory, serials[0]),
             leases: Leases::default(),
+            #[cfg(feature = "cuda")]
+            dock: Default::default(),
             station,
             fabric,
             settings,

@@ -56,7 +56,7 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        if w.is_full(to) {
+        if w.is_full(to) || w.has_lent_enough::<A>(to) {
             return Err(a);
         }
         w.send_in::<Self, A, F>(to, self.key, f, a, Pace::Spill);

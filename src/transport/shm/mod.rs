@@ -193,7 +193,7 @@ fn offer(
     flags: Flags,
     bytes: &[u8],
 ) -> bool {
-    let admitted = sink.admits(flags);
+    let admitted = sink.admits(from, flags);
     if admitted && flags.has(Flags::BLOCK) {
         let ticket = bytemuck::pod_read_unaligned(&bytes[..size_of::<Ticket>()]);
         // SAFETY: only `push_block` sets the flag, on a ticket of the mapping that the ring's two
