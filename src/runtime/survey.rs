@@ -7,6 +7,7 @@ use super::Runtime;
 use super::placement::Spot;
 use super::world::host_name;
 use crate::config::{Config, Setting, Settings};
+use crate::error::BoxError;
 use crate::sys::{sched, topology};
 
 /// What a rank finds before it starts.
@@ -18,6 +19,9 @@ pub struct Survey {
     pub ports: Vec<Port>,
     /// Why devices are missing from `ports`.
     pub device_faults: Vec<String>,
+    pub gpus: Vec<Gpu>,
+    /// Why there are none.
+    pub gpu_fault: Option<String>,
     pub limits: Limits,
     pub settings: Vec<Setting>,
 }
@@ -43,6 +47,13 @@ pub struct Gid {
     pub index: u8,
     pub address: String,
     pub kind: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gpu {
+    pub ordinal: usize,
+    pub name: String,
+    pub memory_bytes: usize,
 }
 
 /// `None` is no limit.
@@ -72,7 +83,8 @@ pub struct Thread {
     pub zone: Option<usize>,
 }
 
-pub fn survey(config: &Config) -> Survey {
+/// It loads the GPU driver only if `with_gpus` is set.
+pub fn survey(config: &Config, with_gpus: bool) -> Survey {
     let mut cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
     cpus.sort_by_key(|cpu| (cpu.zone, cpu.id));
     let zone = |cpus: &[topology::Cpu]| Zone {
@@ -80,11 +92,14 @@ pub fn survey(config: &Config) -> Survey {
         cpus: cpus.iter().map(|cpu| cpu.id).collect(),
     };
     let (ports, device_faults) = ports();
+    let gpus = if with_gpus { gpus() } else { Ok(Vec::new()) };
     Survey {
         host: host_name(),
         zones: cpus.chunk_by(|a, b| a.zone == b.zone).map(zone).collect(),
         ports,
         device_faults,
+        gpu_fault: gpus.as_ref().err().map(ToString::to_string),
+        gpus: gpus.unwrap_or_default(),
         limits: Limits {
             locked_memory_bytes: getrlimit(Resource::Memlock).current,
             address_space_bytes: getrlimit(Resource::As).current,
@@ -132,6 +147,20 @@ fn ports() -> (Vec<Port>, Vec<String>) {
 #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
 fn ports() -> (Vec<Port>, Vec<String>) {
     Default::default()
+}
+
+#[cfg(feature = "cuda")]
+fn gpus() -> Result<Vec<Gpu>, BoxError> {
+    let describe = |ordinal| {
+        let gpu = crate::gpu::Gpu::new(ordinal)?;
+        Ok(Gpu { ordinal, name: gpu.name().to_owned(), memory_bytes: gpu.total_bytes() })
+    };
+    (0..crate::gpu::Gpu::count()?).map(describe).collect()
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpus() -> Result<Vec<Gpu>, BoxError> {
+    Err("rankwire was built without the feature `cuda`".into())
 }
 
 pub fn choices(runtime: &Runtime) -> Choices {

@@ -48,7 +48,7 @@ fn absent(shape: Shape, threads: &[&Status]) -> Vec<String> {
         match &thread.attendance {
             Attendance::Waiting { members: Members::ListedAbove, .. } => {}
             Attendance::Waiting { name, team, members } => {
-                drop(meetings.insert((name, team), members))
+                meetings.insert((name, team), members);
             }
             _ => {}
         }

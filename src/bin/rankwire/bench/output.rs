@@ -47,15 +47,11 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     pub fn new(options: &'a Options, workloads: usize, prints: bool) -> Self {
         // Open MPI gives a rank a terminal for standard output, but a pipe for standard error.
-        let target = if prints && !options.json {
-            ProgressDrawTarget::stdout()
-        } else {
-            ProgressDrawTarget::hidden()
-        };
+        let is_shown = prints && !options.json && watched_by_a_person();
+        let target =
+            if is_shown { ProgressDrawTarget::stdout() } else { ProgressDrawTarget::hidden() };
         let style =
             ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("it is valid");
-        let is_watched = watched_by_a_person();
-        let target = if is_watched { target } else { ProgressDrawTarget::hidden() };
         let bar = ProgressBar::with_draw_target(Some(workloads as u64), target).with_style(style);
         Self { options, prints, bar, log: Mutex::default() }
     }
@@ -66,7 +62,7 @@ impl<'a> Output<'a> {
 
     /// Collective.
     pub fn describe_job(&self, runtime: &mut Runtime, config: &Config) -> Outcome {
-        let (survey, mut choices) = (internals::survey(config), internals::choices(runtime));
+        let (survey, mut choices) = (internals::survey(config, false), internals::choices(runtime));
         let hosts = runtime.run(|w| Ok(w.all_gather(survey.host.clone())?))?.swap_remove(0);
         let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let cpu = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));

@@ -64,9 +64,9 @@ pub fn run(options: &Options) -> Outcome {
     let (universe, _) =
         mpi::initialize_with_threading(Threading::Multiple).ok_or("MPI was already initialised")?;
     let world = universe.world();
-    // An empty job's timeline must not replace that of a real one.
     let config = Config::new();
-    let survey = internals::survey(&config);
+    let survey = internals::survey(&config, true);
+    // An empty job's timeline must not replace that of a real one.
     let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
     let config = if is_timed { config.timeline("/dev/null") } else { config };
 

@@ -29,6 +29,10 @@ fn describe(rank: &Rank, first: &Rank) -> Vec<(&'static str, Vec<String>)> {
     let survey = &rank.survey;
     let zones =
         survey.zones.iter().map(|zone| format!("{} has CPUs {}", zone.id, ranges(&zone.cpus)));
+    let gpus = survey
+        .gpus
+        .iter()
+        .map(|gpu| format!("{}: {}, {}", gpu.ordinal, gpu.name, Size(gpu.memory_bytes)));
     let settings = survey.settings.iter().zip(&first.survey.settings);
     let differing =
         settings.filter(|(own, first)| own.value != first.value).map(|(own, _)| setting(own));
@@ -37,6 +41,7 @@ fn describe(rank: &Rank, first: &Rank) -> Vec<(&'static str, Vec<String>)> {
         ("threads", rank.threads.iter().map(thread).collect()),
         ("RDMA", or_none(survey.ports.iter().flat_map(port).collect())),
         ("uses", rank.port_in_use.iter().cloned().collect()),
+        ("GPUs", gpus.chain(survey.gpu_fault.iter().map(|why| format!("none: {why}"))).collect()),
         ("limits", vec![limits(&survey.limits)]),
         (
             "paths",
