@@ -9,7 +9,7 @@ use std::{env, thread};
 
 use rankwire::queue::{Message, Queue, QueueConfig, Reservation};
 use rankwire::{ErrorKind, Result};
-use rustix::process::{Pid, Signal, Uid};
+use rustix::process::{DumpableBehavior, Pid, Signal, Uid};
 
 use crate::{LONG, numbered};
 
@@ -177,7 +177,11 @@ impl Puppet {
             }
             "be_interrupted" => interrupt_this_thread_often(),
             "fork" => fork_a_sleeper(),
-            "become_nobody" => rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap(),
+            "become_nobody" => {
+                rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
+                // As a process that the user had started would be.
+                rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+            }
             _ => panic!("no such command: {verb}"),
         }
         Ok(None)
