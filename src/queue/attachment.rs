@@ -133,8 +133,8 @@ impl Attachment {
     }
 
     /// The whole pages in which every message lies. They stay mapped for as long as `self` lives.
-    #[allow(dead_code)]
-    pub(crate) fn data(&self) -> NonNull<[u8]> {
+    #[cfg(feature = "cuda")]
+    pub(super) fn data(&self) -> NonNull<[u8]> {
         self.bytes(Record { offset: 0, len: self.geometry.data_len() })
     }
 }

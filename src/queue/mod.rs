@@ -25,6 +25,8 @@ mod config;
 mod control;
 mod guards;
 mod layout;
+#[cfg(feature = "cuda")]
+mod pin;
 mod ring;
 mod wait;
 
@@ -36,6 +38,8 @@ use attachment::Attachment;
 pub use config::QueueConfig;
 use control::Obstacle;
 pub use guards::{Message, Reservation};
+#[cfg(feature = "cuda")]
+pub use pin::Pinning;
 use wait::Need;
 
 use crate::error::{Error, ErrorKind, Result};

@@ -2,6 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future;
 
 use super::lend::Notice;
 use crate::config::Size;
@@ -10,6 +13,10 @@ use crate::gpu::{Loan, Place, Stock};
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 use crate::worker::loans::Landed;
+
+/// Bounds on the pauses between looks for a buffer to spill. Most waits end before the first.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Worker {
     /// The handler of notices, which is the last of its frame.
@@ -43,7 +50,7 @@ impl Worker {
             if rank == self.rank() {
                 // What is in the right pool already moves by reference.
                 wanted.retain(|&at| {
-                    loans[at] = self.undock_if_of(notices[at].id, &stock);
+                    loans[at] = self.undock(notices[at].id, Some(&stock));
                     loans[at].is_none()
                 });
             }
@@ -57,7 +64,8 @@ impl Worker {
                     stock.shortage()
                 )
             };
-            let room = self.reporting(stock.request(wanted.len()), what).await?;
+            let room = future::or(stock.request(wanted.len()), self.make_room(&stock));
+            let room = self.reporting(room, what).await?;
             to_fetch.extend(wanted.into_iter().zip(room));
         }
         for (at, loan) in to_fetch {
@@ -65,6 +73,20 @@ impl Worker {
             loans[at] = Some(self.reporting(self.fetch(rank, notices[at], loan), what).await?);
         }
         Ok(loans.into_iter().flatten().collect())
+    }
+
+    /// Spills what was sent from a pool that a call waits for, and never ends. Without it, two
+    /// workers that send each other all their buffers would each wait for the other.
+    async fn make_room<T>(&self, stock: &Arc<Stock>) -> T {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let _ = self.timer(pause).await;
+            // A task of its own, since this future may be dropped half-way.
+            let stock = stock.clone();
+            let spilled = self.spawn(async move |w| w.spill(&stock).await).await;
+            pause =
+                if let Ok(true) = spilled { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
+        }
     }
 
     /// This worker's pool, if it could ever hold `count` buffers of `len` bytes.

@@ -1,10 +1,10 @@
 //! The sender's side: buffers wait in the dock until their target has fetched them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::outgoing::Cargo;
 use crate::error::{Error, ErrorKind};
 use crate::gpu::{Kind, Loan, Place, PoolBuffer, Stock};
 use crate::protocol::codec::CodecError;
@@ -30,20 +30,9 @@ pub(super) struct Notice {
     pub was_busy: bool,
 }
 
-/// The sender's index, and the target's id.
-type Lane = (usize, usize);
-
-#[derive(Default)]
-pub(super) struct Outgoing {
-    loans: HashMap<u64, (Arc<Loan>, Lane)>,
-    by_lane: HashMap<Lane, usize>,
-    last_id: u64,
-}
-
 impl Worker {
     pub(in crate::worker) fn window_is_full(&self, to: usize) -> bool {
-        let outgoing = lock(&self.0.rank.dock.outgoing);
-        outgoing.by_lane.get(&(self.index(), to)).is_some_and(|&count| count >= WINDOW)
+        lock(&self.0.rank.dock.outgoing).count_on((self.index(), to)) >= WINDOW
     }
 
     pub(in crate::worker) fn announce(&self, to: usize, loans: Vec<Loan>, pace: Pace) {
@@ -62,11 +51,8 @@ impl Worker {
         let dock = |loan: Loan| {
             let (place, len) = (loan.stock.place, loan.len);
             let was_busy = !loan.memory().pending().is_empty();
-            let (outgoing, lane) = (&mut *lock(&self.0.rank.dock.outgoing), (self.index(), to));
-            outgoing.last_id += 1;
-            outgoing.loans.insert(outgoing.last_id, (Arc::new(loan), lane));
-            *outgoing.by_lane.entry(lane).or_default() += 1;
-            Notice { id: outgoing.last_id, place, len, was_busy }
+            let id = lock(&self.0.rank.dock.outgoing).add(loan, (self.index(), to));
+            Notice { id, place, len, was_busy }
         };
         let notices: Vec<_> = loans.into_iter().map(dock).collect();
         // No handler runs from here to the call, so nothing can come between the two.
@@ -79,31 +65,37 @@ impl Worker {
         });
     }
 
-    /// A buffer in this rank's dock.
-    pub(super) fn docked(&self, id: u64) -> Result<Arc<Loan>, Error> {
-        let loan = lock(&self.0.rank.dock.outgoing).loans.get(&id).map(|(loan, _)| loan.clone());
-        loan.ok_or_else(|| Error::new(ErrorKind::Failed, "a pool buffer left before its transfer"))
-    }
-
-    /// Takes a buffer out of this rank's dock, if it is still there.
-    pub(super) fn undock(&self, id: u64) -> Option<Loan> {
+    /// Takes a buffer out of this rank's dock, if it is still there and, with `only_of`, rests in
+    /// that pool.
+    pub(super) fn undock(&self, id: u64, only_of: Option<&Arc<Stock>>) -> Option<Loan> {
         let mut outgoing = lock(&self.0.rank.dock.outgoing);
-        let (loan, lane) = outgoing.loans.remove(&id)?;
-        *outgoing.by_lane.get_mut(&lane).expect("it was counted") -= 1;
+        let is_wanted = only_of.is_none_or(|stock| outgoing.rests_in(id, stock));
+        let (cargo, (sender, _)) = is_wanted.then(|| outgoing.remove(id))??;
         drop(outgoing);
-        self.0.rank.station.bell(lane.0).ring();
-        Arc::into_inner(loan)
+        self.0.rank.station.bell(sender).ring();
+        match cargo {
+            Cargo::InPool(loan) => Arc::into_inner(loan),
+            Cargo::Spilled(..) => None,
+        }
     }
 
-    /// As `undock`, only if the buffer is of this pool.
-    pub(super) fn undock_if_of(&self, id: u64, stock: &Arc<Stock>) -> Option<Loan> {
-        let is_of = self.docked(id).is_ok_and(|loan| Arc::ptr_eq(&loan.stock, stock));
-        is_of.then(|| self.undock(id))?
+    /// Moves one sent buffer of this pool to host memory, if there is one. Returns whether it did.
+    pub(super) async fn spill(&self, stock: &Arc<Stock>) -> bool {
+        let (outgoing, limit) = (&self.0.rank.dock.outgoing, self.0.rank.settings.spill_limit);
+        let Some((id, loan)) = lock(outgoing).start_spill(stock, limit) else { return false };
+        let copy = blocking::unblock(move || {
+            let mut bytes = vec![0; loan.len];
+            loan.memory().download(&mut bytes).map(|()| bytes)
+        });
+        // The fetch will meet the same failure, and has a caller to tell.
+        let Ok(bytes) = copy.await else { return false };
+        let freed = lock(outgoing).finish_spill(id, stock.gpu, bytes);
+        freed.is_some()
     }
 
     /// Lets a buffer in the dock of `rank` go back to its pool. A second time does nothing.
     pub(super) fn dismiss(&self, rank: usize, id: u64) {
-        self.send(self.service_of(rank), |w, id: u64| drop(w.undock(id)), id);
+        self.send(self.service_of(rank), |w, id: u64| drop(w.undock(id, None)), id);
         self.flush();
     }
 }

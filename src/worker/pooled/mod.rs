@@ -10,6 +10,7 @@
 
 mod land;
 mod lend;
+mod outgoing;
 mod staging;
 mod transfer;
 
@@ -32,7 +33,7 @@ use crate::sys::sync::lock;
 pub(super) struct Dock {
     /// Where each worker's buffers arrive, by its index.
     pools: Mutex<HashMap<(usize, Place), Arc<Stock>>>,
-    outgoing: Mutex<lend::Outgoing>,
+    outgoing: Mutex<outgoing::Outgoing>,
     /// On their way from a worker to the service thread.
     orders: Mutex<Slab<transfer::Order>>,
     staging: staging::Staging,

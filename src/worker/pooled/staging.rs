@@ -12,6 +12,7 @@ use std::sync::Mutex;
 
 use futures_channel::oneshot;
 
+use super::outgoing::Cargo;
 use crate::error::Result;
 use crate::gpu::{Gpu, Loan};
 use crate::memory::RegionId;
@@ -40,9 +41,16 @@ impl Staging {
         &self,
         w: &Worker,
         berth: Region<u8>,
-        from: &Loan,
+        from: Cargo,
         part: Range<usize>,
     ) -> Result<Option<Event>> {
+        let from = match from {
+            Cargo::InPool(loan) => loan,
+            Cargo::Spilled(gpu, bytes) => {
+                return self
+                    .with_pinned(w, berth, gpu, |berth| berth.upload(&bytes[part]).map(|()| None));
+            }
+        };
         let (gpu, source) = (from.stock.gpu, (from.memory(), part));
         self.with_pinned(w, berth, gpu, |berth| {
             if from.memory().is_on_device() {

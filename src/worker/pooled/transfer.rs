@@ -12,6 +12,7 @@ use std::rc::Rc;
 use futures_channel::oneshot;
 
 use super::lend::Notice;
+use super::outgoing::Cargo;
 use super::staging::{BERTH_BYTES, MARGIN};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::gpu::Loan;
@@ -97,7 +98,9 @@ async fn pull_chunk(
 
 /// On the source's service thread.
 async fn finish_work(w: &Worker, id: u64) -> Result<(), BoxError> {
-    let pending = w.docked(id)?.memory().pending();
+    let cargo = lock(&w.0.rank.dock.outgoing).fetch(id)?;
+    let pending =
+        if let Cargo::InPool(loan) = cargo { loan.memory().pending() } else { Vec::new() };
     for work in pending {
         work.happened().await?;
     }
@@ -113,7 +116,8 @@ async fn fill(
     let is_near = w.0.rank.station.position_of(w.rank_of(theirs.owner())).is_some();
     let ours = if is_near { None } else { Some(staging.outbound.take(w).await?) };
     let berth = ours.as_ref().map_or(theirs, |ours| ours.region);
-    let copy = staging.load(w, berth, &*w.docked(id)?, part)?;
+    let cargo = lock(&w.0.rank.dock.outgoing).fetch(id)?;
+    let copy = staging.load(w, berth, cargo, part)?;
     if let Some(copy) = copy {
         copy.happened().await?;
     }

@@ -2,6 +2,125 @@
 
 use super::{Bench, Outcome};
 
-pub fn gpu(_: &Bench<'_>, _was_named: bool) -> Outcome {
-    Err("not built".into())
+/// Without a real GPU on every rank there are no figures.
+pub fn gpu(bench: &Bench<'_>, was_named: bool) -> Outcome {
+    #[cfg(not(feature = "cuda"))]
+    let excuse = "this build lacks the feature `cuda`";
+    #[cfg(feature = "cuda")]
+    let Some(excuse) = bench.w.all_reduce(real::excuse(bench.w), Option::or)? else {
+        return real::measure(bench);
+    };
+    if was_named {
+        return Err(
+            format!("the gpu benchmark needs a real GPU on every rank, and {excuse}").into()
+        );
+    }
+    bench.print("gpu", format_args!("skipped, since {excuse}"));
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+mod real {
+    use std::cell::RefCell;
+    use std::hint::black_box;
+
+    use rankwire::Worker;
+    use rankwire::gpu::cudarc::driver::{DriverError, result, sys};
+    use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, Kind, PinnedPool, Pool, PoolConfig};
+
+    use super::super::{Bench, Figure, Outcome, check};
+
+    const BUFFER_BYTES: usize = 1 << 20;
+    const PAYLOAD_BYTES: usize = 32 << 20;
+    const PAYLOADS: usize = 2;
+
+    pub fn excuse(w: &Worker) -> Option<String> {
+        match w.nearest_gpu() {
+            Ok(gpu) => gpu.name().contains("stand-in").then(|| format!("{gpu:?} is not real")),
+            Err(error) => Some(error.to_string()),
+        }
+    }
+
+    pub fn measure(bench: &Bench<'_>) -> Outcome {
+        let gpu = bench.w.nearest_gpu()?;
+        bench.print("gpu", format_args!("{gpu:?}"));
+        let config = PoolConfig::new(BUFFER_BYTES).initial(1);
+        allocate(bench, "gpu allocate", DevicePool::new(gpu, config.clone())?, fresh_on_device)?;
+        allocate(bench, "gpu allocate pinned", PinnedPool::new(gpu, config)?, fresh_pinned)?;
+        transfer(bench, gpu)
+    }
+
+    #[expect(unsafe_code)]
+    fn fresh_on_device() -> Result<(), DriverError> {
+        // SAFETY: the memory is freed once, unused.
+        unsafe { result::free_sync(result::malloc_sync(BUFFER_BYTES)?) }
+    }
+
+    #[expect(unsafe_code)]
+    fn fresh_pinned() -> Result<(), DriverError> {
+        // SAFETY: the memory is freed once, unused.
+        unsafe {
+            result::free_host(result::malloc_host(BUFFER_BYTES, sys::CU_MEMHOSTALLOC_PORTABLE)?)
+        }
+    }
+
+    /// Only the first rank works, since ranks may share a GPU.
+    fn allocate(
+        bench: &Bench<'_>,
+        name: &str,
+        pool: Pool<impl Kind>,
+        fresh: fn() -> Result<(), DriverError>,
+    ) -> Outcome {
+        pool.gpu().context().bind_to_thread()?;
+        let repeat = |count: u64, once: &dyn Fn() -> Outcome| {
+            if bench.is_first() { (0..count).try_for_each(|_| once()) } else { Ok(()) }
+        };
+        let ours = |count| repeat(count, &|| Ok(black_box(pool.take()).map(drop)?));
+        let theirs = |count| repeat(count, &|| Ok(fresh()?));
+        bench.compare(name, Figure::Nanoseconds, ours, ("fresh", theirs))
+    }
+
+    /// From the first rank's GPU to the last's, beside one bare copy from a GPU to pinned memory:
+    /// the first half of the way, which no staging can beat.
+    fn transfer(bench: &Bench<'_>, gpu: Gpu) -> Outcome {
+        let (w, config) = (bench.w, PoolConfig::new(PAYLOAD_BYTES).most(PAYLOADS));
+        let (pool, arrived) = (w.device_pool(config.clone())?, w.state(None)?);
+        let words: Vec<u64> = (0..PAYLOAD_BYTES as u64 / 8).collect();
+        if bench.is_first() {
+            // A pool's buffers keep their bytes, so each is filled once.
+            let all = (0..PAYLOADS).map(|_| pool.take()).collect::<Result<Vec<_>, _>>()?;
+            all.into_iter().try_for_each(|mut buffer| buffer.upload(&words))?;
+        }
+        let ours = |count| {
+            for _ in 0..if bench.is_first() { count } else { 0 } {
+                let keep = |_: &Worker, last: &mut _, buffer: DeviceBuffer| *last = Some(buffer);
+                arrived.send(w, bench.last(), keep, w.take_from(&pool)?);
+            }
+            Ok(w.barrier()?)
+        };
+
+        let stream = gpu.context().new_stream()?;
+        let source = DevicePool::new(gpu, config.clone())?.take()?;
+        let landing = RefCell::new(PinnedPool::new(gpu, config)?.take()?);
+        let theirs = |count| {
+            for _ in 0..if bench.is_first() { count } else { 0 } {
+                landing.borrow_mut().copy_from(&source, &stream)?;
+            }
+            Ok(stream.synchronize()?)
+        };
+        bench.compare(
+            "gpu transfer",
+            Figure::GigabytesPerSecond(PAYLOAD_BYTES),
+            ours,
+            ("copy", theirs),
+        )?;
+
+        let last = arrived.into_inner(w)?;
+        if bench.is_last() {
+            let got = last.ok_or("no buffer arrived")?.download::<u64>()?;
+            let right = got.iter().zip(&words).filter(|(got, sent)| got == sent).count();
+            check("the count of intact words", right as u64, words.len() as u64)?;
+        }
+        Ok(())
+    }
 }

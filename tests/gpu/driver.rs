@@ -1,0 +1,226 @@
+//! Which driver the tests run on, and what they need of it beyond rankwire's interface.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use rankwire::gpu::cudarc::driver::sys::{self, CUpointer_attribute, CUresult};
+use rankwire::gpu::cudarc::driver::{CudaStream, CudaViewMut, DevicePtrMut, result};
+use rankwire::gpu::{Gpu, Limit, pinned_budget};
+
+use crate::common::suite::compute_until;
+use crate::common::{Outcome, text_of, with_time_limit};
+
+pub fn is_real() -> bool {
+    match env::var("TEST_GPU").as_deref() {
+        Ok("real") => true,
+        Err(_) => false,
+        Ok(other) => panic!("TEST_GPU is {other:?}: it can only be `real`"),
+    }
+}
+
+/// Straight to the terminal: the test harness hides what a passing test prints.
+pub fn skip(what: &str) -> Outcome {
+    Ok(std::io::stderr().write_all(format!("\nSKIPPED: {what}\n").as_bytes())?)
+}
+
+/// Builds `libcuda.so` from a file beside the stand-in, once for each version of the `sources`.
+/// Returns its directory.
+fn build(root: &str, sources: &[&str]) -> PathBuf {
+    let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(sources);
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-{version:x}"));
+    if !directory.join("libcuda.so").exists() {
+        let unfinished = directory.join(process::id().to_string());
+        fs::create_dir_all(&unfinished).unwrap();
+        let output = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"))
+            .args(["--edition=2024", "--crate-type=cdylib", "--crate-name=cuda", "-Dwarnings"])
+            .args(["-Clink-arg=-Wl,-soname,libcuda.so", "--out-dir"])
+            .arg(&unfinished)
+            .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/stand_in").join(root))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", text_of(&output));
+        fs::rename(unfinished.join("libcuda.so"), directory.join("libcuda.so")).unwrap();
+        fs::remove_dir_all(unfinished).unwrap();
+    }
+    directory
+}
+
+pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
+    build("lib.rs", &[include_str!("stand_in/lib.rs"), include_str!("stand_in/machine.rs")])
+});
+
+pub static EMPTY_LIBRARY: LazyLock<PathBuf> =
+    LazyLock::new(|| build("empty.rs", &[include_str!("stand_in/empty.rs")]));
+
+/// Loads the stand-in, unless the run is on a real GPU. A later search for its name then finds it.
+pub fn load() {
+    static LOAD: Once = Once::new();
+    LOAD.call_once(|| {
+        if !is_real() {
+            let path = CString::new(STAND_IN.join("libcuda.so").into_os_string().into_vec());
+            // SAFETY: it is a C string, and the library has no initialisers of its own.
+            assert!(!unsafe { libc::dlopen(path.unwrap().as_ptr(), libc::RTLD_NOW) }.is_null());
+        }
+    });
+    assert_eq!(Gpu::new(0).unwrap().name().contains("stand-in"), !is_real());
+}
+
+pub fn is_installed() -> bool {
+    // SAFETY: it loads the system's driver, if there is one.
+    unsafe { sys::is_culib_present() }
+}
+
+/// Budgets and the stand-in's counts belong to the whole process, so tests take turns.
+pub fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs a test with GPU 0, and then checks that it left nothing behind.
+pub fn with_gpu(body: impl FnOnce(Gpu) -> Outcome + Send + 'static) {
+    let _turn = turn();
+    load();
+    with_time_limit(|| {
+        let gpu = Gpu::new(0)?;
+        gpu.budget().set_limit(Limit::Fraction(1.0))?;
+        body(gpu).map(|()| expect_no_leak())
+    });
+}
+
+/// A helper thread may still be letting go of something.
+pub fn expect_no_leak() {
+    let gpus = (0..Gpu::count().unwrap().min(2)).map(|ordinal| Gpu::new(ordinal).unwrap());
+    let budgets: Vec<_> = gpus.map(Gpu::budget).chain([pinned_budget()]).collect();
+    compute_until(|| budgets.iter().all(|budget| budget.usage().shares.is_empty()));
+    if let Some(stand_in) = StandIn::get() {
+        compute_until(|| matches!(stand_in.counts(), Counts { ranges: 0, events: 0, .. }));
+    }
+}
+
+/// The stand-in's controls.
+#[derive(Clone, Copy)]
+pub struct StandIn(());
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Counts {
+    /// Allocations and registrations.
+    pub ranges: usize,
+    pub events: usize,
+    pub copies_queued: usize,
+    /// By copies that touched no pageable memory.
+    pub pinned_bytes_copied: usize,
+}
+
+impl StandIn {
+    pub fn get() -> Option<Self> {
+        (!is_real()).then_some(Self(()))
+    }
+
+    /// # Safety
+    /// `F` is the function's type.
+    unsafe fn function<F: Copy>(self, name: &str) -> F {
+        // SAFETY: as the caller promises. The library is never unloaded.
+        unsafe { *sys::culib().get::<F>(name).unwrap() }
+    }
+
+    /// Makes one call of `function` fail, after so many more have succeeded.
+    pub fn fail(self, function: &CStr, successes: usize, error: CUresult) {
+        // SAFETY: that is its type.
+        let fail: extern "C" fn(*const c_char, usize, u32) =
+            unsafe { self.function("stand_in_fail") };
+        fail(function.as_ptr(), successes, error as u32);
+    }
+
+    /// Stops all streams, or lets them go on.
+    pub fn pause(self, is_paused: bool) {
+        // SAFETY: that is its type.
+        (unsafe { self.function::<extern "C" fn(bool)>("stand_in_pause") })(is_paused);
+    }
+
+    pub fn counts(self) -> Counts {
+        let mut counts = Counts::default();
+        // SAFETY: that is its type.
+        (unsafe { self.function::<extern "C" fn(&mut Counts)>("stand_in_count") })(&mut counts);
+        counts
+    }
+}
+
+/// Holds back the later work of a stream, until it is dropped.
+pub struct Gate {
+    _opener: mpsc::Sender<()>,
+}
+
+impl Gate {
+    pub fn shut(stream: &CudaStream) -> Outcome<Self> {
+        extern "C" fn wait(opened: *mut c_void) {
+            // SAFETY: it is the box that was leaked for this one call.
+            let opened = unsafe { Box::from_raw(opened.cast::<mpsc::Receiver<()>>()) };
+            let _ = opened.recv_timeout(Duration::from_secs(60));
+        }
+        let (opener, opened) = mpsc::channel();
+        stream.context().bind_to_thread()?;
+        let opened: *mut mpsc::Receiver<()> = Box::into_raw(Box::new(opened));
+        // SAFETY: the stream is alive, and `wait` makes no CUDA call.
+        unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, opened.cast()) }?;
+        Ok(Self { _opener: opener })
+    }
+
+    /// For a test whose own thread is about to block behind the gate.
+    pub fn open_soon(self) {
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(50));
+            drop(self);
+        });
+    }
+}
+
+/// A kernel that adds one to each word.
+pub struct AddOne(sys::CUfunction);
+
+impl AddOne {
+    pub fn load(gpu: Gpu) -> Outcome<Self> {
+        let source = CString::new(include_str!("add_one.ptx"))?;
+        gpu.context().bind_to_thread()?;
+        // SAFETY: it is a C string, and the module is never unloaded.
+        Ok(Self(unsafe {
+            let module = result::module::load_data(source.as_ptr().cast())?;
+            result::module::get_function(module, c"add_one".into())?
+        }))
+    }
+
+    pub fn launch(&self, stream: &Arc<CudaStream>, mut words: CudaViewMut<'_, u32>) -> Outcome {
+        let mut count = words.len() as u32;
+        let (mut address, _in_use) = words.device_ptr_mut(stream);
+        let (grid, block) = ((count.div_ceil(256), 1, 1), (256, 1, 1));
+        let arguments = &mut [(&raw mut address).cast(), (&raw mut count).cast()];
+        stream.context().bind_to_thread()?;
+        // SAFETY: those are the kernel's arguments, and it stays within `count`.
+        Ok(unsafe { result::launch_kernel(self.0, grid, block, 0, stream.cu_stream(), arguments) }?)
+    }
+}
+
+fn attribute(address: u64, attribute: CUpointer_attribute) -> Option<u32> {
+    let mut value = 0u32;
+    // SAFETY: both attributes that are asked for have four bytes.
+    let status = unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), attribute, address) };
+    status.result().ok().map(|()| value)
+}
+
+/// Where the driver says that device memory is.
+pub fn gpu_of(address: u64) -> usize {
+    attribute(address, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL).unwrap() as usize
+}
+
+/// It needs a current context.
+pub fn is_pinned(start: *const u8) -> bool {
+    attribute(start.addr() as u64, CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == Some(1)
+}

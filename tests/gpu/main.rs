@@ -1,0 +1,56 @@
+//! Budgets, pools, and pool buffers in calls. They run against a stand-in driver or, with
+//! `TEST_GPU=real`, on this machine's GPUs.
+#![cfg(feature = "cuda")]
+
+mod budgets;
+#[path = "../common/mod.rs"]
+mod common;
+mod driver;
+mod loading;
+mod messages;
+mod pools;
+mod processes;
+// Never compiled here: this lets `cargo fmt` find it.
+#[cfg(false)]
+#[path = "stand_in/lib.rs"]
+mod stand_in;
+
+use common::suite::run_cases;
+use rankwire::Config;
+
+#[test]
+fn messages_in_one_rank() {
+    driver::with_gpu(|_| run_cases(Config::new().standalone().workers(4), &[messages::CASES]));
+}
+
+#[cfg(feature = "mpi")]
+mod ranks {
+    use super::*;
+    use crate::common::suite::job;
+
+    fn over(transport: &str, workers: usize, config: Config) {
+        let _turn = driver::turn();
+        job(2, workers).env("RANKWIRE_TRANSPORT", transport).main(|| {
+            driver::load();
+            run_cases(config, &[messages::CASES]).map(|()| driver::expect_no_leak())
+        });
+    }
+
+    #[test]
+    fn messages_over_shm() {
+        over("shm", 2, Config::new());
+    }
+
+    #[test]
+    fn messages_over_mpi_with_the_smallest_lanes() {
+        over("mpi", 2, Config::new().lane_bytes(4096));
+    }
+
+    #[test]
+    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+    fn messages_over_verbs() {
+        // Built outside the lab, where that is quick.
+        std::sync::LazyLock::force(&driver::STAND_IN);
+        common::in_lab("--nodes 2", || over("verbs", 1, Config::new()));
+    }
+}

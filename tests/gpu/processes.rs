@@ -1,0 +1,136 @@
+//! What needs a process of its own: a missing or broken driver, and what is logged.
+
+use std::path::Path;
+use std::process::{self, Command};
+use std::time::{Duration, Instant};
+use std::{env, fs, panic, thread};
+
+use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, PoolConfig};
+use rankwire::{Buffer, Config, ErrorKind};
+
+use crate::common::{Outcome, assert_error, text_of};
+use crate::driver::{self, EMPTY_LIBRARY, STAND_IN, skip};
+
+const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
+
+/// Runs the calling test again with these variables, and there runs `body`. Any panic aborts that
+/// process, even one that would be caught, as under `panic = "abort"`. Returns its output.
+fn in_own_process(variables: &[(&str, &Path)], body: impl FnOnce() -> Outcome) -> String {
+    if env::var_os(IS_CHILD).is_some() {
+        panic::set_hook(Box::new(|panic| {
+            eprintln!("{panic}");
+            process::abort()
+        }));
+        body().unwrap();
+        println!("[the body ran]");
+        process::exit(0);
+    }
+    let output = Command::new("timeout")
+        .arg("60")
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+        .env(IS_CHILD, "1")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let text = text_of(&output);
+    assert!(output.status.success() && text.contains("[the body ran]"), "{text}");
+    // Passed on, since a child may have skipped.
+    text.lines()
+        .filter_map(|line| line.strip_prefix("SKIPPED: "))
+        .for_each(|what| skip(what).unwrap());
+    text
+}
+
+fn host_messaging() -> Outcome {
+    rankwire::run(Config::new().standalone().workers(2), |w| {
+        let back = w.call(1 - w.id(), |_, it: Buffer<u8>| it, w.buffer_from(&[1, 2])?).wait()?;
+        assert_eq!(*back, [1, 2]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn there_is_no_gpu(why: &str) -> Outcome {
+    assert_error(Gpu::count(), ErrorKind::Gpu, &["no usable GPU", why]);
+    assert_error(Gpu::new(0), ErrorKind::Gpu, &[why]);
+    rankwire::run(Config::new().standalone().workers(2), |w| {
+        assert_error(w.device_pool(PoolConfig::new(1)), ErrorKind::Gpu, &[why]);
+        assert_error(w.pinned_pool(PoolConfig::new(1)), ErrorKind::Gpu, &[why]);
+        Ok(())
+    })?;
+    host_messaging()
+}
+
+#[test]
+fn no_driver_is_an_error() {
+    in_own_process(&[], || {
+        if driver::is_installed() {
+            return skip("a missing driver cannot be tested where one is installed");
+        }
+        there_is_no_gpu("libcuda.so cannot be loaded")
+    });
+}
+
+#[test]
+fn an_empty_driver_is_an_error() {
+    in_own_process(&[("LD_LIBRARY_PATH", &EMPTY_LIBRARY)], || there_is_no_gpu("lacks cuInit"));
+}
+
+#[test]
+fn a_driver_without_a_gpu_is_an_error() {
+    let hidden = ("CUDA_VISIBLE_DEVICES", Path::new(""));
+    let variables = [hidden, ("LD_LIBRARY_PATH", &STAND_IN)];
+    let variables = if driver::is_real() { &variables[..1] } else { &variables };
+    in_own_process(variables, || there_is_no_gpu("the driver sees none"));
+}
+
+#[test]
+fn the_driver_is_loaded_only_on_first_use() {
+    in_own_process(&[("LD_LIBRARY_PATH", &STAND_IN)], || {
+        let is_loaded = || fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda.so");
+        host_messaging()?;
+        assert!(!is_loaded());
+        let _ = Gpu::count();
+        assert!(is_loaded());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_call_that_waits_for_a_full_pool_is_logged() {
+    const STALL: Duration = Duration::from_millis(20);
+    let log = in_own_process(&[], || {
+        driver::load();
+        rankwire::run(Config::new().standalone().workers(2).stall_time(STALL), |w| {
+            let pool = w.device_pool(PoolConfig::new(1024).most(1))?;
+            let held = pool.take()?;
+            w.barrier()?;
+            if w.id() == 0 {
+                w.send(
+                    1,
+                    |_, _: DeviceBuffer| (),
+                    DevicePool::new(pool.gpu(), PoolConfig::new(8))?.take()?,
+                );
+                return Ok(());
+            }
+            w.wait_until(|| pool.stats().waiting == 1)?;
+            for _ in 0..5 {
+                let start = Instant::now();
+                w.wait_until(|| start.elapsed() > STALL)?;
+                w.poll();
+            }
+            drop(held);
+            Ok(())
+        })?;
+        Ok(())
+    });
+    let words = [
+        "worker 1",
+        "room for a call from worker 0",
+        "1 KiB device buffers",
+        "1 on loan",
+        "Drop buffers",
+    ];
+    assert!(log.lines().any(|line| words.iter().all(|word| line.contains(word))), "{log}");
+}

@@ -1,0 +1,1 @@
+//! A `libcuda.so` with nothing in it.
