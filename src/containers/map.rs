@@ -8,9 +8,11 @@ use std::hash::{BuildHasher, Hash};
 use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
-use super::table::Table;
+use super::table::{Table, WARM_KEYS};
 use super::{fetch, repeat_with_back_pressure, summary};
 use crate::{Ref, Reply, Result, State, Value, Wire, Worker};
+
+const KEYS_PER_CALL: usize = 4 * WARM_KEYS;
 
 /// What a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on an address
 /// or on anything else that differs between processes.
@@ -117,7 +119,12 @@ impl<K: Key, V: 'static> Map<K, V> {
         V: Wire + Clone,
     {
         let read = |_: &Worker, table: &mut Table<K, V>, keys: Vec<K>| {
-            keys.iter().map(|key| table.get(key).cloned()).collect::<Vec<_>>()
+            let mut values = Vec::with_capacity(keys.len());
+            for keys in keys.chunks(WARM_KEYS) {
+                table.warm(keys);
+                values.extend(keys.iter().map(|key| table.get(key).cloned()));
+            }
+            values
         };
         let places = keys.into_iter().map(|key| (self.owner(w, &key), key));
         fetch::in_batches(w, places, |owner, keys| self.state.call(w, owner, read, Ref(keys)))
@@ -216,6 +223,35 @@ impl<K: Key> Map<K, u64> {
     #[inline(always)]
     pub fn increment(self, w: &Worker, key: K) {
         self.update(w, key, |_, _, count, ()| *count = count.saturating_add(1), ());
+    }
+
+    /// As [`increment`](Self::increment) for each key. With thousands of keys at once, and a map
+    /// that is larger than the cache, this is faster: the owners overlap their lookups.
+    pub fn increment_many(self, w: &Worker, keys: impl IntoIterator<Item = K>) {
+        let count = |_: &Worker, table: &mut Table<K, u64>, keys: Vec<K>| {
+            let mut keys = keys.into_iter();
+            while keys.len() > 0 {
+                table.warm(&keys.as_slice()[..keys.len().min(WARM_KEYS)]);
+                for key in keys.by_ref().take(WARM_KEYS) {
+                    let (_, count) = table.get_or_insert_with(key, || 0);
+                    *count = count.saturating_add(1);
+                }
+            }
+        };
+        let send = |owner, share: &mut Vec<K>| {
+            self.state.send(w, owner, count, Ref(share));
+            share.clear();
+        };
+        let mut shares: Vec<Vec<K>> = (0..w.size()).map(|_| Vec::new()).collect();
+        for key in keys {
+            let owner = self.owner(w, &key);
+            shares[owner].push(key);
+            if shares[owner].len() == KEYS_PER_CALL {
+                send(owner, &mut shares[owner]);
+            }
+        }
+        let rest = shares.iter_mut().enumerate().filter(|(_, share)| !share.is_empty());
+        rest.for_each(|(owner, share)| send(owner, share));
     }
 
     /// Counts a key `n` times, with no reply.

@@ -1,11 +1,14 @@
 //! One worker's entries of a map: a hash table that grows evenly, and whose visit can be paused.
 
 use std::hash::{BuildHasher, Hash};
+use std::hint::black_box;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 const SHARDS: usize = 16;
+/// So many entries can be warmed at once, and still be in the cache when their turn comes.
+pub(super) const WARM_KEYS: usize = 128;
 
 /// The shards get unequal shares of the keys, the first twice as many as the last, so they double
 /// at different times. Memory then follows the number of keys, and a growth moves few of them.
@@ -47,6 +50,28 @@ impl<K: Hash + Eq, V> Table<K, V> {
 
     pub fn into_entries(self) -> impl Iterator<Item = (K, V)> {
         self.shards.into_iter().chain(self.newcomers).flatten()
+    }
+
+    /// Reads what lookups of up to `WARM_KEYS` keys will read: first the tags, then the entries. No
+    /// branch waits for memory, so the cache misses overlap, as those of the lookups would not.
+    #[inline]
+    pub fn warm(&self, keys: &[K]) {
+        let (mut hashes, mut seen) = ([0; WARM_KEYS], 0);
+        for (hash, key) in hashes.iter_mut().zip(keys) {
+            *hash = self.hasher.hash_one(key);
+            let shard = &self.shards[shard_of(*hash)];
+            // The two ends of the first group of tags that a lookup reads.
+            for bucket in [*hash, hash.wrapping_add(15)] {
+                let bucket = bucket as usize & (shard.num_buckets() - 1);
+                seen += usize::from(shard.get_bucket(bucket).is_some());
+            }
+        }
+        for (&hash, key) in hashes.iter().zip(keys) {
+            if let Some(entry) = self.shards[shard_of(hash)].iter_hash(hash).next() {
+                seen += usize::from(entry.0 == *key);
+            }
+        }
+        black_box(seen);
     }
 
     #[inline]

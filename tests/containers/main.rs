@@ -1,0 +1,47 @@
+//! The containers against sequential models, and the examples that are built on the library.
+
+mod array;
+#[path = "../common/mod.rs"]
+mod common;
+#[cfg(feature = "mpi")]
+mod examples;
+mod map;
+mod visits;
+
+use common::suite::{Case, run_cases};
+use common::with_time_limit;
+use rankwire::Config;
+
+const ALL: &[&[Case]] = &[array::CASES, map::CASES, visits::CASES];
+
+fn config() -> Config {
+    Config::new().spill_limit(visits::SPILL_LIMIT)
+}
+
+#[test]
+fn standalone() {
+    for workers in [1, 3] {
+        with_time_limit(move || run_cases(config().standalone().workers(workers), ALL));
+    }
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn over_shm_and_mpi() {
+    use common::suite::job;
+    use rankwire::Transport;
+
+    job(2, 2).main(|| run_cases(config().transport(Transport::Shm), ALL));
+    job(5, 2).main(|| run_cases(config().transport(Transport::Shm).lane_bytes(4096), ALL));
+    job(2, 2).main(|| run_cases(config().transport(Transport::Mpi), ALL));
+}
+
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+#[test]
+fn containers_and_examples_over_verbs() {
+    common::in_lab("--nodes 2", || {
+        common::suite::job(2, 2)
+            .main(|| run_cases(config().transport(rankwire::Transport::Verbs), ALL));
+        examples::run_small_inputs_over_verbs();
+    });
+}
