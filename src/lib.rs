@@ -68,6 +68,7 @@ pub use worker::{
 pub mod internals {
     pub use crate::config::{Setting, Size};
     pub use crate::runtime::survey::*;
+    pub use crate::worker::probes::{decode_all, sample_frame};
 }
 
 /// Compiles and runs the README's program.

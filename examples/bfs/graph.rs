@@ -3,7 +3,7 @@
 use rankwire::Worker;
 use rankwire::containers::{Array, Layout, Map};
 
-use crate::common::{Outcome, Progress, share};
+use crate::common::{Outcome, Progress, agree, share};
 use crate::input::Edges;
 
 /// Stands for no vertex, and for no distance.
@@ -29,6 +29,11 @@ pub struct Visit {
 impl Graph {
     pub fn build(w: &Worker, edges: Edges) -> Outcome<Self> {
         let (ends, declared) = (edges.ends.into_flattened(), share(w, 0..edges.declared_vertices));
+        // A vertex takes about this much in all the tables together.
+        let room =
+            Vec::<[u64; 8]>::new().try_reserve_exact((declared.end - declared.start) as usize);
+        let too_many = |_| format!("{} vertices do not fit: add hosts", edges.declared_vertices);
+        agree(w, room.map_err(too_many))?;
         let mut progress = Progress::new(w, "building", 2 * ends.len() as u64);
         let numbers = Map::<u64, usize>::new(w)?;
         for (done, id) in (0..).zip(ends.iter().copied().chain(declared.map(|nth| nth + 1))) {
@@ -95,6 +100,7 @@ impl Graph {
 
         let vertices: Vec<_> = self.ids.local_indices(w).collect();
         let mut distances = vec![NONE; vertices.len()];
+        let (mut progress, mut done) = (Progress::new(w, "searching", vertices.len() as u64), 0);
         for distance in 0.. {
             w.barrier()?;
             let frontier = search.with(w, |search| std::mem::take(&mut search.reached));
@@ -104,6 +110,8 @@ impl Graph {
             for offset in frontier {
                 distances[offset] = distance;
                 self.neighbours[offset].iter().for_each(|&other| visit(other, vertices[offset]));
+                done += 1;
+                progress.set(done);
             }
         }
         let visits = distances.into_iter().zip(search.into_inner(w)?.parents);
@@ -115,7 +123,9 @@ impl Graph {
     pub fn components(&self, w: &Worker) -> Outcome<Array<usize>> {
         let leaders = self.array(w, self.ids.local_indices(w))?;
         let mut ends = self.ends.clone();
+        let mut progress = Progress::new(w, "joining components", ends.len() as u64);
         while !w.all_reduce(ends.is_empty(), |a, b| a && b)? {
+            progress.set((self.ends.len() - ends.len()) as u64);
             for &[a, b] in ends.as_chunks().0 {
                 leaders.update(w, a.max(b), |_, _, old, new: usize| *old = new.min(*old), a.min(b));
             }

@@ -50,6 +50,9 @@ pub fn read(w: &Worker, path: &Path) -> Outcome<Edges> {
     let read_share = |mut lines: Lines| {
         while let Some(line) = lines.before(offsets.end) {
             if !is_comment(line) {
+                if has_empty_cell(line, lines.starts_with_tab()) {
+                    return Err(lines.error("a cell before the edge's second end is empty"));
+                }
                 ends.push(parse_edge(line, matrix).map_err(|what| lines.error(what))?);
             }
             progress.set(lines.offset() - offsets.start);
@@ -90,22 +93,28 @@ fn read_header(lines: &mut Lines, mut is_matrix: bool) -> Result<Option<Matrix>,
     let matrix =
         is_matrix.then(|| parse_size(line).map_err(|what| lines.error(what))).transpose()?;
     if is_matrix || has_column_names(line).map_err(|what| lines.error(what))? {
+        let has_two_names = !is_matrix && after_two_fields(line).is_empty();
         lines.advance()?;
+        // R writes a quoted name before each row, and none for that column.
+        let row = lines.current().unwrap_or_default();
+        if has_two_names && row.starts_with(b"\"") && !is_comment(after_two_fields(row)) {
+            return Err(lines.error("it has more fields than the header: drop the row names"));
+        }
     }
     Ok(matrix)
 }
 
 /// Names that put an end of the edge in a later column are an error, since ids would hide that.
 fn has_column_names(line: &[u8]) -> Result<bool, String> {
-    const ENDS: [&str; 8] =
-        ["source", "src", "from", "fromnodeid", "target", "dst", "to", "tonodeid"];
+    const STARTS: [&str; 8] = ["source", "src", "from", "target", "dst", "to_", "to ", "tonode"];
+    let is_end = |name: &&str| *name == "to" || STARTS.iter().any(|start| name.starts_with(start));
     let line = String::from_utf8_lossy(line).to_lowercase().replace('"', "");
     let separator = line.chars().find(|&letter| ",;|\t".contains(letter)).unwrap_or(' ');
     let names = line.split(separator).map(str::trim);
     let names: Vec<_> = names.filter(|name| separator != ' ' || !name.is_empty()).collect();
     let is_edge = line.starts_with(|first: char| first.is_ascii_digit());
     match &names[..] {
-        [_, _, later @ ..] if later.iter().any(|name| ENDS.contains(name)) && !is_edge => {
+        [a, b, later @ ..] if later.iter().any(is_end) && !(is_end(a) && is_end(b)) && !is_edge => {
             Err("an edge's ends must be the first two columns: reorder them".to_owned())
         }
         [a, b, ..] => Ok([a, b].iter().all(|name| name.starts_with(char::is_alphabetic))),
@@ -151,6 +160,17 @@ fn split_edge(line: &[u8]) -> Option<[&[u8]; 2]> {
     let (first, separator, rest) = split_field(line);
     let (second, next_separator, rest) = split_field(rest);
     (rest.is_empty() || is_comment(rest) || separator == next_separator).then_some([first, second])
+}
+
+/// In a table with tabs, a missing id would let a later column take its place.
+fn has_empty_cell(line: &[u8], starts_with_tab: bool) -> bool {
+    let first_gap =
+        line.iter().position(|&byte| byte == b'\t').filter(|&at| !line[..at].contains(&b' '));
+    first_gap.is_some_and(|at| starts_with_tab || line[at..].starts_with(b"\t\t"))
+}
+
+fn after_two_fields(line: &[u8]) -> &[u8] {
+    split_field(split_field(line).2).2
 }
 
 /// A field without its quotes, the separator behind it (a space for any blanks), and the rest.

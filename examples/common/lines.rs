@@ -35,6 +35,8 @@ pub struct Lines {
     /// Where the reader last jumped to, and the lines that it has passed since.
     origin: u64,
     passed: u64,
+    /// Errors will be discarded, so their lines need no numbers.
+    pub is_guessing: bool,
 }
 
 impl Lines {
@@ -82,6 +84,7 @@ impl Lines {
             offset: 0,
             origin: 0,
             passed: 0,
+            is_guessing: false,
         })
     }
 
@@ -118,6 +121,11 @@ impl Lines {
     pub fn current(&self) -> Option<&[u8]> {
         let line = self.raw.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.raw);
         (!self.raw.is_empty()).then(|| line.trim_ascii())
+    }
+
+    /// Whether the current line starts with an empty cell of a table with tabs.
+    pub fn starts_with_tab(&self) -> bool {
+        self.raw.starts_with(b"\t")
     }
 
     /// The current line, unless it starts at `end` or later.
@@ -158,7 +166,7 @@ impl Lines {
             }
             Ok(count)
         };
-        match if self.origin == 0 { Ok(0) } else { count_lines() } {
+        match if self.origin == 0 || self.is_guessing { Ok(0) } else { count_lines() } {
             Ok(earlier) => {
                 let number = earlier + self.passed + u64::from(!self.raw.is_empty());
                 format!("{}, line {}: {what}", self.path.display(), number.max(1))

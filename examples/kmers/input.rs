@@ -155,7 +155,9 @@ fn find_first_record(w: &Worker, lines: &mut Lines, offsets: &Range<u64>) -> Out
         read_fastq(lines, offsets.end, None, |lines| progress.set(lines.offset() - offsets.start))?;
         Ok::<_, String>(lines.offset())
     };
+    lines.is_guessing = true;
     let guess = if w.id() == 0 { None } else { guess_first_record(lines, offsets.end) };
+    lines.is_guessing = false;
     let mut start = guess.unwrap_or(offsets.start);
     let mut stop = scan(lines, start);
     loop {

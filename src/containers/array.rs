@@ -234,7 +234,9 @@ impl<T: 'static> Array<T> {
 
 fn agree(w: &Worker, len: usize, layout: Layout) -> Result<Distribution> {
     let own = ((len, layout), w.id());
-    let (least, most) = w.all_reduce((own, own), |a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+    let key = |&((len, layout), id): &((usize, Layout), usize)| (len, layout as u8, id);
+    let ends = |(a, b), (c, d)| (std::cmp::min_by_key(a, c, key), std::cmp::max_by_key(b, d, key));
+    let (least, most) = w.all_reduce((own, own), ends)?;
     if least.0 != most.0 {
         let wish = |((len, layout), id)| format!("worker {id} asks for {len} cells ({layout:?})");
         let message =

@@ -16,8 +16,9 @@ const IN_A_CALL: &str = "only a call that owns the buffer takes its loan";
 /// Bytes on loan from a [`Pool`](super::Pool), with whatever they held before.
 ///
 /// It knows the GPU work that was queued through its methods. Later work on any stream is ordered
-/// behind that, the host's accesses wait for it, and after a drop, which does not wait, the pool
-/// lends the buffer again only when that work has ended.
+/// behind that, the host's accesses wait for it, and after a drop the pool lends the buffer again
+/// only when that work has ended. A drop waits only if it frees the memory: when the pool is closed
+/// or gone.
 ///
 /// To share it, put it in an [`Arc`]: reading needs only `&self`.
 pub struct PoolBuffer<K> {
@@ -154,6 +155,9 @@ impl DeviceBuffer {
     }
 }
 
+/// Do not give these slices to `cudarc`'s copies. Those return at once for pinned memory, although
+/// they are safe functions, and the buffer would not know of them. Use
+/// [`copy_from`](Self::copy_from) or [`with_address`](Self::with_address).
 impl PinnedBuffer {
     /// The items, once pending writes have ended.
     pub fn as_slice<T: Pod>(&self) -> Result<&[T]> {

@@ -91,6 +91,8 @@ impl Stock {
             Place::Pinned => (pinned_budget(), Memory::pinned),
         };
         let reservation = budget.reserve_or_wake(self.buffer_bytes, Some(&self.nudge))?;
+        // The driver may refuse what the budget allows.
+        budget.wake_on_free(&self.nudge);
         let memory = allocate(self.gpu.device(), self.buffer_bytes)?;
         Ok(Slot { memory, _allocation: reservation.commit() })
     }
@@ -263,6 +265,11 @@ pub(crate) struct Loan {
 }
 
 impl Loan {
+    /// Whether its pool is closed, or ends with it.
+    pub fn is_freed_on_drop(&self) -> bool {
+        Arc::strong_count(&self.stock) == 1 || open(&self.stock.shelf).is_closed
+    }
+
     pub fn memory(&self) -> &Memory {
         &self.slot.as_ref().expect("only drop takes it").memory
     }

@@ -53,6 +53,9 @@ struct Books {
     shares: HashMap<ThreadId, Share>,
     /// Of those who were refused since there was last more room.
     wakers: Vec<Waker>,
+    /// Of those who have asked the device since memory was last freed. A reservation that returns
+    /// must not wake them, or two that the device refuses would wake each other for ever.
+    starved: Vec<Waker>,
 }
 
 /// A [`Budget`] at one instant, in bytes.
@@ -125,8 +128,7 @@ impl Budget {
         let books = &mut *lock(&self.0.books);
         let held = books.reserved + books.allocated;
         if bytes > books.limit.saturating_sub(held) {
-            let is_new = |waker: &&Waker| !books.wakers.iter().any(|known| known.will_wake(waker));
-            books.wakers.extend(waker.filter(is_new).cloned());
+            waker.inspect(|waker| add_once(&mut books.wakers, waker));
             let message = format!(
                 "cannot reserve {} of {}: {} is allocated and {} reserved, and the limit is {}. \
                  Trim a pool, or raise the budget's limit.",
@@ -148,12 +150,22 @@ impl Budget {
         Ok(Reservation(Holding { budget: self.clone(), bytes, thread: id, is_committed: false }))
     }
 
+    pub(crate) fn wake_on_free(&self, waker: &Waker) {
+        add_once(&mut lock(&self.0.books).starved, waker);
+    }
+
     /// All figures are of the same instant.
     pub fn usage(&self) -> Usage {
         let Books { limit, reserved, allocated, peak, ref shares, .. } = *lock(&self.0.books);
         let mut shares: Vec<_> = shares.values().cloned().collect();
         shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
         Usage { limit, reserved, allocated, peak, shares }
+    }
+}
+
+fn add_once(wakers: &mut Vec<Waker>, waker: &Waker) {
+    if !wakers.iter().any(|known| known.will_wake(waker)) {
+        wakers.push(waker.clone());
     }
 }
 
@@ -211,6 +223,10 @@ impl Drop for Holding {
             if share.bytes == 0 {
                 books.shares.remove(&self.thread);
             }
+        }
+        if self.is_committed {
+            let Books { wakers, starved, .. } = &mut *books;
+            wakers.append(starved);
         }
         wake_the_refused(books);
     }

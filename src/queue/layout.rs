@@ -1,5 +1,4 @@
-//! The format of a queue's file, as pure functions. It imports nothing of this crate, so that a
-//! fuzzer can include it.
+//! The format of a queue's file, as pure functions.
 //!
 //! ```text
 //! header | control words | slots: a state and a record each | (a hole) | data | overhang
@@ -301,7 +300,7 @@ impl Cursor {
 ///
 /// # Panics
 /// If a decoder accepts what would reach outside the file, or what it would not have written.
-#[allow(dead_code)]
+#[inline]
 pub fn exercise(bytes: &[u8]) {
     let word = |nth: usize| bytes.get(8 * nth..).and_then(words).map_or(0, |[word]| word);
     if let Ok(header) = Header::decode(bytes, word(HEADER_BYTES / 8)) {

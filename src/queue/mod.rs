@@ -24,7 +24,7 @@ mod bell;
 mod config;
 mod control;
 mod guards;
-mod layout;
+pub(crate) mod layout;
 #[cfg(feature = "cuda")]
 mod pin;
 mod ring;
@@ -167,11 +167,6 @@ impl Queue {
         attachment
             .wait(Need::Lock, Duration::MAX, || attachment.ring().try_close())?
             .map_err(|obstacle| attachment.timed_out(Need::Lock, Duration::MAX, obstacle))
-    }
-
-    /// Whether writing has ended, by [`close`](Self::close) or by damage.
-    pub fn is_closed(&self) -> bool {
-        self.attachment.ring().control.is_closed().unwrap_or(true)
     }
 
     // Always inlined: copying a guard that was returned through memory stalls a small send.

@@ -89,7 +89,7 @@ impl Runtime {
     pub fn init(config: Config) -> Result<Self> {
         #[cfg(feature = "mpi")]
         if !config.is_standalone() {
-            let _vigil = vigil::Vigil::start(&config);
+            let _vigil = vigil::Vigil::at_start(&config);
             return Self::start(World::of(Comm::world()?), &config);
         }
         Self::start(World::alone(), &config)
@@ -108,7 +108,7 @@ impl Runtime {
             let message = "Config::standalone makes a job without MPI: use it with Runtime::init";
             return Err(Error::new(ErrorKind::Config, message));
         }
-        let _vigil = vigil::Vigil::start(&config);
+        let _vigil = vigil::Vigil::at_start(&config);
         Self::start(World::of(Comm::duplicate(comm)), &config)
     }
 
@@ -243,8 +243,15 @@ impl Live {
         };
         let Self { world, rank, seats, threads, crew, timeline, .. } = self;
         let _named = Origin::thread(world.rank, None);
+        #[cfg(feature = "mpi")]
+        let _vigil = (world.ranks > 1).then(|| vigil::Vigil::at_end(&rank.settings));
         drop((crew, threads, seats));
-        drop_thread_states(rank.serial);
+        let serial = rank.serial;
+        if let Err(panic) = panic::catch_unwind(|| drop_thread_states(serial)) {
+            // The other ranks may be waiting for this one, inside MPI.
+            rank.fail(rank.station.shape.id(world.rank, 0), "the Drop of a state panicked".into());
+            panic::resume_unwind(panic);
+        }
         #[cfg(feature = "mpi")]
         if let Some((comm, networks)) = world.comm.as_ref().zip(rank.fabric.networks.as_ref()) {
             paths::drain(comm, networks);

@@ -13,6 +13,18 @@ pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
     into[done..].copy_from_slice(&from[done..]);
 }
 
+/// Starts to take a cache line from its readers, so that a write just after need not wait for that.
+#[inline(always)]
+pub(crate) fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a hint, which accesses nothing and cannot fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+}
+
 /// Copies as many of the first bytes as are worth streaming, and returns their number. It copies four
 /// parts side by side, which keeps more reads in flight than one could.
 ///

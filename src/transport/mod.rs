@@ -26,6 +26,9 @@ use crate::protocol::shape::Shape;
 pub(crate) trait Link: Send {
     fn largest_packet(&self) -> usize;
 
+    /// A hint that a packet may follow at once.
+    fn warm(&self) {}
+
     /// Returns false if the lane is full. The sender's bell then rings when there is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
 

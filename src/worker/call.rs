@@ -208,7 +208,8 @@ impl Worker {
     #[inline(never)]
     fn seal_and_keep_pace(&self, to: usize, pace: Pace) {
         self.with_outbox(|outbox| outbox.seal(to));
-        if pace == Pace::Wait && self.may_wait() {
+        // A watcher must not wait for the very rank that it reports on.
+        if pace == Pace::Wait && self.may_wait() && self.index() != self.shape().watcher_index() {
             self.serve_arrived();
             let is_clear = || {
                 !self.0.seat.activity.is_blocked()

@@ -26,7 +26,7 @@ impl Worker {
     pub(crate) fn post(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
         let mut letter = self.0.mail.borrow_mut().spare.take();
         write(&mut letter);
-        self.with_outbox(|outbox| outbox.post(to, &letter));
+        self.with_outbox(|outbox| outbox.post(to, &mut letter));
         self.0.mail.borrow_mut().spare.give(letter);
     }
 

@@ -19,6 +19,7 @@ mod mail;
 mod outbox;
 #[cfg(feature = "cuda")]
 mod pooled;
+pub mod probes;
 mod progress;
 mod rank;
 mod region;

@@ -4,16 +4,19 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::activity::Activity;
+use super::activity::{Activity, Counter};
 use super::cargo::Output;
 use super::express::Lanes;
 use super::handler::{Handler, Table};
-use super::route::{Backlogs, Route};
+use super::route::{BATCH_BYTES, Backlogs, Route};
 use crate::memory::Allocator;
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, StateKey};
 use crate::protocol::packet::Flags;
 use crate::transport::Fabric;
+
+/// In a job of up to so many threads, a lane keeps its frame's memory while it is empty.
+const MOST_KEPT_FRAMES: usize = 32;
 
 /// Where a call goes, and what runs it.
 #[derive(Clone, Copy)]
@@ -82,44 +85,32 @@ impl Outbox {
 
     #[inline(never)]
     pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
-        let id = self.handlers.id_of(handler);
-        if self.lanes[to].frame.is_empty() {
-            self.list(to);
-            self.activity.start_work();
-            self.lanes[to].frame = self.backlogs.spare.take();
-        } else {
-            self.close_run(to);
-        }
         let lane = &mut self.lanes[to];
-        let start = frame::open_run(&mut lane.frame, id, state);
+        if !lane.frame.is_empty() {
+            lane.close_run(&self.activity.sent[to]);
+        } else if let Some(route) = &mut lane.route {
+            route.warm();
+            if !mem::replace(&mut route.listed, true) {
+                self.listed.push(to);
+                self.activity.set_unsent(true);
+            }
+            self.activity.start_work();
+            if lane.frame.capacity() == 0 {
+                lane.frame = self.backlogs.spare.take();
+            }
+        } else {
+            self.open_route(to);
+            return self.open_run(to, handler, state);
+        }
+        let start = frame::open_run(&mut lane.frame, self.handlers.id_of(handler), state);
         lane.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
         (lane.handler, lane.state, lane.run_calls) = (handler, state, 0);
     }
 
-    #[inline]
-    fn close_run(&mut self, to: usize) {
-        let lane = &mut self.lanes[to];
-        frame::close_run(&mut lane.frame, lane.run_start as usize, lane.run_calls);
-        self.activity.sent[to].add(lane.run_calls.into());
-    }
-
-    #[inline]
-    fn list(&mut self, to: usize) {
-        if !mem::replace(&mut self.route(to).0.listed, true) {
-            self.listed.push(to);
-            self.activity.set_unsent(true);
-        }
-    }
-
-    #[inline]
-    fn route(&mut self, to: usize) -> (&mut Route, &mut Backlogs) {
-        let Lane { route, full_at, .. } = &mut self.lanes[to];
-        let route = route.get_or_insert_with(|| {
-            let route = Route::new(self.fabric.link(self.index, to), &self.allocator);
-            *full_at = route.batch_bytes();
-            route
-        });
-        (route, &mut self.backlogs)
+    #[cold]
+    fn open_route(&mut self, to: usize) {
+        let route = Route::new(self.fabric.link(self.index, to), &self.allocator);
+        (self.lanes[to].full_at, self.lanes[to].route) = (route.batch_bytes(), Some(route));
     }
 
     /// Makes the lane's frame count as full after the next call.
@@ -127,33 +118,35 @@ impl Outbox {
         self.lanes[to].full_at = 0;
     }
 
-    /// Ends the lane's open frame, and sends it or queues it.
+    /// Ends the lane's open frame, and sends it or queues it. A lane with a frame is listed.
     pub fn seal(&mut self, to: usize) {
-        if !self.lanes[to].frame.is_empty() {
-            self.close_run(to);
-            let lane = &mut self.lanes[to];
-            lane.handler = Handler::NONE;
-            lane.full_at = lane.route.as_deref().map_or(0, Route::batch_bytes);
-            let frame = mem::take(&mut lane.frame);
-            self.dispatch(to, frame, Flags::default());
+        let keeps_frames = self.lanes.len() <= MOST_KEPT_FRAMES;
+        let lane = &mut self.lanes[to];
+        if lane.frame.is_empty() {
+            return;
+        }
+        lane.close_run(&self.activity.sent[to]);
+        let route = lane.route.as_deref_mut().expect("`open_run` made it");
+        let flags = Flags::default().with(Flags::ODD_PHASE, self.activity.odd_phase());
+        route.send(&mut lane.frame, flags, &mut self.backlogs);
+        (lane.handler, lane.full_at) = (Handler::NONE, route.batch_bytes());
+        if !keeps_frames || lane.frame.capacity() > 2 * BATCH_BYTES {
+            self.backlogs.spare.give(mem::take(&mut lane.frame));
         }
     }
 
-    /// Sends a collective's message, behind the lane's calls.
-    pub fn post(&mut self, to: usize, letter: &[u8]) {
+    /// Sends a collective's message, behind the lane's calls, and leaves `letter` empty.
+    pub fn post(&mut self, to: usize, letter: &mut Vec<u8>) {
         self.seal(to);
-        let mut frame = self.backlogs.spare.take();
-        frame.extend_from_slice(letter);
-        self.dispatch(to, frame, Flags::COLLECTIVE);
-    }
-
-    #[inline]
-    fn dispatch(&mut self, to: usize, frame: Vec<u8>, flags: Flags) {
-        let flags = flags.with(Flags::ODD_PHASE, self.activity.odd_phase());
-        let (route, backlogs) = self.route(to);
-        route.send(frame, flags, backlogs);
-        if route.is_blocked() {
-            self.list(to);
+        if self.lanes[to].route.is_none() {
+            self.open_route(to);
+        }
+        let route = self.lanes[to].route.as_deref_mut().expect("it was just made");
+        let flags = Flags::COLLECTIVE.with(Flags::ODD_PHASE, self.activity.odd_phase());
+        route.send(letter, flags, &mut self.backlogs);
+        if route.is_blocked() && !mem::replace(&mut route.listed, true) {
+            self.listed.push(to);
+            self.activity.set_unsent(true);
         }
     }
 
@@ -186,8 +179,8 @@ impl Outbox {
             if self.is_blocked(to) {
                 self.listed[kept] = to;
                 kept += 1;
-            } else {
-                self.route(to).0.listed = false;
+            } else if let Some(route) = &mut self.lanes[to].route {
+                route.listed = false;
             }
         }
         self.listed.truncate(kept);
@@ -221,6 +214,12 @@ impl Outbox {
 }
 
 impl Lane {
+    #[inline]
+    fn close_run(&mut self, sent: &Counter) {
+        frame::close_run(&mut self.frame, self.run_start as usize, self.run_calls);
+        sent.add(self.run_calls.into());
+    }
+
     /// Whether a call to `address` belongs to the open run.
     #[inline(always)]
     pub fn continues(&self, address: Address) -> bool {

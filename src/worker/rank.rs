@@ -1,7 +1,6 @@
 //! What the threads of one rank share, and what happens when one of them fails.
 
 use std::any::Any;
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
@@ -133,9 +132,10 @@ impl Rank {
 
     fn stop(&self, error: &Error) -> bool {
         if let Some(abort) = &self.abort {
-            // One write, so that the lines of several ranks do not mix.
-            let _ = std::io::stderr()
-                .write_all(format!("rankwire: aborting the job: {error}\n").as_bytes());
+            // One write, so that the lines of several ranks do not mix, and without the lock of
+            // standard error, which a waiting worker may hold.
+            let line = format!("rankwire: aborting the job: {error}\n");
+            let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
             abort();
         }
         self.station.fail(error.clone())

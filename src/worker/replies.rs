@@ -66,6 +66,8 @@ pub(super) struct Replies {
     /// The cost of unanswered operations that no lane's back-pressure bounds.
     in_flight: Cell<usize>,
     pub allocator: Allocator,
+    /// Stands in for the blocks of an answer that has none.
+    pub no_blocks: Attached,
 }
 
 impl Replies {
@@ -76,6 +78,7 @@ impl Replies {
             chores: Cell::default(),
             in_flight: Cell::default(),
             allocator,
+            no_blocks: Attached::default(),
         })
     }
 
@@ -201,18 +204,18 @@ impl Replies {
     /// The slot's `Reply` is gone.
     #[inline]
     pub fn release(&self, token: u32) {
-        let mut slots = self.slots.borrow_mut();
-        slots.clear_deadline(token);
+        let mut borrow = self.slots.borrow_mut();
+        let slots = &mut *borrow;
         let slot = &mut slots.all[token as usize];
         slot.held = false;
-        if slot.bytes.capacity() > KEPT_BYTES {
-            slot.bytes = Vec::new();
-        }
-        let _leftovers = (slot.outcome.take(), slot.waiter.take());
         if !slot.expected {
             slots.free.push(token);
         }
-        drop(slots);
+        let is_plain = slot.outcome.is_none() && slot.waiter.is_none() && slot.deadline.is_none();
+        if !is_plain || slot.bytes.capacity() > KEPT_BYTES {
+            let _leftovers = slots.clear(token);
+            drop(borrow);
+        }
     }
 
     /// The earliest of a slot's deadlines counts.
@@ -258,6 +261,16 @@ impl Replies {
 }
 
 impl Slots {
+    #[inline(never)]
+    fn clear(&mut self, token: u32) -> (Option<Outcome>, Option<Waiter>) {
+        self.clear_deadline(token);
+        let slot = &mut self.all[token as usize];
+        if slot.bytes.capacity() > KEPT_BYTES {
+            slot.bytes = Vec::new();
+        }
+        (slot.outcome.take(), slot.waiter.take())
+    }
+
     #[inline]
     fn clear_deadline(&mut self, token: u32) {
         if let Some(deadline) = self.all[token as usize].deadline.take() {

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
-use super::cargo::{Attached, Source};
+use super::cargo::Source;
 use super::replies::{Outcome, Replies, Waiter};
 use super::{Awaited, Context, Value, Worker};
 use crate::error::{Error, ErrorKind, Result};
@@ -114,10 +114,9 @@ impl<R: 'static> Reply<R> {
     fn take(&self) -> Result<R> {
         self.table.take(self.token, |outcome, bytes| match outcome {
             Outcome::Encoded(blocks) => {
-                let none = Attached::default();
                 let source = Source {
                     allocator: &self.table.allocator,
-                    attached: blocks.as_deref().unwrap_or(&none),
+                    attached: blocks.as_deref().unwrap_or(&self.table.no_blocks),
                 };
                 (self.decode)(bytes, source).map_err(|error| {
                     Error::wrap(

@@ -10,7 +10,7 @@ use crate::protocol::packet::Flags;
 use crate::transport::{Carries, Link};
 
 /// A frame is full near this size, at which it still stays in the sender's first-level cache.
-const BATCH_BYTES: usize = 16 << 10;
+pub(super) const BATCH_BYTES: usize = 16 << 10;
 /// Below this, the round trip of a pull costs more than the copies that it saves.
 const LEAST_BULK_BYTES: usize = 32 << 10;
 const SPARE_BYTES: usize = 4 << 20;
@@ -109,20 +109,26 @@ impl Route {
         self.backlog.iter().map(|queued| queued.len).sum()
     }
 
-    /// Sends or queues a frame, behind the blocks in the hold.
     #[inline]
-    pub fn send(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
-        self.frames_sent += 1;
-        totals.activity.batches.add(1);
-        totals.activity.bytes_copied.add(frame.len() as u64);
+    pub fn warm(&self) {
+        self.link.warm();
+    }
+
+    /// Sends or queues a frame, behind the blocks in the hold, and leaves `frame` empty.
+    #[inline]
+    pub fn send(&mut self, frame: &mut Vec<u8>, flags: Flags, totals: &mut Backlogs) {
+        let len = frame.len();
         let is_alone =
             self.backlog.is_empty() && self.hold.as_ref().is_none_or(|hold| hold.blocks.is_empty());
-        if is_alone && frame.len() <= self.largest_packet && self.link.push(flags, &frame) {
+        if is_alone && len <= self.largest_packet && self.link.push(flags, frame) {
             self.frames_departed += 1;
-            return totals.spare.give(frame);
+            frame.clear();
+        } else {
+            self.queue(std::mem::take(frame), flags, totals);
         }
-        self.queue(frame, flags, totals);
-        self.drain(totals);
+        self.frames_sent += 1;
+        totals.activity.batches.add(1);
+        totals.activity.bytes_copied.add(len as u64);
     }
 
     #[inline(never)]
@@ -157,6 +163,7 @@ impl Route {
         }
         totals.letters += usize::from(flags.has(Flags::COLLECTIVE));
         totals.activity.set_blocked(true);
+        self.drain(totals);
     }
 
     /// Sends as much of the backlog as there is room for. Returns whether any left.
@@ -221,7 +228,7 @@ impl Spare {
 
     #[inline]
     pub fn give(&mut self, mut buffer: Vec<u8>) {
-        if self.bytes + buffer.capacity() <= SPARE_BYTES {
+        if (1..=SPARE_BYTES - self.bytes).contains(&buffer.capacity()) {
             self.bytes += buffer.capacity();
             buffer.clear();
             self.buffers.push(buffer);

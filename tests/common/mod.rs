@@ -1,6 +1,7 @@
 //! What several test files use: the lab, and programs with a time limit.
 #![allow(dead_code)]
 
+pub mod events;
 pub mod suite;
 
 use std::io::Write;
@@ -18,31 +19,48 @@ pub fn is_in_lab() -> bool {
     env::var_os(IN_LAB).is_some()
 }
 
+/// Whether this process is a rank of a `Job`, and not the test that starts it.
+pub fn is_a_rank() -> bool {
+    env::var_os("RANKWIRE_TEST_JOB").is_some()
+}
+
+pub struct Rerun(Output);
+
+/// Runs the calling test again, as the last arguments of `wrapper`.
+pub fn rerun_under(mut wrapper: Command) -> Rerun {
+    let test = thread::current().name().expect("a test's thread has its name").to_owned();
+    wrapper.arg(env::current_exe().unwrap());
+    Rerun(wrapper.args(["--exact", &test, "--include-ignored", "--nocapture"]).output().unwrap())
+}
+
+impl Rerun {
+    pub fn assert_passed(&self) {
+        let text = text_of(&self.0);
+        assert!(self.0.status.success(), "the test ended with {}:\n{text}", self.0.status);
+        assert!(text.contains("1 passed"), "the test did not run:\n{text}");
+        print!("{text}");
+    }
+}
+
+/// Straight to the terminal: the test harness hides what a passing test prints.
+pub fn skip(why: &str) {
+    let notice = format!("\nSKIPPED {}: {why}\n", thread::current().name().unwrap_or_default());
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
+}
+
 /// Boots the lab with these options, runs the calling test again inside it, and there runs `body`.
 pub fn in_lab(options: &str, body: impl FnOnce()) {
     if is_in_lab() {
         return body();
     }
-    let test = thread::current().name().expect("a test's thread has its name").to_owned();
-    let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/rdma-lab"))
-        .args(options.split_whitespace())
-        .arg("--")
-        .arg(env::current_exe().unwrap())
-        .args(["--exact", &test, "--include-ignored", "--nocapture"])
-        .env(IN_LAB, "1")
-        .output()
-        .unwrap();
-    let text = text_of(&output);
-    if output.status.code() == Some(LAB_FAILED) && env::var("CI").as_deref() != Ok("true") {
-        // Straight to the terminal: the test harness hides what a passing test prints.
-        let notice = format!(
-            "\nSKIPPED {test}: VERBS WERE NOT TESTED, because the lab cannot start:\n{text}\n"
-        );
-        return std::io::stderr().write_all(notice.as_bytes()).unwrap();
+    let mut lab = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/rdma-lab"));
+    lab.args(options.split_whitespace()).arg("--").env(IN_LAB, "1");
+    let rerun = rerun_under(lab);
+    if rerun.0.status.code() == Some(LAB_FAILED) && env::var("CI").as_deref() != Ok("true") {
+        let text = text_of(&rerun.0);
+        return skip(&format!("VERBS WERE NOT TESTED, because the lab cannot start:\n{text}"));
     }
-    assert!(output.status.success(), "the lab ended with {}:\n{text}", output.status);
-    assert!(text.contains("1 passed"), "the lab did not run the test:\n{text}");
-    print!("{text}");
+    rerun.assert_passed();
 }
 
 pub fn text_of(output: &Output) -> String {

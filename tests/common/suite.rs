@@ -75,7 +75,7 @@ pub fn with_default_and_smallest_lanes(job: &Job, cases: &[&[Case]], config: &Co
 #[cfg(feature = "mpi")]
 pub fn on_three_transports(cases: &[&[Case]]) {
     super::in_lab("--nodes 3", || {
-        if std::env::var_os("RANKWIRE_TEST_JOB").is_none() {
+        if !super::is_a_rank() {
             let removed = std::process::Command::new("on-node")
                 .args(["node2", "rm /dev/infiniband/uverbs2"])
                 .status();

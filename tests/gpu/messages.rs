@@ -23,6 +23,7 @@ crate::cases![
     workers_that_send_each_other_all_their_buffers_go_on,
     a_buffer_leaves_only_when_its_work_has_ended,
     inside_one_pool_it_moves_by_reference,
+    calls_that_each_hold_a_part_of_a_shared_pool_go_on,
     chunks_overlap_and_pass_through_pinned_memory,
     refusals_reach_the_caller_and_free_both_ends,
 ];
@@ -249,6 +250,22 @@ fn inside_one_pool_it_moves_by_reference(w: &Worker) -> Outcome {
     }
     pool.into_inner(w)?;
     Ok(())
+}
+
+fn calls_that_each_hold_a_part_of_a_shared_pool_go_on(w: &Worker) -> Outcome {
+    let gpu = w.nearest_gpu()?;
+    let shared = w.rank_state(|| DevicePool::new(gpu, PoolConfig::new(SMALL).most(2)).unwrap())?;
+    let pool = shared.with(w, |pool| (**pool).clone());
+    w.receive_into(&pool)?;
+    let parcel = || Outcome::Ok(Parcel(holding(&pool, &[1])?, holding(&outbound(&pool)?, &[2])?));
+    let parcel = (w.index() < 2).then(parcel).transpose()?;
+    w.barrier()?;
+    if let Some(parcel) = parcel {
+        let both =
+            |_: &Worker, Parcel(a, b): Parcel<DeviceBuffer, DeviceBuffer>| [read(a), read(b)];
+        assert_eq!(w.call(w.id(), both, parcel).wait()?, [[1], [2]]);
+    }
+    Ok(shared.into_inner(w).map(drop)?)
 }
 
 fn chunks_overlap_and_pass_through_pinned_memory(w: &Worker) -> Outcome {

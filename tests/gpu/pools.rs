@@ -77,6 +77,19 @@ fn failed_allocations_leak_nothing_and_leave_the_pool_usable() {
         gpu.budget().set_limit(Limit::Fraction(1.0))?;
         let _both = (pool.take()?, pool.take()?);
 
+        if StandIn::get().is_some() {
+            let other = DevicePool::new(gpu, exactly(1))?;
+            allow(0)?;
+            let waiter = thread::spawn({
+                let pool = pool.clone();
+                move || futures::executor::block_on(pool.take_async()).map(drop)
+            });
+            compute_until(|| pool.stats().waiting == 1);
+            other.trim(0);
+            waiter.join().unwrap()?;
+            pool.trim(0);
+        }
+
         // The budget allows this one, and the driver has no room for it.
         let rest = PoolConfig::new(gpu.total_bytes() - 2 * SIZE);
         let _outside_the_budget = gpu.context().default_stream().alloc_zeros::<u8>(SIZE)?;
@@ -296,6 +309,9 @@ fn misuse_and_driver_failures_are_errors() {
             stand_in.fail(function, 0, CUDA_ERROR_ILLEGAL_ADDRESS);
             assert_error(pool.take()?.upload(&[1u8]), ErrorKind::Gpu, &["ILLEGAL_ADDRESS"]);
         }
+        let (buffer, stream) = (pool.take()?, gpu.context().default_stream());
+        stand_in.fail(c"cuEventCreate", 0, CUDA_ERROR_ILLEGAL_ADDRESS);
+        assert_error(buffer.read_on::<u8, _>(&stream, |_| ()), ErrorKind::Gpu, &["cannot view"]);
         Ok(())
     });
 }

@@ -40,7 +40,7 @@ fn inside_mpi_agrees_with_its_sequential_count() {
 }
 
 #[test]
-pub fn halo_agrees_with_its_sequential_run() {
+fn halo_agrees_with_its_sequential_run() {
     let arguments = ["40", "10"].map(PathBuf::from);
     assert!(
         stdout_of(run_example("halo", 4, &arguments))
@@ -90,7 +90,7 @@ fn assert_counts_agree(files: &[PathBuf]) {
 }
 
 #[test]
-pub fn wordcount_agrees_with_a_sequential_count() {
+fn wordcount_agrees_with_a_sequential_count() {
     let licences = fs::read_dir("/usr/share/common-licenses").unwrap();
     assert_counts_agree(&licences.map(|entry| entry.unwrap().path()).collect::<Vec<_>>());
 }
@@ -125,4 +125,13 @@ fn wordcount_names_a_file_that_it_cannot_read() {
             text_of(&output)
         );
     }
+}
+
+#[test]
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+fn examples_run_across_two_hosts() {
+    crate::common::in_lab("--nodes 2", || {
+        wordcount_agrees_with_a_sequential_count();
+        halo_agrees_with_its_sequential_run();
+    });
 }

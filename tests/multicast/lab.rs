@@ -112,7 +112,8 @@ fn a_relays_link_fails_in_the_middle_of_a_message() {
                     w.wait_until(|| errors.with(w, |errors| !errors.is_empty()))?;
                     // Ranks 1 and 3 both report it.
                     let start = std::time::Instant::now();
-                    w.wait_until(|| start.elapsed().as_millis() > 700)?;
+                    // The news that the whole job has failed may end the wait sooner.
+                    let _ = w.wait_until(|| start.elapsed().as_millis() > 700);
                     assert_eq!(errors.with(w, |errors| errors.len()), 1);
                     errors.with(w, |errors| errors.remove(0))
                 }

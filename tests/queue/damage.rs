@@ -177,7 +177,7 @@ fn damage_that_one_process_finds_ends_the_waits_of_the_others() {
     writer.waits_in("send no room");
     poke(&file, slot_at(FIRST_TICKET) + 16, u64::MAX);
     assert_error(queue.receive_timeout(LONG), ErrorKind::Queue, &["a slot's record"]);
-    assert!(writer.answer().starts_with("Queue:") && queue.is_closed());
+    assert!(writer.answer().starts_with("Queue:") && queue.try_receive().is_err());
     assert_error(Queue::attach(queue.token()), ErrorKind::Queue, &["damaged"]);
 }
 

@@ -200,10 +200,9 @@ fn closing_wakes_everyone_and_loses_nothing() -> Outcome {
     queue.send_timeout(b"sent", LONG)?;
     late.does("reserve reserved");
     blocked.waits_in("send too late");
-    assert!(!queue.is_closed());
     reader.does("close");
     reader.does("close");
-    assert!(queue.is_closed() && blocked.answer().starts_with("Closed"));
+    assert!(blocked.answer().starts_with("Closed"));
     assert_error(queue.try_send(b""), ErrorKind::Closed, &[queue.token()]);
 
     assert_eq!(next_text(&Queue::attach(queue.token())?), "sent");

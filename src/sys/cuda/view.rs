@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 
-use super::Memory;
+use super::{Memory, failure};
 use crate::error::Result;
 
 impl Memory {
@@ -17,7 +17,7 @@ impl Memory {
         len: usize,
         f: impl FnOnce(CudaView<'_, T>) -> R,
     ) -> Result<R> {
-        self.locate(0, len * size_of::<T>());
+        self.prepare_view(stream, len * size_of::<T>())?;
         // SAFETY: in bounds, and `read_on` keeps the memory until the work has ended.
         self.read_on(stream, |address| f(unsafe { Lent::new(stream, address, len) }.0.as_view()))
     }
@@ -29,9 +29,15 @@ impl Memory {
         len: usize,
         f: impl FnOnce(CudaViewMut<'_, T>) -> R,
     ) -> Result<R> {
-        self.locate(0, len * size_of::<T>());
+        self.prepare_view(stream, len * size_of::<T>())?;
         // SAFETY: as in `view_on`.
         self.write_on(stream, |start| f(unsafe { Lent::new(stream, start, len) }.0.as_view_mut()))
+    }
+
+    /// `cudarc` makes events for a view, and panics if it cannot, as after a kernel's fault.
+    fn prepare_view(&self, stream: &CudaStream, bytes: usize) -> Result<()> {
+        self.locate(0, bytes);
+        stream.context().new_event(None).map(drop).map_err(|error| failure("view a buffer", error))
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) use segment::{Layout, Segment};
 use super::{Carries, Link, Sink};
 use crate::memory::{Block, HostMemory, Ticket};
 use crate::protocol::packet::Flags;
+use crate::sys::copy::prefetch_for_write;
 use crate::sys::sync::Ordering;
 
 /// A ring that stays empty for this many polls is no longer watched, unless few are.
@@ -55,6 +56,10 @@ impl RingLink {
 impl Link for RingLink {
     fn largest_packet(&self) -> usize {
         self.writer.largest_packet()
+    }
+
+    fn warm(&self) {
+        prefetch_for_write(self.writer.next_line());
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {

@@ -79,6 +79,9 @@ pub(crate) struct Writer<M> {
     cursor: Cursor,
     /// The last value read from `memory.consumed()`.
     consumed: u32,
+    /// The first word of the line after the cursor's. It is read after each packet, because a cache
+    /// miss just before the next small one would delay that.
+    ahead: u64,
 }
 
 /// What became of a packet.
@@ -96,13 +99,19 @@ impl<M: RingMemory> Writer<M> {
     pub fn new(memory: M) -> Self {
         // Relaxed: published with the first packet, before which the reader does not write it.
         memory.consumed().store(FIRST_POSITION, Ordering::Relaxed);
-        Self { memory, cursor: Cursor::START, consumed: FIRST_POSITION }
+        Self { memory, cursor: Cursor::START, consumed: FIRST_POSITION, ahead: 0 }
     }
 
     /// With its padding, a packet takes under half the ring, and the reader holds back less than
     /// a quarter, so one always fits once all earlier ones are read.
     pub fn largest_packet(&self) -> usize {
         (self.memory.capacity() / 4 / LINE * LINE).min(MOST_PACKET_BYTES) - HEADER
+    }
+
+    /// The line on which the next packet will start.
+    #[inline]
+    pub fn next_line(&self) -> *const u8 {
+        std::ptr::from_ref(self.memory.header(self.cursor.offset)).cast()
     }
 
     /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
@@ -128,10 +137,12 @@ impl<M: RingMemory> Writer<M> {
 
         // Pairs with the fence in `unwatch`: the reader sees the packet, or we see it leave.
         fence(Ordering::SeqCst);
-        match self.memory.watched().load(Ordering::Relaxed) {
-            0 => Pushed::Unwatched,
-            _ => Pushed::Watched,
-        }
+        let is_watched = self.memory.watched().load(Ordering::Relaxed) != 0;
+        let mut after = self.cursor;
+        after.advance(LINE, self.memory.capacity());
+        // Relaxed: only we write it.
+        self.ahead = self.memory.header(after.offset).load(Ordering::Relaxed);
+        if is_watched { Pushed::Watched } else { Pushed::Unwatched }
     }
 
     #[inline]
@@ -147,7 +158,8 @@ impl<M: RingMemory> Writer<M> {
         // If the ring is now full, the next word is a live header, whose sequence is older.
         // Relaxed, both: only we write it, and the store below publishes the clearing.
         let next = self.memory.header(self.cursor.offset);
-        if self.cursor.expects(next.load(Ordering::Relaxed)) {
+        let old = if size == LINE { self.ahead } else { next.load(Ordering::Relaxed) };
+        if self.cursor.expects(old) {
             next.store(0, Ordering::Relaxed);
         }
         // Release: publishes the packet's bytes.

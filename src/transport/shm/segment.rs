@@ -183,8 +183,9 @@ mod tests {
         let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
         let mut random = fastrand::Rng::with_seed(1);
         for count in 0..20_000u64 {
-            let words = random.usize(..=writer.largest_packet() / 8);
-            let forged = (0..words).map(|_| (count + random.u64(..16)) << 32 | 1 << 11);
+            let most = if random.bool() { 7 } else { writer.largest_packet() / 8 };
+            let words = random.usize(..=most);
+            let forged = (0..words).map(|_| (count + random.u64(..32)) << 32 | 1 << 11);
             let packet: Vec<u8> = forged.flat_map(u64::to_le_bytes).collect();
             assert_ne!(
                 writer.push(count as u8, &packet, packet.len()),

@@ -43,18 +43,17 @@ impl Worker {
         let mut to_fetch = Vec::new();
         // Everyone takes from the two pools in this order, so no two calls wait for each other.
         for place in [Place::Device, Place::Pinned] {
-            let mut wanted: Vec<_> =
+            let wanted: Vec<_> =
                 (0..notices.len()).filter(|&at| notices[at].place == place).collect();
             let Some(largest) = wanted.iter().map(|&at| notices[at].len).max() else { continue };
             let stock = self.pool_for(place, wanted.len(), largest)?;
-            if rank == self.rank() {
-                // What is in the right pool already moves by reference.
-                wanted.retain(|&at| {
-                    loans[at] = self.undock(notices[at].id, Some(&stock));
-                    loans[at].is_none()
-                });
-            }
-            if wanted.is_empty() {
+            // What is in the right pool already moves by reference, but all or nothing: a call
+            // that held a part of a pool while it waited for more could starve another such call.
+            let ids: Vec<_> = wanted.iter().map(|&at| notices[at].id).collect();
+            if let Some(own) =
+                (rank == self.rank()).then(|| self.undock_all(&ids, &stock)).flatten()
+            {
+                wanted.into_iter().zip(own).for_each(|(at, loan)| loans[at] = Some(loan));
                 continue;
             }
             let what = || {

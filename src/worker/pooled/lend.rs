@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::outgoing::Cargo;
+use super::outgoing::{Cargo, Outgoing};
 use crate::error::{Error, ErrorKind};
 use crate::gpu::{Kind, Loan, Place, PoolBuffer, Stock};
 use crate::protocol::codec::CodecError;
@@ -65,13 +65,15 @@ impl Worker {
         });
     }
 
-    /// Takes a buffer out of this rank's dock, if it is still there and, with `only_of`, rests in
-    /// that pool.
-    pub(super) fn undock(&self, id: u64, only_of: Option<&Arc<Stock>>) -> Option<Loan> {
-        let mut outgoing = lock(&self.0.rank.dock.outgoing);
-        let is_wanted = only_of.is_none_or(|stock| outgoing.rests_in(id, stock));
-        let (cargo, (sender, _)) = is_wanted.then(|| outgoing.remove(id))??;
-        drop(outgoing);
+    /// Takes buffers out of this rank's dock, if all of them rest there and are of that pool.
+    pub(super) fn undock_all(&self, ids: &[u64], stock: &Arc<Stock>) -> Option<Vec<Loan>> {
+        let outgoing = &mut *lock(&self.0.rank.dock.outgoing);
+        let all_rest = ids.iter().all(|&id| outgoing.rests_in(id, stock));
+        all_rest.then(|| ids.iter().map(|&id| self.undock(outgoing, id)).collect())?
+    }
+
+    fn undock(&self, outgoing: &mut Outgoing, id: u64) -> Option<Loan> {
+        let (cargo, (sender, _)) = outgoing.remove(id)?;
         self.0.rank.station.bell(sender).ring();
         match cargo {
             Cargo::InPool(loan) => Arc::into_inner(loan),
@@ -95,7 +97,14 @@ impl Worker {
 
     /// Lets a buffer in the dock of `rank` go back to its pool. A second time does nothing.
     pub(super) fn dismiss(&self, rank: usize, id: u64) {
-        self.send(self.service_of(rank), |w, id: u64| drop(w.undock(id, None)), id);
+        let give_back = |w: &Worker, id: u64| {
+            let loan = w.undock(&mut lock(&w.0.rank.dock.outgoing), id);
+            // Freeing may wait for every kernel on the GPU, which a service thread must not.
+            if let Some(loan) = loan.filter(Loan::is_freed_on_drop) {
+                drop(w.spawn(async move |_| blocking::unblock(move || drop(loan)).await));
+            }
+        };
+        self.send(self.service_of(rank), give_back, id);
         self.flush();
     }
 }

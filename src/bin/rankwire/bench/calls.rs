@@ -59,7 +59,10 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
 
 /// Sends `count` numbers from the first rank to the last, which sums them.
 pub fn mpi_rate(bench: &Bench<'_>, count: u64) -> Outcome {
-    let last = bench.last();
+    if !bench.speaks_mpi() {
+        return Ok(());
+    }
+    let last = bench.w.ranks() - 1;
     let windows =
         (0..count).step_by(WINDOW).map(|first| (first, WINDOW.min((count - first) as usize)));
     let mut values = [0u64; WINDOW];
@@ -72,7 +75,7 @@ pub fn mpi_rate(bench: &Bench<'_>, count: u64) -> Outcome {
             });
         }
         peer.receive::<u8>();
-    } else if bench.is_last() {
+    } else if bench.w.rank() == last {
         let peer = bench.world.process_at_rank(0);
         let mut sum = 0;
         for (_, len) in windows {

@@ -73,18 +73,22 @@ fn a_rank_that_leaves_early_is_named() {
 }
 
 #[test]
-fn a_stalled_wait_says_what_it_waits_for() {
-    let nap = |_: &rankwire::Worker, ()| std::thread::sleep(Duration::from_secs(1));
-    Job::new(2)
-        .env("RANKWIRE_STALL_TIME", "100ms")
-        .expect_output("for a reply from the service thread of rank 1")
-        .expect_output("for worker 0 (rank 0) in barrier")
-        .expect_output("in barrier, with no progress, for 1 batches")
-        .run(|w| {
-            if w.id() == 0 {
-                w.call(w.service_of(1), nap, ()).wait()?;
-                w.send(w.service_of(1), nap, ());
-            }
-            Ok(w.barrier()?)
-        });
+fn neither_a_held_lock_nor_a_states_drop_hides_a_failure() {
+    failing("worker 1 (rank 0) failed: gave up").run(|w| {
+        let _held = (w.id() == 0).then(|| std::io::stderr().lock());
+        w.barrier()?;
+        if w.id() == 1 { Err("gave up".into()) } else { Ok(w.barrier()?) }
+    });
+
+    struct Bomb(bool);
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            assert!(!self.0, "in a drop");
+        }
+    }
+    failing("the Drop of a state panicked").env("RANKWIRE_TRANSPORT", "mpi").main(|| {
+        let _mpi = rankwire::mpi::initialize_with_threading(rankwire::mpi::Threading::Multiple);
+        rankwire::run(Config::new(), |w| Ok(w.state(Bomb(w.id() == 2)).map(drop)?))?;
+        Ok(())
+    });
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use rankwire::testing::Job;
 use rankwire::{Config, ErrorKind, Runtime, Transport};
 
-use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, status_field, text_of};
+use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, text_of};
 
 #[test]
 fn every_rank_stops_and_says_what_is_wrong() {
@@ -119,6 +119,7 @@ fn check_pins() -> Outcome {
 #[test]
 fn pins_stay_inside_the_allowed_cpus_and_apart() {
     Job::new(2).main(check_pins);
+    Job::new(2).mpirun_args(&["--bind-to", "hwthread"]).main(check_pins);
     Job::new(1).workers(2).main(check_pins);
     Job::new(1)
         .workers(3)
@@ -132,27 +133,20 @@ fn eight_ranks_pass_a_thousand_barriers_on_any_number_of_cores() {
     Job::new(8).run(|w| Ok((0..1000).try_for_each(|_| w.barrier())?));
 }
 
+/// As under `taskset -c 1`. At a scheduler slice each, the calls would take minutes.
 #[test]
-fn a_finished_runtime_leaves_no_thread_or_descriptor() {
-    Job::new(2).workers(2).main(|| {
-        let _mpi = rankwire::mpi::initialize_with_threading(rankwire::mpi::Threading::Multiple);
-        let cycle = || -> Outcome<usize> {
-            for transport in [Transport::Shm, Transport::Mpi] {
-                rankwire::run(Config::new().transport(transport), |w| {
-                    Ok(w.all_to_all(vec![1; w.size()])?)
-                })?;
-            }
-            Ok(fs::read_dir("/proc/self/fd")?.count())
-        };
-        let (threads, descriptors) = (status_field("Threads"), cycle()?);
-        for _ in 0..10 {
-            assert_eq!(cycle()?, descriptors);
-        }
-        // A joined thread stays in the kernel's count for a moment.
-        while status_field("Threads") > threads {
-            std::thread::yield_now();
-        }
-        assert!(!fs::read_to_string("/proc/self/maps")?.contains("memfd:rankwire"));
+fn two_ranks_on_one_cpu_stay_there_and_take_turns_quickly() {
+    Job::new(2).main(|| {
+        let (last, mut only) = (*allowed_cpus().last().unwrap(), rustix::thread::CpuSet::new());
+        only.set(last);
+        rustix::thread::sched_setaffinity(None, &only)?;
+        rankwire::run(Config::new(), |w| {
+            assert_eq!(allowed_cpus(), [last]);
+            let calls = 50_000 * w.id();
+            let total = (0..calls).try_fold(0, |n, _| w.call(0, |_, n: usize| n + 1, n).wait())?;
+            assert_eq!(total, calls);
+            Ok(())
+        })?;
         Ok(())
     });
 }

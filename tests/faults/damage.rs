@@ -1,0 +1,70 @@
+//! Damaged frames and queue headers give errors, and no allocation of a damaged size.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::{RngSeed, TestRunner};
+use rankwire::Config;
+use rankwire::internals::{decode_all, sample_frame};
+
+thread_local! {
+    static LARGEST: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Watched;
+
+#[expect(unsafe_code)]
+// SAFETY: it passes every request on to the system's allocator.
+unsafe impl GlobalAlloc for Watched {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LARGEST.set(LARGEST.get().max(layout.size()));
+        // SAFETY: as the caller promises.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as the caller promises.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Watched = Watched;
+
+#[test]
+fn damaged_frames_and_headers_are_errors() {
+    let config = ProptestConfig {
+        cases: 20_000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    // Lengths are the likeliest cause of trouble, so whole words are overwritten too.
+    let word =
+        prop_oneof![any::<u64>(), 0..64u64, (0..64).prop_map(|bit| 1 << bit), Just(u64::MAX)];
+    let blows = prop::collection::vec((any::<Index>(), word, 1..=8usize), 1..4);
+    let damage = (blows, prop::option::of(any::<Index>()));
+    rankwire::run(Config::new().standalone(), |w| {
+        let (frame, refused) = (sample_frame(), Cell::new(0));
+        assert_eq!(decode_all(w, &frame)?, 14);
+        TestRunner::new(config.clone()).run(&damage, |(blows, cut)| {
+            let mut frame = frame.clone();
+            for (place, word, width) in blows {
+                let rest = &mut frame[place.index(sample_frame().len())..];
+                rest.iter_mut()
+                    .zip(&word.to_le_bytes()[..width])
+                    .for_each(|(old, new)| *old = *new);
+            }
+            frame.truncate(cut.map_or(frame.len(), |cut| cut.index(frame.len())));
+            LARGEST.set(0);
+            refused.update(|count| count + u32::from(decode_all(w, &frame).is_err()));
+            prop_assert!(LARGEST.get() <= 64 * frame.len() + 4096, "{} bytes", LARGEST.get());
+            Ok(())
+        })?;
+        assert!(refused.get() > config.cases / 2);
+        Ok(())
+    })
+    .unwrap();
+}

@@ -1,0 +1,14 @@
+//! Faults, awkward hosts, and what a job says about itself.
+#![cfg(feature = "mpi")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod damage;
+mod failures;
+mod hosts;
+mod inside_mpi;
+mod reports;
+mod soak;
+mod startup;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod verbs;

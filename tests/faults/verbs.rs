@@ -1,0 +1,315 @@
+//! Faults of the lab's devices and links. One job goes through many, since starting one is slow.
+//!
+//! `node0` has `rxe0` and `rxe1`, and `node1` has `rxe2` and `rxe3`.
+
+use std::process::Command;
+use std::time::Duration;
+
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::CommunicatorCollectives;
+use rankwire::mpi::{self, Threading};
+use rankwire::testing::Job;
+use rankwire::{Buffer, Config, ErrorKind, Idle, Runtime, Transport, Worker};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{Uid, set_thread_res_uid};
+use tracing::Level;
+
+use crate::common::events::logged;
+use crate::common::{Outcome, assert_error, in_lab, launcher_rank};
+use crate::{hosts, inside_mpi, soak};
+
+fn shell(commands: &str) {
+    let status = Command::new("/bin/sh").args(["-ec", commands]).status().unwrap();
+    assert!(status.success(), "{commands}");
+}
+
+/// Collective, over MPI.
+fn change_the_lab(commands: &str) {
+    SimpleCommunicator::world().barrier();
+    if launcher_rank() == 0 {
+        shell(commands);
+    }
+    SimpleCommunicator::world().barrier();
+}
+
+fn verbs() -> Config {
+    Config::new().transport(Transport::Verbs)
+}
+
+/// Rank 1's second device, and the same of rank 0.
+fn second_devices() -> Config {
+    verbs().device(["rxe1", "rxe3"][launcher_rank()])
+}
+
+/// Returns the log.
+fn exchange(config: Config) -> Outcome<String> {
+    let (result, log) = logged(Level::INFO, || {
+        rankwire::run(config, |w| {
+            let echo = w.call(1 - w.id(), |_, bytes: Vec<u8>| bytes, vec![5u8; 200_000]);
+            assert!(echo.wait()? == vec![5; 200_000]);
+            hosts::exchange(w, 10_000)
+        })
+    });
+    Ok(result.map(|_| log)?)
+}
+
+#[track_caller]
+fn refused(config: Config, words: &[&str]) {
+    assert_error(Runtime::init(config), ErrorKind::Startup, words);
+}
+
+fn flood(w: &Worker, calls: u64) -> Outcome {
+    let sum = w.state(0)?;
+    for n in 0..calls {
+        sum.send(w, 1 - w.id(), |_, sum, n: u64| *sum += n, n);
+        w.flush();
+    }
+    assert_eq!(sum.into_inner(w)?, (0..calls).sum());
+    Ok(())
+}
+
+fn settings_choose_a_device_or_are_refused() -> Outcome {
+    refused(
+        verbs().device("rxe0"),
+        &["rank 1 on node1", "rxe2 port 1 is not RANKWIRE_DEVICE=rxe0"],
+    );
+    refused(Config::new().port(2), &["RANKWIRE_PORT=2"]);
+    refused(Config::new().gid(9), &["RANKWIRE_GID=9"]);
+    refused(Config::new().transport(Transport::Shm), &["node0", "node1", "different hosts"]);
+    let expected =
+        ["uses rxe1 port 1, GID 1 (::ffff:10.77.0.2", "uses rxe3 port 1"][launcher_rank()];
+    assert!(exchange(second_devices().port(1).gid(1))?.contains(expected));
+    Ok(())
+}
+
+fn the_program_owns_mpi_and_starts_children() -> Outcome {
+    inside_mpi::start_twice_behind_a_wildcard_receive(Transport::Verbs)?;
+    inside_mpi::ask_a_rank_that_sits_in_mpi(Transport::Verbs)?;
+    hosts::spawn_children_under_traffic(2)
+}
+
+fn a_rank_is_late_and_its_polling_is_slow() -> Outcome {
+    let idle = [Idle::Events, Idle::Sleep(Duration::from_millis(200))][launcher_rank()];
+    let nap = || std::thread::sleep(Duration::from_millis(500) * launcher_rank() as u32);
+    nap();
+    let mut runtime = Runtime::init(verbs().idle(idle))?;
+    nap();
+    // More single sends than a send queue or the receive queue holds.
+    runtime.run(|w| {
+        for n in 0..600 {
+            w.send(1, |_, _: u64| (), n);
+            w.flush();
+        }
+        w.barrier()?;
+        assert_eq!(w.stats().calls_run, 1200 * w.id() as u64);
+        Ok(())
+    })?;
+    Ok(runtime.finish()?)
+}
+
+fn empty_and_oversized_transfers() -> Outcome {
+    rankwire::run(verbs(), |w| {
+        let exposed = w.expose(w.buffer::<u8>(8)?)?;
+        let region = w.all_gather(exposed.region())?[1 - w.id()];
+        for _ in 0..2 {
+            region.put(w, 8, &[]).wait()?;
+            assert!(region.get(w, 0..0).wait()?.is_empty());
+        }
+        // Soft-RoCE's largest message is 8 MiB.
+        let sent = w.buffer_from(&vec![3u8; [(8 << 20) + 1, 0][w.id()]])?;
+        let (len, sum) = (sent.len(), |_: &Worker, bytes: Buffer<u8>| {
+            bytes.iter().map(|&byte| usize::from(byte)).sum::<usize>()
+        });
+        assert_eq!(w.call(1 - w.id(), sum, sent).wait()?, 3 * len);
+        Ok(w.barrier()?)
+    })?;
+    Ok(())
+}
+
+/// The smaller link drops a larger packet.
+fn ports_have_unequal_mtus() -> Outcome {
+    change_the_lab("/bin/ip link set eth3 mtu 1500; /bin/ip link set port3 mtu 1500");
+    exchange(second_devices()).map(drop)
+}
+
+fn a_port_has_only_ipv6() -> Outcome {
+    change_the_lab(
+        "for k in 1 3; do /bin/ip -4 address flush dev eth$k; /bin/ip address add fd77::$k/64 dev eth$k; done",
+    );
+    // The kernel updates the GID table a moment later.
+    crate::common::suite::compute_until(|| {
+        let table = format!("/sys/class/infiniband/rxe{}/ports/1/gids", 1 + 2 * launcher_rank());
+        let gids = (0..4).flat_map(|index| std::fs::read_to_string(format!("{table}/{index}")));
+        let gids: String = gids.collect();
+        gids.contains("fd77:") && !gids.contains(":ffff:0a4d:")
+    });
+    assert!(exchange(second_devices())?.contains("RoceV2OverIpv6"));
+    refused(
+        verbs().device(["rxe0", "rxe3"][launcher_rank()]),
+        &["RoceV2OverIpv4", "rank 1 on node1"],
+    );
+    Ok(())
+}
+
+fn two_percent_of_packets_are_lost() -> Outcome {
+    change_the_lab("for k in 0 2; do tc qdisc add dev port$k root netem loss 2%; done");
+    rankwire::run(verbs(), |w| {
+        let dropped = || {
+            let shown = Command::new("tc").args(["-s", "qdisc", "show", "dev", "port2"]).output();
+            !String::from_utf8(shown.unwrap().stdout).unwrap().contains("dropped 0,")
+        };
+        loop {
+            flood(w, 50)?;
+            hosts::exchange(w, 20_000)?;
+            if w.broadcast(0, (w.id() == 0).then(dropped))? {
+                return Ok(());
+            }
+        }
+    })?;
+    change_the_lab("for k in 0 2; do tc qdisc del dev port$k root; done");
+    Ok(())
+}
+
+/// Root may lock any amount, so this part of rank 1 is another user.
+fn locked_memory_is_limited() -> Outcome {
+    let limit = |bytes| setrlimit(Resource::Memlock, Rlimit { current: bytes, maximum: None });
+    let limited = || -> Outcome {
+        let is_limited = launcher_rank() == 1;
+        if is_limited {
+            let nobody = Uid::from_raw(65534);
+            set_thread_res_uid(nobody, nobody, nobody)?;
+        }
+        limit(is_limited.then_some(64 << 10))?;
+        refused(
+            verbs(),
+            &["rank 1 on node1", "cannot register 192 KiB", "limit is 64 KiB", "ulimit -l"],
+        );
+        limit(is_limited.then_some(8 << 20))?;
+        exchange(verbs())?;
+        limit(is_limited.then_some(256 << 10))?;
+        rankwire::run(verbs(), |w| flood(w, 300))?;
+        Ok(limit(None)?)
+    };
+    std::thread::scope(|scope| scope.spawn(limited).join().unwrap())
+}
+
+fn no_packet_gets_through_at_start() -> Outcome {
+    change_the_lab("/bin/ip link set port2 nomaster");
+    refused(verbs().retries(1), &["no packet gets through", "RANKWIRE_DEVICE"]);
+    Ok(())
+}
+
+fn a_ranks_ports_are_down() -> Outcome {
+    change_the_lab("/bin/ip link set eth2 down; /bin/ip link set eth3 down");
+    refused(verbs(), &["rank 1 on node1", "rxe2 port 1 is down", "Use auto"]);
+    let log = exchange(Config::new())?;
+    assert!(launcher_rank() == 1 || log.contains("fall back from verbs to MPI: rank 1 on node1"));
+    Ok(())
+}
+
+#[test]
+fn awkward_devices_work_or_are_refused_with_the_cure() {
+    macro_rules! named {
+        ($($case:ident),* $(,)?) => { [$((stringify!($case), $case as fn() -> Outcome)),*] };
+    }
+    let cases = named![
+        settings_choose_a_device_or_are_refused,
+        the_program_owns_mpi_and_starts_children,
+        a_rank_is_late_and_its_polling_is_slow,
+        empty_and_oversized_transfers,
+        locked_memory_is_limited,
+        two_percent_of_packets_are_lost,
+        // These leave the lab changed.
+        ports_have_unequal_mtus,
+        a_port_has_only_ipv6,
+        no_packet_gets_through_at_start,
+        a_ranks_ports_are_down,
+    ];
+    in_lab("--nodes 2 --devices 2", || {
+        // Two ranks on each host share out its two devices.
+        let spread =
+            (0..4).fold(Job::new(4), |job, device| job.expect_output(&format!("uses rxe{device}")));
+        let spread = spread.env("RANKWIRE_LOG", "info").time_limit(Duration::from_secs(200));
+        spread.run(|w| Ok(w.all_to_all(vec![1; 4]).map(drop)?));
+
+        Job::new(2).time_limit(Duration::from_secs(400)).main(|| {
+            let _mpi = mpi::initialize_with_threading(Threading::Multiple);
+            for (name, case) in cases {
+                let start = std::time::Instant::now();
+                case().map_err(|error| format!("{name}: {error}"))?;
+                println!("{name} passed in {:.1?}", start.elapsed());
+            }
+            Ok(())
+        });
+    });
+}
+
+fn count_the_work(w: &Worker) -> Outcome {
+    const CALLS: u64 = 2_000_000;
+    let sum = w.state(0)?;
+    let stream = |calls| {
+        let before = w.stats();
+        (0..calls * (1 - w.id() as u64))
+            .for_each(|n| sum.send(w, 1, |_, sum, n: u64| *sum += n, n));
+        w.flush();
+        before
+    };
+    let (before, after) = (stream(1), w.stats());
+    let lone = [
+        after.work_requests - before.work_requests,
+        after.inline_requests - before.inline_requests,
+    ];
+    assert!(w.id() == 1 || lone == [1, 1], "a lone call took {lone:?}");
+
+    let bulk =
+        || w.call(1 - w.id(), |_, words: Buffer<u64>| words, w.buffer(50_000)?).wait().map(drop);
+    (0..3).try_for_each(|_| bulk())?;
+    w.barrier()?;
+    let before = stream(CALLS);
+    w.barrier()?;
+    let after = w.stats();
+    let mut work = [
+        after.work_requests - before.work_requests,
+        after.send_completions - before.send_completions,
+    ];
+    w.all_reduce_slice(&mut work, |a, b| a + b)?;
+    let [requests, completions] = work.map(|count| count as f64 * 1000.0 / CALLS as f64);
+    println!("1,000 calls took {requests} work requests and {completions} send completions");
+    assert!(requests <= 2.0 && completions <= 1.0);
+    (0..10).try_for_each(|_| bulk())?;
+    assert_eq!(w.stats().registrations, before.registrations);
+    Ok(())
+}
+
+#[test]
+fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
+    let time_limit = soak::time_limit().as_secs() + 300;
+    in_lab(&format!("--nodes 3 --timeout {time_limit}"), || {
+        soak::job(2).main(|| {
+            let _mpi = mpi::initialize();
+            rankwire::run(verbs().workers(1), count_the_work)?;
+            soak::soak(Transport::Verbs)?;
+            soak::start_and_stop(Transport::Verbs)
+        });
+
+        // Only worker 0 has a call pending. Rank 2 has no business with rank 1, and is told too.
+        let told = (0..6)
+            .fold(soak::job(3), |job, id| job.expect_output(&format!("worker {id} was told")));
+        told.env("RANKWIRE_RETRIES", "3").expect_failure().run(|w| {
+            w.barrier()?;
+            let error = match w.id() {
+                0 => {
+                    shell("/bin/ip link set port1 nomaster");
+                    w.call(2, |_, ()| (), ()).wait()
+                }
+                3 | 5 => w.barrier(),
+                _ => w.wait_until(|| false),
+            };
+            assert_error(error, ErrorKind::Transport, &["lost its connection", "rank 1 on node1"]);
+            println!("worker {} was told", w.id());
+            loop {
+                std::thread::park();
+            }
+        });
+    });
+}
