@@ -75,3 +75,7 @@ pub mod internals {
 #[cfg(all(doctest, feature = "mpi"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "mpi"))]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;

@@ -11,10 +11,9 @@
 //! A length of `u32::MAX` means "all the rest". Nothing follows so long a call, because its frame
 //! is full. Integers are little-endian.
 
-use super::codec::{CodecError, take, take_array};
-
 const STATE_BITS: u32 = 44;
 const LENGTH_BYTES: usize = 4;
+pub(crate) const RUN_HEADER_BYTES: usize = 16;
 
 /// Handler ids are below this.
 pub(crate) const MOST_HANDLERS: usize = 1 << (64 - STATE_BITS);
@@ -61,7 +60,7 @@ pub(crate) struct Run<'a> {
 /// Appends a run's header, and returns where its calls start, for [`close_run`].
 #[inline]
 pub(crate) fn open_run(frame: &mut Vec<u8>, handler: usize, state: StateKey) -> usize {
-    let mut header = [0; 16];
+    let mut header = [0; RUN_HEADER_BYTES];
     header[..8].copy_from_slice(&((handler as u64) << STATE_BITS | state.0).to_le_bytes());
     frame.extend_from_slice(&header);
     frame.len()
@@ -76,11 +75,13 @@ pub(crate) fn open_record(frame: &mut Vec<u8>, token: u32) -> usize {
 
 #[inline]
 pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
-    frame[start - 8..start - LENGTH_BYTES].copy_from_slice(&count.to_le_bytes());
-    close(frame, start);
+    let (before, calls) = frame.split_at_mut(start);
+    let length = u32::try_from(calls.len()).unwrap_or(u32::MAX);
+    let fields = before.last_chunk_mut().expect("a run starts behind its header");
+    *fields = (u64::from(length) << 32 | u64::from(count)).to_le_bytes();
 }
 
-/// Fills in the length of the run or record that began at `start`.
+/// Fills in the length of the record that began at `start`.
 #[inline]
 pub(crate) fn close(frame: &mut [u8], start: usize) {
     let length = u32::try_from(frame.len() - start).unwrap_or(u32::MAX);
@@ -88,11 +89,13 @@ pub(crate) fn close(frame: &mut [u8], start: usize) {
 }
 
 #[inline]
-pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Result<Run<'a>, CodecError> {
-    let key = u64::from_le_bytes(take_array(frame)?);
-    let count = u32::from_le_bytes(take_array(frame)?);
-    let calls = take_sized(frame)?;
-    Ok(Run {
+pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Option<Run<'a>> {
+    let (header, rest) = frame.split_first_chunk::<RUN_HEADER_BYTES>()?;
+    let header = u128::from_le_bytes(*header);
+    let (key, count) = (header as u64, (header >> 64) as u32);
+    let calls;
+    (calls, *frame) = split_sized(rest, (header >> 96) as u32)?;
+    Some(Run {
         handler: (key >> STATE_BITS) as usize,
         state: StateKey(key & StateKey::NONE.0),
         count,
@@ -101,16 +104,21 @@ pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Result<Run<'a>, CodecError> 
 }
 
 #[inline]
-pub(crate) fn next_record<'a>(calls: &mut &'a [u8]) -> Result<(u32, &'a [u8]), CodecError> {
-    Ok((u32::from_le_bytes(take_array(calls)?), take_sized(calls)?))
+pub(crate) fn next_record<'a>(calls: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
+    let (header, rest) = calls.split_first_chunk()?;
+    let header = u64::from_le_bytes(*header);
+    let value;
+    (value, *calls) = split_sized(rest, (header >> 32) as u32)?;
+    Some((header as u32, value))
 }
 
 #[inline]
-fn take_sized<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], CodecError> {
-    match u32::from_le_bytes(take_array(input)?) {
-        u32::MAX => Ok(std::mem::take(input)),
-        length => take(input, length as usize),
+fn split_sized(input: &[u8], length: u32) -> Option<(&[u8], &[u8])> {
+    if length == u32::MAX {
+        std::hint::cold_path();
+        return Some((input, &[]));
     }
+    input.split_at_checked(length as usize)
 }
 
 #[cfg(test)]
@@ -136,7 +144,7 @@ mod tests {
         assert_eq!(first.count, 1);
         assert_eq!(next_record(&mut first.calls).unwrap(), (9, &b"abc"[..]));
         assert_eq!(next_run(&mut rest).unwrap().calls, b"the rest");
-        assert!(next_run(&mut &frame[..18]).is_err());
+        assert!(next_run(&mut &frame[..18]).is_none());
     }
 
     #[test]

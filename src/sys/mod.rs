@@ -4,6 +4,7 @@
 pub(crate) mod build_id;
 pub(crate) mod copy;
 pub(crate) mod crew;
+pub(crate) mod erased;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 #[cfg(feature = "mpi")]

@@ -108,7 +108,7 @@ impl Scope for Stateless {
 fn each_record(w: &Worker, run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) {
     let mut records = run.calls;
     for _ in 0..run.count {
-        let Ok((token, value)) = frame::next_record(&mut records) else {
+        let Some((token, value)) = frame::next_record(&mut records) else {
             return w.reject_frame();
         };
         f(token, value);

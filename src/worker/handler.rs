@@ -153,3 +153,19 @@ pub(super) fn conjure<F: Copy + Send + Sync + 'static>() -> F {
     // held an `F`, and that value may be copied, sent to any thread and kept for ever.
     unsafe { std::ptr::dangling::<F>().read() }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::unwrapped;
+
+    #[test]
+    fn a_wrapped_handler_is_named_as_the_program_wrote_it() {
+        let ours = |inner| format!("rankwire::Worker::send<(u8, [u8; 2]), {inner}>::{{{{closure}}}}");
+        for name in ["app::main::{{closure}}", "app::visit<(u8, u16), app::Node>"] {
+            assert_eq!(unwrapped(name), name);
+            assert_eq!(unwrapped(&ours(name.to_owned())), name);
+            assert_eq!(unwrapped(&ours(ours(name.to_owned()))), name);
+        }
+        assert_eq!(unwrapped(&ours("u64".to_owned())), ours("u64".to_owned()));
+    }
+}

@@ -3,11 +3,12 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use super::cargo::Source;
+use super::handler::Entry;
 use super::loans::Landed;
 use super::{Context, Stretch, Worker};
 use crate::error::Result;
 use crate::memory::Block;
-use crate::protocol::frame;
+use crate::protocol::frame::{self, Run};
 use crate::protocol::packet::Flags;
 use crate::transport::Sink;
 
@@ -90,18 +91,20 @@ impl Worker {
             return self.0.mail.borrow_mut().deliver(from, runs);
         }
         let activity = &*self.0.seat.activity;
-        let ran = &activity.run[from];
+        let (ran, handlers, is_traced) = (&activity.run[from], self.0.handlers, self.0.tracer.is_some());
         self.run_guarded(Context::Handler, from, || {
             while !runs.is_empty() {
-                let Ok(run) = frame::next_run(&mut runs) else { return self.reject_frame() };
-                let Some(entry) = self.0.handlers.entry(run.handler) else {
+                let Some(run) = frame::next_run(&mut runs) else { return self.reject_frame() };
+                let Some(entry) = handlers.entry(run.handler) else {
                     return self.reject_frame();
                 };
                 activity.set_running(Some((run.handler, from)));
-                let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
-                let _traced = self.trace(Stretch::Handler { id, caller, calls });
-                (entry.run)(self, &run);
-                ran.add(calls.into());
+                if is_traced {
+                    self.run_traced(entry, &run, from);
+                } else {
+                    (entry.run)(self, &run);
+                }
+                ran.add(run.count.into());
             }
         });
         if self.0.replied.take() {
@@ -109,6 +112,14 @@ impl Worker {
         }
         activity.set_running(None);
         activity.finish_work();
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_traced(&self, entry: &Entry, run: &Run<'_>, from: usize) {
+        let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
+        let _traced = self.trace(Stretch::Handler { id, caller, calls });
+        (entry.run)(self, run);
     }
 
     /// Nobody can be told which calls were in the frame that is being run, so the job ends.

@@ -11,7 +11,7 @@ use super::handler::{Handler, Table};
 use super::route::{BATCH_BYTES, Backlogs, Route};
 use crate::memory::Allocator;
 use crate::protocol::codec::CodecError;
-use crate::protocol::frame::{self, StateKey};
+use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
 use crate::protocol::packet::Flags;
 use crate::transport::Fabric;
 
@@ -83,8 +83,22 @@ impl Outbox {
         &self.lanes
     }
 
+    /// Kept to the case that calls nothing, which makes it cheap to change handlers at every call.
     #[inline(never)]
     pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+        let lane = &mut self.lanes[to];
+        if lane.frame.is_empty() || lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
+            return self.prepare_and_open_run(to, handler, state);
+        }
+        let (start, calls) = (lane.run_start, lane.run_calls);
+        let end = lane.frame.len();
+        lane.open_run(self.handlers.id_of(handler), handler, state);
+        frame::close_run(&mut lane.frame[..end], start as usize, calls);
+        self.activity.sent[to].add(calls.into());
+    }
+
+    #[inline(never)]
+    fn prepare_and_open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
         let lane = &mut self.lanes[to];
         if !lane.frame.is_empty() {
             lane.close_run(&self.activity.sent[to]);
@@ -100,11 +114,9 @@ impl Outbox {
             }
         } else {
             self.open_route(to);
-            return self.open_run(to, handler, state);
+            return self.prepare_and_open_run(to, handler, state);
         }
-        let start = frame::open_run(&mut lane.frame, self.handlers.id_of(handler), state);
-        lane.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
-        (lane.handler, lane.state, lane.run_calls) = (handler, state, 0);
+        lane.open_run(self.handlers.id_of(handler), handler, state);
     }
 
     #[cold]
@@ -214,6 +226,13 @@ impl Outbox {
 }
 
 impl Lane {
+    #[inline(always)]
+    fn open_run(&mut self, id: usize, handler: Handler, state: StateKey) {
+        let start = frame::open_run(&mut self.frame, id, state);
+        self.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
+        (self.handler, self.state, self.run_calls) = (handler, state, 0);
+    }
+
     #[inline]
     fn close_run(&mut self, sent: &Counter) {
         frame::close_run(&mut self.frame, self.run_start as usize, self.run_calls);

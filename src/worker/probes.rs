@@ -57,7 +57,7 @@ pub fn decode_all(w: &Worker, mut bytes: &[u8]) -> Result<u64, CodecError> {
     }
     let mut calls = 0;
     while !bytes.is_empty() {
-        let run = frame::next_run(&mut bytes)?;
+        let run = frame::next_run(&mut bytes).ok_or_else(cut_short)?;
         match run.handler / 2 % 6 {
             0 => decode_run::<u64>(w, &run),
             1 => decode_run::<Shapes>(w, &run),
@@ -71,11 +71,16 @@ pub fn decode_all(w: &Worker, mut bytes: &[u8]) -> Result<u64, CodecError> {
     Ok(calls)
 }
 
+#[inline]
+fn cut_short() -> CodecError {
+    CodecError::new("the frame is cut short")
+}
+
 fn decode_run<A: Arg>(w: &Worker, run: &Run<'_>) -> Result<(), CodecError> {
     let mut calls = run.calls;
     for _ in 0..run.count {
         if run.handler % 2 == 1 {
-            let (_, mut value) = frame::next_record(&mut calls)?;
+            let (_, mut value) = frame::next_record(&mut calls).ok_or_else(cut_short)?;
             A::decode(&mut value, w.source(), |_, left| codec::expect_end(left))??;
         } else {
             A::decode(&mut calls, w.source(), |_, _| ())?;

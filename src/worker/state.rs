@@ -1,6 +1,6 @@
 //! Data that each worker owns, named alike on all of them.
 
-use std::any::{Any, type_name};
+use std::any::type_name;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt;
@@ -16,6 +16,7 @@ use super::dispatch::Scope;
 use super::{Arg, Context, Reply, Value, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::StateKey;
+use crate::sys::erased::Erased;
 
 /// The name of a `T` that every worker has one of, made by [`Worker::state`].
 ///
@@ -133,18 +134,18 @@ impl<T: 'static> State<T> {
         if entries.len() <= slot {
             entries.resize_with(slot + 1, || None);
         }
-        let _replaced = entries[slot].replace((self.key, Rc::new(RefCell::new(value))));
+        let _replaced = entries[slot].replace((self.key, Erased::new(RefCell::new(value))));
         drop(entries);
     }
 
     pub(crate) fn uninstall(self, w: &Worker) -> Option<T> {
-        let cell = self.find(w).ok()?;
+        let cell = self.find(w)?;
         w.0.states.0.borrow_mut()[self.key.slot()] = None;
         Rc::into_inner(cell).map(RefCell::into_inner)
     }
 
     pub(crate) fn check(self, w: &Worker) -> Result<()> {
-        self.find(w).map(drop)
+        self.find(w).map(drop).ok_or_else(|| self.refusal(w))
     }
 
     pub(crate) fn is_on_service(self, w: &Worker) -> bool {
@@ -155,47 +156,43 @@ impl<T: 'static> State<T> {
         self.key.bits()
     }
 
-    #[inline]
-    fn find(self, w: &Worker) -> Result<Rc<RefCell<T>>> {
+    #[inline(always)]
+    fn find(self, w: &Worker) -> Option<Rc<RefCell<T>>> {
         match w.0.states.0.borrow().get(self.key.slot()) {
-            Some(Some((key, value))) if *key == self.key => {
-                value.clone().downcast().map_err(|_| {
-                    refusal(w, type_name::<T>(), "the state of that name has another type")
-                })
-            }
-            _ if w.index() == w.workers() => Err(refusal(
-                w,
-                type_name::<T>(),
-                "a service thread has only what rank_state made, until into_inner",
-            )),
-            _ => Err(refusal(
-                w,
-                type_name::<T>(),
-                "it was taken by into_inner, or made in another job or on another thread",
-            )),
+            Some(Some((key, value))) if *key == self.key => value.get(),
+            _ => None,
         }
+    }
+
+    /// Why the value cannot be found or borrowed.
+    #[cold]
+    #[inline(never)]
+    fn refusal(self, w: &Worker) -> Error {
+        refusal(w, self.key, type_name::<T>(), self.find(w).is_some())
     }
 }
 
-#[cold]
-fn refusal(w: &Worker, type_name: &str, why: &str) -> Error {
+fn refusal(w: &Worker, key: StateKey, type_name: &str, was_found: bool) -> Error {
+    let why = match w.0.states.0.borrow().get(key.slot()) {
+        _ if was_found => "it is already borrowed, by `with` or by its own handler",
+        Some(Some((tenant, _))) if *tenant == key => "the state of that name has another type",
+        _ if w.index() == w.workers() => {
+            "a service thread has only what rank_state made, until into_inner"
+        }
+        _ => "it was taken by into_inner, or made in another job or on another thread",
+    };
     Error::new(ErrorKind::State, format!("{} cannot use this State<{type_name}>: {why}", w.name()))
 }
 
 impl<T: 'static> Scope for State<T> {
     type Data = T;
 
-    #[inline]
+    #[inline(always)]
     fn enter<R>(w: &Worker, key: StateKey, f: impl FnOnce(Result<&mut T>) -> R) -> R {
-        let cell = Self { key, _type: PhantomData }.find(w);
-        let borrowed = |_| {
-            refusal(w, type_name::<T>(), "it is already borrowed, by `with` or by its own handler")
-        };
-        let mut value = cell
-            .as_ref()
-            .map_err(Error::clone)
-            .and_then(|cell| cell.try_borrow_mut().map_err(borrowed));
-        f(value.as_deref_mut().map_err(|error| error.clone()))
+        let state = Self { key, _type: PhantomData };
+        let cell = state.find(w);
+        let mut value = cell.as_ref().and_then(|cell| cell.try_borrow_mut().ok());
+        f(value.as_deref_mut().ok_or_else(|| state.refusal(w)))
     }
 }
 
@@ -216,7 +213,7 @@ impl Ledger {
     }
 }
 
-type Entry = (StateKey, Rc<dyn Any>);
+type Entry = (StateKey, Erased);
 
 /// One worker's values on one thread, by slot.
 #[derive(Default)]
