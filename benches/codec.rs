@@ -1,62 +1,60 @@
-//! rankwire's codec beside `serde-wincode`, a published codec of the same format:
-//! `cargo bench --bench codec`
+//! The codec, beside `serde-wincode`, a published codec of the same format.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../src/protocol/codec/mod.rs"]
-mod codec;
+mod product;
 
 use std::hint::black_box;
-use std::time::Instant;
 
+use criterion::Criterion;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const BATCH: usize = 500;
-
-/// Nanoseconds to encode and to decode one value, in the best of many batches.
-fn measure<T>(
-    value: &T,
-    encode: impl Fn(&T, &mut Vec<u8>),
-    decode: impl Fn(&mut &[u8]) -> T,
-) -> [f64; 2] {
-    let mut frame = Vec::new();
-    let mut best = [f64::MAX; 2];
-    for _ in 0..500 {
-        frame.clear();
-        let start = Instant::now();
-        (0..BATCH).for_each(|_| encode(black_box(value), &mut frame));
-        let middle = Instant::now();
-        let mut rest = black_box(&frame[..]);
-        (0..BATCH).for_each(|_| drop(black_box(decode(&mut rest))));
-        for (best, time) in best.iter_mut().zip([middle - start, middle.elapsed()]) {
-            *best = best.min(time.as_nanos() as f64 / BATCH as f64);
-        }
-    }
-    best
+pub fn measure(criterion: &mut Criterion) {
+    compare(criterion, "u64", 7u64);
+    compare(criterion, "(u64, u32, f64)", (7u64, 3u32, 1.5f64));
+    compare(criterion, "String of 11", "hello world".to_owned());
+    compare(criterion, "Vec<u8> of 1024", vec![1u8; 1024]);
+    compare(criterion, "(u8, Vec<u64> of 128)", (1u8, vec![1u64; 128]));
 }
 
-fn compare<T: Serialize + DeserializeOwned + 'static>(name: &str, value: T) {
-    let ours = measure(
+fn compare<T>(criterion: &mut Criterion, name: &str, value: T)
+where
+    T: Serialize + DeserializeOwned + PartialEq + 'static,
+{
+    both_ways(
+        criterion,
+        &format!("codec/{name}/rankwire"),
         &value,
-        |value, out| codec::encode(value, out).unwrap(),
-        |input| codec::decode(input).unwrap(),
+        |value, out| product::encode(value, out).unwrap(),
+        |mut input| product::decode(&mut input).unwrap(),
     );
-    let theirs = measure(
+    both_ways(
+        criterion,
+        &format!("codec/{name}/serde-wincode"),
         &value,
         |value, out| value.serialize(serde_wincode::Serializer::<_>::new(out)).unwrap(),
-        |input| T::deserialize(serde_wincode::Deserializer::<_>::new(input)).unwrap(),
+        |mut input| T::deserialize(serde_wincode::Deserializer::<_>::new(&mut input)).unwrap(),
     );
-    println!("{name:<22} {:>8.1} {:>8.1} {:>14.1} {:>8.1}", ours[0], theirs[0], ours[1], theirs[1]);
 }
 
-fn main() {
-    println!(
-        "{:<22} {:>8} {:>8} {:>14} {:>8}",
-        "nanoseconds", "encode", "wincode", "decode", "wincode"
-    );
-    compare("u64", 7u64);
-    compare("(u64, u32, f64)", (7u64, 3u32, 1.5f64));
-    compare("String of 11", "hello world".to_owned());
-    compare("Vec<u8> of 1024", vec![1u8; 1024]);
-    compare("(u8, Vec<u64> of 128)", (1u8, vec![1u64; 128]));
+fn both_ways<T: PartialEq>(
+    criterion: &mut Criterion,
+    name: &str,
+    value: &T,
+    encode: impl Fn(&T, &mut Vec<u8>),
+    decode: impl Fn(&[u8]) -> T,
+) {
+    let mut frame = Vec::new();
+    encode(value, &mut frame);
+    assert!(decode(&frame) == *value, "{name} changed the value");
+    criterion.bench_function(&format!("{name}/encode"), |bencher| {
+        bencher.iter(|| {
+            frame.clear();
+            encode(black_box(value), black_box(&mut frame));
+        })
+    });
+    criterion.bench_function(&format!("{name}/decode"), |bencher| {
+        bencher.iter(|| decode(black_box(&frame)))
+    });
 }

@@ -4,9 +4,9 @@
 pub(crate) mod build_id;
 pub(crate) mod copy;
 pub(crate) mod crew;
-pub(crate) mod erased;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod erased;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod gate;

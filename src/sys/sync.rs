@@ -1,4 +1,4 @@
-//! The primitives under the lock-free code. `tests/loom.rs` builds that code on models of them.
+//! The primitives under the lock-free code. `tests/loom` builds that code on models of them.
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 pub(crate) use std::sync::{Arc, Mutex};

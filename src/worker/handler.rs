@@ -160,7 +160,8 @@ mod tests {
 
     #[test]
     fn a_wrapped_handler_is_named_as_the_program_wrote_it() {
-        let ours = |inner| format!("rankwire::Worker::send<(u8, [u8; 2]), {inner}>::{{{{closure}}}}");
+        let ours =
+            |inner| format!("rankwire::Worker::send<(u8, [u8; 2]), {inner}>::{{{{closure}}}}");
         for name in ["app::main::{{closure}}", "app::visit<(u8, u16), app::Node>"] {
             assert_eq!(unwrapped(name), name);
             assert_eq!(unwrapped(&ours(name.to_owned())), name);

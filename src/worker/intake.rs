@@ -91,7 +91,8 @@ impl Worker {
             return self.0.mail.borrow_mut().deliver(from, runs);
         }
         let activity = &*self.0.seat.activity;
-        let (ran, handlers, is_traced) = (&activity.run[from], self.0.handlers, self.0.tracer.is_some());
+        let (ran, handlers, is_traced) =
+            (&activity.run[from], self.0.handlers, self.0.tracer.is_some());
         self.run_guarded(Context::Handler, from, || {
             while !runs.is_empty() {
                 let Some(run) = frame::next_run(&mut runs) else { return self.reject_frame() };

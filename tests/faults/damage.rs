@@ -43,7 +43,7 @@ fn damaged_frames_and_headers_are_errors() {
     };
     // Lengths are the likeliest cause of trouble, so whole words are overwritten too.
     let word =
-        prop_oneof![any::<u64>(), 0..64u64, (0..64).prop_map(|bit| 1 << bit), Just(u64::MAX)];
+        prop_oneof![any::<u64>(), 0..64u64, (0..64u32).prop_map(|bit| 1u64 << bit), Just(u64::MAX)];
     let blows = prop::collection::vec((any::<Index>(), word, 1..=8usize), 1..4);
     let damage = (blows, prop::option::of(any::<Index>()));
     rankwire::run(Config::new().standalone(), |w| {

@@ -64,7 +64,7 @@ fn flood(w: &Worker, calls: u64) -> Outcome {
         sum.send(w, 1 - w.id(), |_, sum, n: u64| *sum += n, n);
         w.flush();
     }
-    assert_eq!(sum.into_inner(w)?, (0..calls).sum());
+    assert_eq!(sum.into_inner(w)?, (0..calls).sum::<u64>());
     Ok(())
 }
 

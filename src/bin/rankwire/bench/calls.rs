@@ -1,13 +1,9 @@
 //! Small calls, beside the same bytes over plain MPI.
 
-use rankwire::mpi::request::{Request, scope};
 use rankwire::mpi::traits::{Communicator, Destination, Source};
-
 use rankwire::{State, Worker};
 
-use super::{Bench, Figure, Outcome, check};
-
-const WINDOW: usize = 64;
+use super::{Bench, Figure, Outcome, check, messages};
 
 pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
     let (w, last) = (bench.w, bench.last());
@@ -63,36 +59,18 @@ pub fn mpi_rate(bench: &Bench<'_>, count: u64) -> Outcome {
         return Ok(());
     }
     let last = bench.w.ranks() - 1;
-    let windows =
-        (0..count).step_by(WINDOW).map(|first| (first, WINDOW.min((count - first) as usize)));
-    let mut values = [0u64; WINDOW];
     if bench.is_first() {
-        let peer = bench.world.process_at_rank(last as i32);
-        for (first, len) in windows {
-            values.iter_mut().zip(first..).for_each(|(value, next)| *value = next);
-            scope(|scope| {
-                wait_all(values[..len].iter().map(|value| peer.immediate_send(scope, value)))
-            });
-        }
-        peer.receive::<u8>();
+        messages::stream(&bench.world, &[], &[last], count);
+        bench.world.process_at_rank(last as i32).receive::<u8>();
     } else if bench.w.rank() == last {
-        let peer = bench.world.process_at_rank(0);
-        let mut sum = 0;
-        for (_, len) in windows {
-            scope(|scope| {
-                wait_all(
-                    values[..len].iter_mut().map(|value| peer.immediate_receive_into(scope, value)),
-                )
-            });
-            sum += values[..len].iter().sum::<u64>();
-        }
-        peer.send(&0u8);
+        let sum = messages::stream(&bench.world, &[0], &[], count);
+        bench.world.process_at_rank(0).send(&0u8);
         check("MPI's rate", sum, sum_below(count))?;
     }
     Ok(())
 }
 
-fn sum_below(count: u64) -> u64 {
+pub fn sum_below(count: u64) -> u64 {
     count * (count - 1) / 2
 }
 
@@ -101,12 +79,4 @@ fn stream(w: &Worker, sum: State<u64>, to: usize, count: u64) {
     for value in 0..count {
         sum.send(w, to, |_, sum, value: u64| *sum += value, value);
     }
-}
-
-/// Starts a whole window before it waits for any of it.
-fn wait_all<'a, S: rankwire::mpi::request::Scope<'a>>(
-    mut requests: impl Iterator<Item = Request<'a, u64, S>>,
-) {
-    let window: [_; WINDOW] = std::array::from_fn(|_| requests.next());
-    window.into_iter().flatten().for_each(Request::wait_without_status);
 }

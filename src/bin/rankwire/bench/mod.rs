@@ -5,6 +5,7 @@ mod calls;
 mod gpu;
 mod harness;
 mod measurement;
+mod messages;
 mod multicast;
 mod one_sided;
 mod output;

@@ -1,13 +1,11 @@
 //! Small calls and barriers among all workers, beside MPI among all ranks.
 
-use rankwire::mpi::request::scope;
-use rankwire::mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
+use rankwire::mpi::traits::CommunicatorCollectives;
 use rankwire::{State, Worker};
 
+use super::calls::{mpi_rate, sum_below};
 use super::harness::Side;
-use super::{Bench, Figure, Outcome, check};
-
-const WINDOW: usize = 64;
+use super::{Bench, Figure, Outcome, check, messages};
 
 /// Whether the first of two workers, or of two ranks, sends to the second.
 type Pattern = fn(usize, usize) -> bool;
@@ -39,7 +37,7 @@ pub fn alternation(bench: &Bench<'_>) -> Outcome {
         let expected = if bench.is_last() { sum_below(pairs) } else { 0 };
         check("alternation", once, expected).and(check("alternation", twice, 2 * expected))
     };
-    let theirs = |count| super::calls::mpi_rate(bench, count);
+    let theirs = |count| mpi_rate(bench, count);
     let sides = [Side { run: &ours, operations: 2 }, Side { run: &theirs, operations: 1 }];
     bench.record(bench.measure("alternation", "MPI", Figure::MillionsPerSecond, sides)?);
     Ok(())
@@ -99,31 +97,8 @@ impl Peers {
 
     /// MPI's side: a window of messages to and from each peer at a time.
     fn exchange(&self, bench: &Bench<'_>, steps: u64) -> Outcome {
-        let peer = |rank: usize| bench.world.process_at_rank(rank as i32);
-        let (mut received, mut sum) = (vec![[0u64; WINDOW]; self.sources.len()], 0);
-        for first in (0..steps).step_by(WINDOW) {
-            let len = WINDOW.min((steps - first) as usize);
-            let values: [u64; WINDOW] = std::array::from_fn(|nth| first + nth as u64);
-            scope(|scope| {
-                let mut requests =
-                    Vec::with_capacity(len * (self.sources.len() + self.targets.len()));
-                for (&from, window) in self.sources.iter().zip(&mut received) {
-                    let (from, places) = (peer(from), window[..len].iter_mut());
-                    requests.extend(places.map(|place| from.immediate_receive_into(scope, place)));
-                }
-                for to in self.targets.iter().map(|&to| peer(to)) {
-                    requests
-                        .extend(values[..len].iter().map(|value| to.immediate_send(scope, value)));
-                }
-                requests.into_iter().for_each(|request| request.wait_without_status());
-            });
-            sum += received.iter().flat_map(|window| &window[..len]).sum::<u64>();
-        }
+        let sum = messages::stream(&bench.world, &self.sources, &self.targets, steps);
         bench.world.barrier();
         check("MPI's messages", sum, self.sources.len() as u64 * sum_below(steps))
     }
-}
-
-fn sum_below(count: u64) -> u64 {
-    count * (count - 1) / 2
 }
