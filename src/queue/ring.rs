@@ -112,7 +112,7 @@ impl Ring<'_> {
     pub fn try_take(&self) -> Result<Attempt<Claim>, Flaw> {
         // Acquire: pairs with `pass`, so that no slot looks older than the head implies.
         let head = || unseal(self.control.head.0.load(Acquire), "the readers' position");
-        let mut closed = false;
+        let mut closed = self.control.is_closed()?;
         loop {
             let ticket = head()?;
             let state = self.state(ticket)?;

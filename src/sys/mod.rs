@@ -10,6 +10,7 @@ pub(crate) mod erased;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod gate;
+pub(crate) mod helpers;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{Parcel, Reply, State, Value, Worker};
+use crate::sys::helpers::run_blocking;
 
 impl Worker {
     /// Runs `f(a)` on a helper thread of `rank`, where it may block without holding up any other
-    /// call. Such calls run side by side, in no particular order. A panic is the reply's error. As
+    /// call. Up to 512 run side by side, in no particular order. A panic is the reply's error. As
     /// with [`call_async`](Self::call_async), the caller bounds how many are under way.
     ///
     /// ```
@@ -24,7 +25,7 @@ impl Worker {
     {
         self.call_async(
             self.service_of(rank),
-            async move |_, a| Ok(blocking::unblock(move || f(a)).await),
+            async move |_, a| Ok(run_blocking(move || f(a)).await?),
             a,
         )
     }
@@ -42,7 +43,7 @@ impl<T: Send + Sync + 'static> State<Arc<T>> {
     {
         let pass_on = async move |w: &Worker, Parcel(state, a): Parcel<Self, A>| {
             let value = state.try_with(w, |value| value.clone())?;
-            Ok(blocking::unblock(move || f(&value, a)).await)
+            Ok(run_blocking(move || f(&value, a)).await?)
         };
         w.call_async(w.service_of(rank), pass_on, Parcel(self, a))
     }

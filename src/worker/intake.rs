@@ -151,3 +151,23 @@ impl Worker {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::frame::{MOST_HANDLERS, StateKey};
+
+    #[test]
+    fn a_damaged_frame_ends_the_job_and_names_its_sender() {
+        let mut unknown_handler = Vec::new();
+        frame::open_run(&mut unknown_handler, MOST_HANDLERS - 1, StateKey::NONE);
+        for frame in [&unknown_handler[..], &unknown_handler[..9]] {
+            let outcome = crate::run(crate::Config::new().standalone(), |w| {
+                w.take_frame(0, Flags::default(), frame);
+                Ok(())
+            });
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains("a frame from worker 0 (rank 0) is damaged"), "{message}");
+        }
+    }
+}

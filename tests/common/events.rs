@@ -13,7 +13,8 @@ pub struct Log(Arc<Mutex<Vec<u8>>>);
 impl Log {
     /// Keeps what `work`, and the runtime's threads, log from `level` up.
     pub fn during<T>(&self, level: Level, work: impl FnOnce() -> T) -> T {
-        let (log, format) = (self.clone(), tracing_subscriber::fmt().with_max_level(level));
+        let (log, format) =
+            (self.clone(), tracing_subscriber::fmt().with_ansi(false).with_max_level(level));
         let subscriber = format.with_span_events(FmtSpan::CLOSE).with_writer(move || log.clone());
         tracing::subscriber::with_default(subscriber.finish(), work)
     }

@@ -111,7 +111,7 @@ fn the_summary_adds_up_the_counters_of_all_ranks() {
 
 #[test]
 fn spans_carry_rank_and_worker_to_the_variable_or_to_the_programs_subscriber() {
-    let span = "barrier\" rank=1 worker=3";
+    let span = "collective{rank=1 worker=3 name=\"barrier\"}";
     Job::new(2).workers(2).env("RANKWIRE_LOG", "debug").expect_output(span).run(send_a_hundred);
     Job::new(2).workers(2).env("RANKWIRE_LOG", "off").main(|| {
         let (result, log) = logged(Level::TRACE, || rankwire::run(Config::new(), send_a_hundred));

@@ -272,21 +272,23 @@ pub fn soak(transport: Transport) -> Outcome {
             echoes: VecDeque::new(),
         };
         let (start, mut shared, mut rounds) = (Instant::now(), Rng::with_seed(seed), 0);
-        let mut run_until = |share: u32| -> Outcome<Usage> {
+        let mut run_until = |share: u32| -> Outcome {
             loop {
                 (0..soak.random.usize(..scaled(100, 20))).try_for_each(|_| soak.step())?;
                 soak.spread(&mut shared)?;
                 soak.check_counts()?;
                 rounds += 1;
                 if w.broadcast(0, Some(start.elapsed() >= time * share / 4))? {
-                    return soak.await_echoes(0).map(|()| Usage::now());
+                    return soak.await_echoes(0);
                 }
             }
         };
-        let early = run_until(1)?;
+        run_until(1)?;
+        // Only one worker of a rank looks, since looking takes a descriptor.
+        let early = (w.index() == 0).then(Usage::now);
         run_until(4)?;
         let calls = w.all_reduce(w.stats().calls_run, |a, b| a + b)?;
-        if w.index() == 0 {
+        if let Some(early) = early {
             println!(
                 "seed {seed} over {transport:?}: {rounds} rounds and {calls} calls in {time:?}"
             );

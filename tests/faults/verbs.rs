@@ -287,7 +287,9 @@ fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
     in_lab(&format!("--nodes 3 --timeout {time_limit}"), || {
         soak::job(2).main(|| {
             let _mpi = mpi::initialize();
-            rankwire::run(verbs().workers(1), count_the_work)?;
+            // Each timed flush is one more request, so the emulator's speed would decide the count.
+            let untimed = verbs().workers(1).flush_interval(Duration::from_secs(10));
+            rankwire::run(untimed, count_the_work)?;
             soak::soak(Transport::Verbs)?;
             soak::start_and_stop(Transport::Verbs)
         });

@@ -14,7 +14,7 @@ use crate::config::{CompletionQueues, Settings, Size};
 use crate::error::{Error, Result};
 use crate::log::report;
 use crate::memory::{Packet, PacketPool, Registered, Registrar, locked_memory};
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::{Mapping, locked_memory_limit};
 use crate::sys::verbs::{
     self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
     SharedReceiveQueue,
@@ -209,7 +209,8 @@ fn add_connection(
 /// Receive buffers for each polling thread, and a send pool for each sending thread.
 type Buffers = (Vec<Vec<Packet>>, Vec<Arc<SendPool>>);
 
-/// Registers all the buffers, halving their number until the locked-memory limit admits them.
+/// Registers all the buffers. Their number is halved until they leave half of the locked-memory
+/// limit to the program, and then until the kernel admits them.
 fn register(
     device: &Arc<Device>,
     mut count: usize,
@@ -238,20 +239,22 @@ fn register(
         }
         Ok((receives, pools))
     };
+    let is_first = |&(index, zone): &(usize, _)| first_in_zone(zone) == index;
+    let zones = sender_zones.iter().enumerate().filter(is_first).count();
+    let bytes = |count: usize| (poller_zones.len() * count + zones * count / 2) * MESSAGE_BYTES;
+    let share = locked_memory_limit().map_or(usize::MAX, |limit| limit / 2);
+    while bytes(count) > share && count / 2 >= LEAST_RECEIVE_BUFFERS {
+        count /= 2;
+    }
     loop {
         match attempt(count) {
             Ok(buffers) => return Ok(buffers),
             Err(_) if count / 2 >= LEAST_RECEIVE_BUFFERS => count /= 2,
             Err(error) => {
-                let zones = sender_zones
-                    .iter()
-                    .enumerate()
-                    .filter(|&(index, zone)| first_in_zone(zone) == index)
-                    .count();
                 return Err(Error::startup(format!(
                     "cannot register {} with {} ({error}): the locked-memory limit is {}. Raise it (ulimit -l \
                      unlimited, in the environment that mpirun gives the ranks), or set RANKWIRE_TRANSPORT=mpi.",
-                    Size((poller_zones.len() * count + zones * count / 2) * MESSAGE_BYTES),
+                    Size(bytes(count)),
                     device.name,
                     locked_memory(),
                 )));
