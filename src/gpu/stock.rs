@@ -13,6 +13,7 @@ use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::sys::cuda::Memory;
+use crate::sys::helpers::run_detached;
 
 /// Where a pool's buffers lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -133,7 +134,7 @@ impl Stock {
                 shelf.watched -= 1;
                 stock.shelve(shelf, slot);
             };
-            blocking::unblock(watch).detach();
+            run_detached(watch);
         }
     }
 

@@ -16,8 +16,10 @@ use crate::error::Result;
 const MOST_THREADS: usize = 512;
 const MOST_IDLE_TIME: Duration = Duration::from_millis(500);
 
+type Job = Box<dyn FnOnce() + Send>;
+
 struct Pool {
-    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    jobs: VecDeque<Job>,
     threads: usize,
     busy: usize,
 }
@@ -30,24 +32,43 @@ pub(crate) async fn run_blocking<R: Send + 'static>(
     work: impl FnOnce() -> R + Send + 'static,
 ) -> Result<R> {
     let (sender, receiver) = oneshot::channel();
-    submit(Box::new(move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))))))?;
+    let job = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
+    {
+        let mut pool = lock(&POOL);
+        pool.grow()?;
+        pool.add(Box::new(job));
+    }
     let outcome = receiver.await.expect("every job is run");
     Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
 }
 
-fn submit(job: Box<dyn FnOnce() + Send>) -> Result<()> {
+/// If no thread can start, this says so, and `job` waits for the next one that does.
+#[cfg(feature = "cuda")]
+pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
     let mut pool = lock(&POOL);
-    if pool.busy + pool.jobs.len() >= pool.threads && pool.threads < MOST_THREADS {
-        match sched::spawn("rankwire-helper", serve) {
-            Ok(_detached) => pool.threads += 1,
-            Err(error) if pool.threads == 0 => return Err(error),
-            // The job waits for a thread that there is.
-            Err(_) => {}
-        }
+    if let Err(error) = pool.grow() {
+        crate::log::report!(warn, "{error}");
     }
-    pool.jobs.push_back(job);
-    JOB_ADDED.notify_one();
-    Ok(())
+    pool.add(Box::new(job));
+}
+
+impl Pool {
+    /// Gets a thread ready for one more job. Fails only if there is none at all.
+    fn grow(&mut self) -> Result<()> {
+        if self.busy + self.jobs.len() >= self.threads && self.threads < MOST_THREADS {
+            match sched::spawn("rankwire-helper", serve) {
+                Ok(_detached) => self.threads += 1,
+                Err(error) if self.threads == 0 => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, job: Job) {
+        self.jobs.push_back(job);
+        JOB_ADDED.notify_one();
+    }
 }
 
 fn serve() {

@@ -7,6 +7,7 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 
 use super::{failure, within};
 use crate::error::Result;
+use crate::sys::helpers::run_blocking;
 
 /// Happens when all that a stream held at its making is done. It is never recorded again.
 #[derive(Clone)]
@@ -54,7 +55,7 @@ impl Event {
 
     /// A helper thread does the waiting. The driver's callbacks would not come after a failure.
     pub async fn happened(self) -> Result<()> {
-        if self.has_happened() { Ok(()) } else { blocking::unblock(move || self.wait()).await }
+        if self.has_happened() { Ok(()) } else { run_blocking(move || self.wait()).await? }
     }
 
     /// Makes the stream's later work wait for this. The stream may be of another context.

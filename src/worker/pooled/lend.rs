@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::gpu::{Kind, Loan, Place, PoolBuffer, Stock};
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::StateKey;
+use crate::sys::helpers::run_blocking;
 use crate::sys::sync::lock;
 use crate::worker::arg::sealed;
 use crate::worker::call::Pace;
@@ -85,12 +86,12 @@ impl Worker {
     pub(super) async fn spill(&self, stock: &Arc<Stock>) -> bool {
         let (outgoing, limit) = (&self.0.rank.dock.outgoing, self.0.rank.settings.spill_limit);
         let Some((id, loan)) = lock(outgoing).start_spill(stock, limit) else { return false };
-        let copy = blocking::unblock(move || {
+        let copy = run_blocking(move || {
             let mut bytes = vec![0; loan.len];
             loan.memory().download(&mut bytes).map(|()| bytes)
         });
         // The fetch will meet the same failure, and has a caller to tell.
-        let Ok(bytes) = copy.await else { return false };
+        let Ok(Ok(bytes)) = copy.await else { return false };
         let freed = lock(outgoing).finish_spill(id, stock.gpu, bytes);
         freed.is_some()
     }
@@ -101,7 +102,7 @@ impl Worker {
             let loan = w.undock(&mut lock(&w.0.rank.dock.outgoing), id);
             // Freeing may wait for every kernel on the GPU, which a service thread must not.
             if let Some(loan) = loan.filter(Loan::is_freed_on_drop) {
-                drop(w.spawn(async move |_| blocking::unblock(move || drop(loan)).await));
+                drop(w.spawn(async move |_| run_blocking(move || drop(loan)).await));
             }
         };
         self.send(self.service_of(rank), give_back, id);
