@@ -90,6 +90,9 @@ impl Divisor {
 
     #[inline(always)]
     fn divide(self, number: usize) -> (usize, usize) {
+        if self.value.is_power_of_two() {
+            return (number >> self.shift, number & (self.value - 1));
+        }
         let product = u128::from(2 * number as u64) * u128::from(self.reciprocal);
         let quotient = ((product >> 64) as u64 >> self.shift) as usize;
         (quotient, number - quotient * self.value)

@@ -36,7 +36,8 @@ pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize)
         __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
     const PARTS: usize = 4;
-    const STEP: usize = 128;
+    /// Changing parts every 128 bytes runs at a third of the speed on AMD Zen 3.
+    const STEP: usize = 512;
     const AHEAD: usize = 512;
 
     if len < STREAMING_BYTES || !into.addr().is_multiple_of(64) {
@@ -49,7 +50,7 @@ pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize)
     unsafe {
         for at in (0..part).step_by(STEP) {
             for nth in 0..PARTS {
-                for line in [nth * part + at, nth * part + at + 64] {
+                for line in (0..STEP / 64).map(|line| nth * part + at + 64 * line) {
                     _mm_prefetch(from.wrapping_add(line + AHEAD).cast(), _MM_HINT_T0);
                     let words: [__m128i; 4] =
                         std::array::from_fn(|i| _mm_loadu_si128(from.add(line + 16 * i).cast()));
