@@ -33,7 +33,7 @@ impl Worker {
 
     /// Whether the lane counts as full for an `A`.
     #[inline(always)]
-    #[cfg_attr(not(feature = "cuda"), expect(unused, clippy::extra_unused_type_parameters))]
+    #[cfg_attr(not(feature = "cuda"), expect(unused))]
     pub(super) fn has_lent_enough<A: Arg>(&self, to: usize) -> bool {
         #[cfg(feature = "cuda")]
         if A::IS_POOLED {
