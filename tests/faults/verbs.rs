@@ -132,18 +132,17 @@ fn ports_have_unequal_mtus() -> Outcome {
     exchange(second_devices()).map(drop)
 }
 
+/// Link-local, since the lab's one kernel would route between global addresses over its loopback.
 fn a_port_has_only_ipv6() -> Outcome {
-    change_the_lab(
-        "for k in 1 3; do /bin/ip -4 address flush dev eth$k; /bin/ip address add fd77::$k/64 dev eth$k; done",
-    );
+    change_the_lab("for k in 1 3; do /bin/ip -4 address flush dev eth$k; done");
     // The kernel updates the GID table a moment later.
     crate::common::suite::compute_until(|| {
         let table = format!("/sys/class/infiniband/rxe{}/ports/1/gids", 1 + 2 * launcher_rank());
         let gids = (0..4).flat_map(|index| std::fs::read_to_string(format!("{table}/{index}")));
         let gids: String = gids.collect();
-        gids.contains("fd77:") && !gids.contains(":ffff:0a4d:")
+        gids.contains("fe80:") && !gids.contains(":ffff:0a4d:")
     });
-    assert!(exchange(second_devices())?.contains("RoceV2OverIpv6"));
+    assert!(exchange(second_devices())?.contains("RoceV2LinkLocal"));
     refused(
         verbs().device(["rxe0", "rxe3"][launcher_rank()]),
         &["RoceV2OverIpv4", "rank 1 on node1"],
