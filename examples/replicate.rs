@@ -1,6 +1,9 @@
 //! Sends a file from rank 0 to all ranks, and compares checksums:
 //! `mpirun -n 4 target/release/examples/replicate FILE`
 
+#[path = "common/terminal.rs"]
+mod terminal;
+
 use std::collections::VecDeque;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
@@ -34,8 +37,7 @@ impl Digest {
 fn send(w: &Worker, group: &Group<u8>, path: &Path) -> Result<Digest, BoxError> {
     let unreadable = |error: io::Error| format!("cannot read {}: {error}", path.display());
     let mut file = File::open(path).map_err(unreadable)?;
-    // mpirun passes standard error on through a pipe, where the bar would otherwise hide.
-    let terminal = ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10);
+    let terminal = terminal::watched().unwrap_or_else(ProgressDrawTarget::hidden);
     let bar =
         ProgressBar::with_draw_target(Some(file.metadata().map_err(unreadable)?.len()), terminal);
     bar.set_style(ProgressStyle::with_template("{bar:40} {bytes}/{total_bytes} {bytes_per_sec}")?);

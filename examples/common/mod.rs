@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each example uses a part")]
 
 pub mod lines;
+mod terminal;
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
@@ -9,7 +10,7 @@ use std::ops::Range;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rankwire::{BoxError, Config, Wire, Worker};
 
 pub type Outcome<T = ()> = Result<T, BoxError>;
@@ -91,7 +92,8 @@ pub fn mix(number: u64) -> u64 {
     x ^ x >> 32
 }
 
-/// Worker 0's progress through its own share, which shows once the work has taken two seconds.
+/// Worker 0's progress through its own share, which shows once the work has taken two seconds:
+/// as a bar on a terminal, and as a line every ten seconds in a log.
 pub struct Progress {
     bar: ProgressBar,
     appears_at: Option<Instant>,
@@ -121,12 +123,21 @@ impl Progress {
         if done >= self.next_update {
             self.next_update = done + (self.len / 200).min(1 << 20);
             if self.appears_at.take_if(|time| Instant::now() >= *time).is_some() {
-                // mpirun passes standard error on through a pipe, where the bar would otherwise hide.
-                let terminal = Box::new(console::Term::stderr());
-                self.bar.set_draw_target(ProgressDrawTarget::term_like_with_hz(terminal, 4));
+                match terminal::watched() {
+                    Some(terminal) => self.bar.set_draw_target(terminal),
+                    None => self.log(done),
+                }
             }
             self.bar.set_position(done);
         }
+    }
+
+    fn log(&mut self, done: u64) {
+        match self.len {
+            u64::MAX => eprintln!("{}: {}", self.bar.message(), HumanBytes(done)),
+            len => eprintln!("{}: {:.0}%", self.bar.message(), 100.0 * done as f64 / len as f64),
+        }
+        self.appears_at = Some(Instant::now() + Duration::from_secs(10));
     }
 }
 

@@ -52,25 +52,29 @@ impl<K: Hash + Eq, V> Table<K, V> {
         self.shards.into_iter().chain(self.newcomers).flatten()
     }
 
-    /// Reads what lookups of up to `WARM_KEYS` keys will read: first the tags, then the entries. No
-    /// branch waits for memory, so the cache misses overlap, as those of the lookups would not.
+    /// Reads what lookups of up to `WARM_KEYS` keys will read: first the tags, then the entries. The
+    /// loops that wait for memory do little else, so that many cache misses overlap.
     #[inline]
     pub fn warm(&self, keys: &[K]) {
-        let (mut hashes, mut seen) = ([0; WARM_KEYS], 0);
-        for (hash, key) in hashes.iter_mut().zip(keys) {
-            *hash = self.hasher.hash_one(key);
-            let shard = &self.shards[shard_of(*hash)];
+        let Some(first) = keys.first() else { return };
+        let (mut places, mut seen) = ([(&self.shards[0], 0); WARM_KEYS], 0);
+        for (place, key) in places.iter_mut().zip(keys) {
+            let hash = self.hasher.hash_one(key);
+            *place = (&self.shards[shard_of(hash)], hash);
+        }
+        let places = &places[..keys.len().min(WARM_KEYS)];
+        for &(shard, hash) in places {
             // The two ends of the first group of tags that a lookup reads.
-            for bucket in [*hash, hash.wrapping_add(15)] {
+            for bucket in [hash, hash.wrapping_add(15)] {
                 let bucket = bucket as usize & (shard.num_buckets() - 1);
                 seen += usize::from(shard.get_bucket(bucket).is_some());
             }
         }
-        for (&hash, key) in hashes.iter().zip(keys) {
-            if let Some(entry) = self.shards[shard_of(hash)].iter_hash(hash).next() {
-                seen += usize::from(entry.0 == *key);
-            }
+        let mut candidates = [first; WARM_KEYS];
+        for (candidate, &(shard, hash)) in candidates.iter_mut().zip(places) {
+            *candidate = shard.iter_hash(hash).next().map_or(first, |(key, _)| key);
         }
+        seen += candidates.into_iter().zip(keys).filter(|(found, key)| found == key).count();
         black_box(seen);
     }
 
