@@ -126,7 +126,13 @@ impl Bench<'_> {
         }
         let start = Instant::now();
         (side.run)(steps)?;
-        Ok(self.w.broadcast(0, Some(start.elapsed().as_secs_f64()))?)
+        let seconds = start.elapsed().as_secs_f64();
+        // A rank that has received everything may still owe an acknowledgement, which MPI sends
+        // only from inside one of its calls.
+        if self.speaks_mpi() {
+            self.world.barrier();
+        }
+        Ok(self.w.broadcast(0, Some(seconds))?)
     }
 }
 
