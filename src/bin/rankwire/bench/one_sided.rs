@@ -17,7 +17,8 @@ fn sizes(workload: &str) -> [(String, usize, Figure); 2] {
     ]
 }
 
-/// Runs `body` with the last rank's region and window.
+/// Runs `body` with the last rank's region and window. With MPICH, an access to the window completes
+/// only while its target is inside MPI, so the others wait for each in MPI's barrier.
 fn with_memory(bench: &Bench<'_>, body: impl FnOnce(Region<u64>, &Window) -> Outcome) -> Outcome {
     let w = bench.w;
     let exposed = w.expose(w.buffer::<u64>(WORDS)?)?;
@@ -60,6 +61,7 @@ pub fn put(bench: &Bench<'_>) -> Outcome {
                 window.get(&mut words);
                 check("MPI_Put", words.iter().sum(), (len * len) as u64)?;
             }
+            bench.world.barrier();
         }
         Ok(())
     })
@@ -72,6 +74,7 @@ pub fn get(bench: &Bench<'_>) -> Outcome {
             region.put(bench.w, 0, &words.borrow()).wait()?;
             window.put(&words.borrow());
         }
+        bench.world.barrier();
         for (name, len, figure) in sizes("get") {
             let ours = || check("get", region.get(bench.w, ..len).wait()?[len - 1], len as u64);
             let theirs = || {
