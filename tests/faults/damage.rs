@@ -1,6 +1,5 @@
 //! Damaged frames and queue headers give errors, and no allocation of a damaged size.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use proptest::prelude::*;
@@ -9,29 +8,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use rankwire::Config;
 use rankwire::internals::{decode_all, sample_frame};
 
-thread_local! {
-    static LARGEST: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Watched;
-
-#[expect(unsafe_code)]
-// SAFETY: it passes every request on to the system's allocator.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: as the caller promises.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as the caller promises.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
+use crate::allocator::LARGEST;
 
 #[test]
 fn damaged_frames_and_headers_are_errors() {

@@ -1,6 +1,8 @@
 //! Faults, awkward hosts, and what a job says about itself.
 #![cfg(feature = "mpi")]
 
+#[path = "../common/allocator.rs"]
+mod allocator;
 #[path = "../common/mod.rs"]
 mod common;
 mod damage;

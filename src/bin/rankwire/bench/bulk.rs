@@ -16,9 +16,10 @@ const WORDS: usize = BYTES / 8;
 /// Every side runs this very code on what it receives. It reads four streams at once, since one
 /// cannot keep a core's memory requests in flight, and the loop would then be all that is measured.
 #[inline(never)]
-fn sum_of(words: &[u64]) -> u64 {
-    let quarters: [_; 4] = std::array::from_fn(|nth| &words[nth * WORDS / 4..][..WORDS / 4]);
-    (0..WORDS / 4).map(|at| quarters.iter().map(|quarter| quarter[at]).sum::<u64>()).sum()
+pub fn sum_of(words: &[u64]) -> u64 {
+    let len = words.len() / 4;
+    let quarters: [_; 4] = std::array::from_fn(|nth| &words[nth * len..][..len]);
+    (0..len).map(|at| quarters.iter().map(|quarter| quarter[at]).sum::<u64>()).sum()
 }
 
 /// Each operation sends all the payloads once, so that none is still in a cache from its last turn.

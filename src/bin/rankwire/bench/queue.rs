@@ -8,6 +8,7 @@ use rankwire::bytemuck::{cast_slice, cast_slice_mut};
 use rankwire::mpi::traits::{Communicator, CommunicatorCollectives, Group};
 use rankwire::queue::{Queue, QueueConfig};
 
+use super::bulk::sum_of;
 use super::{Bench, Figure, Outcome, check};
 
 /// Sent in turn, so that a lost, repeated or stale message has the wrong sum.
@@ -89,12 +90,4 @@ fn connect(bench: &Bench<'_>, config: QueueConfig) -> Outcome<Option<(Queue, Uni
     }
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&token)?)?;
     Ok(Some((Queue::attach(&token)?, socket)))
-}
-
-/// It reads four streams at once, since one cannot keep a core's memory requests in flight.
-#[inline(never)]
-fn sum_of(words: &[u64]) -> u64 {
-    let len = words.len() / 4;
-    let quarters: [_; 4] = std::array::from_fn(|nth| &words[nth * len..][..len]);
-    (0..len).map(|at| quarters.iter().map(|quarter| quarter[at]).sum::<u64>()).sum()
 }
