@@ -17,12 +17,18 @@ const PACKETS_PER_POLL: usize = 16;
 
 enum Item {
     Packet(Delivery),
-    /// A block that is being read from its sender, unless there was no memory for it yet.
+    /// A block of the sender's, and its read once that has started.
     Pull {
         flags: Flags,
         loan: Loan,
         read: Option<oneshot::Receiver<Arc<Block>>>,
     },
+}
+
+impl Item {
+    fn awaits_read(&self) -> bool {
+        matches!(self, Self::Pull { read: None, .. })
+    }
 }
 
 pub(super) struct Arrivals {
@@ -80,16 +86,27 @@ impl Arrivals {
             };
             changed = true;
             let from = delivery.from;
-            // A pull starts at once, even behind others, so that transfers and handlers overlap.
-            let item = reader.start(delivery);
+            let item = reader.open(delivery);
             let waiting =
                 if held.contains_key(&from) { Some(item) } else { reader.pass(from, item, sink) };
-            waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
+            if let Some(item) = waiting {
+                let (awaits_read, items) = (item.awaits_read(), held.entry(from).or_default());
+                items.push_back(item);
+                if awaits_read {
+                    reader.read_ahead(from, items);
+                }
+            }
         }
         held.retain(|&from, items| {
-            match items.pop_front().and_then(|item| reader.pass(from, item, sink)) {
-                Some(item) => items.push_front(item),
-                None => changed = true,
+            let Some(item) = items.pop_front() else { return false };
+            let may_free_memory = matches!(item, Item::Packet(_));
+            if let Some(item) = reader.pass(from, item, sink) {
+                items.push_front(item);
+            } else {
+                changed = true;
+                if may_free_memory {
+                    reader.read_ahead(from, items);
+                }
             }
             !items.is_empty()
         });
@@ -98,14 +115,25 @@ impl Arrivals {
 }
 
 impl Reader {
-    fn start(&self, delivery: Delivery) -> Item {
-        let (from, flags) = (delivery.from, delivery.flags);
+    fn open(&self, delivery: Delivery) -> Item {
+        let flags = delivery.flags;
         if !flags.has(Flags::BLOCK) {
             return Item::Packet(delivery);
         }
         let loan = bytemuck::pod_read_unaligned(delivery.bytes());
         self.networks.exchange.recycle(self.index, delivery);
-        Item::Pull { flags, loan, read: self.pull(from, loan).ok() }
+        Item::Pull { flags, loan, read: None }
+    }
+
+    /// Starts a lane's reads before their turn, so that transfers and handlers overlap. It stops at
+    /// the first without memory: a later block would hold what that one needs in its turn.
+    fn read_ahead(&self, from: usize, items: &mut VecDeque<Item>) {
+        for item in items {
+            if let Item::Pull { loan, read: read @ None, .. } = item {
+                let Ok(started) = self.pull(from, *loan) else { return };
+                *read = Some(started);
+            }
+        }
     }
 
     fn pull(

@@ -293,6 +293,36 @@ pub fn a_target_at_its_limit_refuses_the_call() -> Outcome {
     Ok(())
 }
 
+/// The target has room for one buffer. The third arrives once the first is gone, but before the
+/// second's turn.
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub fn a_later_buffer_never_takes_the_room_of_an_earlier_one() -> Outcome {
+    let limit = [64 << 20, 2 << 20][crate::common::launcher_rank()];
+    let let_calls_arrive = || std::thread::sleep(Duration::from_millis(300));
+    rankwire::run(rankwire::Config::new().memory_limit(limit), |w| {
+        let dropped = w.state(0)?;
+        let send_one = || {
+            let drop_it = move |w: &Worker, parcel: Parcel<rankwire::State<u32>, Buffer<u8>>| {
+                parcel.0.send(w, 0, |_, dropped, ()| *dropped += 1, ());
+                w.flush();
+                let_calls_arrive();
+            };
+            w.buffer(3 << 19).map(|buffer| w.send(1, drop_it, Parcel(dropped, buffer)))
+        };
+        if w.id() == 0 {
+            send_one()?;
+            send_one()?;
+            w.wait_until(|| dropped.with(w, |dropped| *dropped > 0))?;
+            send_one()?;
+        } else {
+            let_calls_arrive();
+        }
+        assert_eq!(dropped.into_inner(w)?, [3, 0][w.id()]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
 #[cfg(feature = "mpi")]
 pub fn huge_payloads_arrive_intact(w: &Worker) -> Outcome {
     const OVER_2_GIB: usize = (1 << 28) + 1;

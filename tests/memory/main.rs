@@ -138,6 +138,7 @@ mod lab {
             verbs(1).main(|| {
                 let _mpi = rankwire::mpi::initialize();
                 buffers::a_target_at_its_limit_refuses_the_call()?;
+                buffers::a_later_buffer_never_takes_the_room_of_an_earlier_one()?;
                 rankwire::run(Config::new(), regions::transfers_above_the_ports_largest_message)?;
                 Ok(())
             });
