@@ -143,9 +143,13 @@ impl Stock {
         shelf.sweep();
         let keep = keep.min(shelf.free.len());
         let surplus = shelf.free.split_off(keep);
-        shelf.total -= surplus.len();
-        drop(shelf);
-        surplus.len()
+        let freed = surplus.len();
+        drop((shelf, surplus));
+        // Counted until their budget is back, so that a request meanwhile waits and does not fail.
+        let mut shelf = open(&self.shelf);
+        shelf.total -= freed;
+        shelf.wake_all();
+        freed
     }
 
     pub fn close(&self) {

@@ -182,20 +182,7 @@ impl Allocator {
 
     #[inline(never)]
     fn claim(&self, purpose: Purpose, size: usize) -> Result<Claim> {
-        let memory = &self.memory;
-        memory.collect_returns();
-        let allocate =
-            || memory.heaps[purpose as usize].allocate(&memory.backing, self.zone.into(), size);
-        let offset = allocate().or_else(|_| {
-            // Free chunks of the wrong size, zone or heap count against the limit or locked memory.
-            cache::empty();
-            memory.heaps.iter().for_each(|heap| heap.trim(&memory.backing));
-            allocate()
-        })?;
-        Ok(Claim::new(
-            memory,
-            Place { offset, size, owner: memory.own, purpose: purpose as u16, zone: self.zone },
-        ))
+        Ok(Claim::new(&self.memory, self.memory.allocate(purpose, self.zone, size)?))
     }
 
     /// Runs `f` with a cache of this allocator's blocks on the calling thread.

@@ -29,7 +29,7 @@ pub(crate) enum Purpose {
 /// ended, which can take seconds, since the network's threads free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
-    limit: usize,
+    pub limit: usize,
     bounds: Range<usize>,
     space: Mutex<Space>,
     zones: Vec<Mutex<Zone>>,

@@ -11,11 +11,12 @@
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use super::cache;
 use super::heap::{GRANULE, Heap, Purpose};
 use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,6 +51,11 @@ pub(crate) fn locked_memory() -> String {
     locked_memory_limit().map_or("unlimited".to_owned(), |bytes| Size(bytes).to_string())
 }
 
+fn host_bytes() -> usize {
+    let host = rustix::system::sysinfo();
+    host.totalram as usize * host.mem_unit as usize
+}
+
 /// The most that one rank's heaps may reserve.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Limits {
@@ -60,11 +66,10 @@ pub(crate) struct Limits {
 impl Limits {
     /// By default each is the host's memory, unless `ranks` of them would not fit the address space.
     pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
-        let host = rustix::system::sysinfo();
         let address_space =
             rustix::process::getrlimit(rustix::process::Resource::As).current.unwrap_or(u64::MAX);
         let share = (address_space.min(1 << 47) / 16) as usize / ranks;
-        let default = (host.totalram as usize * host.mem_unit as usize).min(share);
+        let default = host_bytes().min(share);
         Self {
             buffers: buffers.unwrap_or(default).next_multiple_of(GRANULE),
             transit: default.next_multiple_of(GRANULE),
@@ -132,6 +137,10 @@ pub(crate) struct HostMemory {
     pub(super) own: u32,
     /// By `Purpose`.
     pub(super) heaps: [Heap; 2],
+    /// Shared by threads that hold memory on its way into a zone, which no other can find meanwhile.
+    /// An allocation takes it whole before it gives up.
+    unsettled: RwLock<()>,
+    host_bytes: usize,
 }
 
 impl HostMemory {
@@ -159,6 +168,8 @@ impl HostMemory {
             starts,
             own: own as u32,
             heaps,
+            unsettled: RwLock::default(),
+            host_bytes: host_bytes(),
         })
     }
 
@@ -170,6 +181,31 @@ impl HostMemory {
 
     pub fn reserved(&self, purpose: Purpose) -> usize {
         self.heaps[purpose as usize].reserved()
+    }
+
+    /// Whether the heap's limit is below the host's memory.
+    pub fn is_limited(&self, purpose: Purpose) -> bool {
+        self.heaps[purpose as usize].limit < self.host_bytes
+    }
+
+    pub(super) fn allocate(&self, purpose: Purpose, zone: u16, size: usize) -> Result<Place> {
+        let allocate = || self.heaps[purpose as usize].allocate(&self.backing, zone.into(), size);
+        let first_try = {
+            let _shared = self.unsettled.read().unwrap_or_else(PoisonError::into_inner);
+            self.free_returned();
+            allocate()
+        };
+        let offset = first_try.or_else(|_| {
+            let _alone = self.unsettled.write().unwrap_or_else(PoisonError::into_inner);
+            self.free_returned();
+            allocate().or_else(|_| {
+                // Free chunks of the wrong size, zone or heap count against the limit or locked memory.
+                cache::empty();
+                self.heaps.iter().for_each(|heap| heap.trim(&self.backing));
+                allocate()
+            })
+        })?;
+        Ok(Place { offset, size, owner: self.own, purpose: purpose as u16, zone })
     }
 
     /// `N` words of a rank's header.
@@ -209,9 +245,19 @@ impl HostMemory {
         debug_assert!(pushed.is_ok());
     }
 
-    /// Takes back the blocks that other ranks have freed.
+    /// Takes back the blocks that other ranks have freed, unless an allocation is about to.
     #[inline]
     pub fn collect_returns(&self) {
+        let [head] = self.header_words(self.own as usize, 0);
+        // Relaxed: a hint.
+        if head.load(Ordering::Relaxed) != 0
+            && let Ok(_shared) = self.unsettled.try_read()
+        {
+            self.free_returned();
+        }
+    }
+
+    fn free_returned(&self) {
         let [head] = self.header_words(self.own as usize, 0);
         // Relaxed: a hint. Acquire: pairs with `free`. No block lies at offset 0.
         let mut next =

@@ -125,3 +125,21 @@ fn a_zone_starts_small_and_then_grows_by_large_chunks() {
     reserved.dedup();
     assert_eq!((blocks.len(), reserved), (LIMIT / 4096, vec![2, 4, 8, 16]));
 }
+
+#[test]
+fn threads_that_start_at_once_share_the_only_chunk_that_the_limit_allows() {
+    let limits = [Limits::new(Some(2 << 20), 1 << 20)];
+    for _ in 0..200 {
+        let mapping = Mapping::private(limits[0].address_space()).unwrap();
+        let allocator = Allocator::new(&HostMemory::new(mapping, &limits, 0, &[None]), 0);
+        let start = std::sync::Barrier::new(4);
+        let allocate = || {
+            start.wait();
+            allocator.allocate(Purpose::Buffers, 64)
+        };
+        std::thread::scope(|scope| {
+            let blocks = [(); 4].map(|()| scope.spawn(allocate)).map(|thread| thread.join());
+            blocks.into_iter().for_each(|block| assert_eq!(block.unwrap().unwrap().len(), 64));
+        });
+    }
+}

@@ -285,7 +285,12 @@ impl Member {
                 None if let Some(subscriber) =
                     self.subscriber.clone().filter(|_| self.unseen < UNSEEN) =>
                 {
-                    self.begin(w, place_for(w, None, len), Taker::Subscriber(subscriber));
+                    let place = place_for(w, None, len);
+                    // The messages that the subscriber has yet to see may free enough.
+                    if place.is_err() && self.unseen > 0 {
+                        break;
+                    }
+                    self.begin(w, place, Taker::Subscriber(subscriber));
                 }
                 None => break,
             }

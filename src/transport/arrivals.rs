@@ -10,7 +10,7 @@ use futures_channel::oneshot;
 use super::network::{Delivery, Direction, Loan, Networks, Remote};
 use super::{Sink, Station};
 use crate::error::Result;
-use crate::memory::{Allocator, Block, Purpose};
+use crate::memory::{Allocator, Block};
 use crate::protocol::packet::Flags;
 
 const PACKETS_PER_POLL: usize = 16;
@@ -23,12 +23,6 @@ enum Item {
         loan: Loan,
         read: Option<oneshot::Receiver<Arc<Block>>>,
     },
-}
-
-impl Item {
-    fn awaits_read(&self) -> bool {
-        matches!(self, Self::Pull { read: None, .. })
-    }
 }
 
 pub(super) struct Arrivals {
@@ -86,27 +80,15 @@ impl Arrivals {
             };
             changed = true;
             let from = delivery.from;
-            let item = reader.open(delivery);
+            let item = reader.start(delivery);
             let waiting =
                 if held.contains_key(&from) { Some(item) } else { reader.pass(from, item, sink) };
-            if let Some(item) = waiting {
-                let (awaits_read, items) = (item.awaits_read(), held.entry(from).or_default());
-                items.push_back(item);
-                if awaits_read {
-                    reader.read_ahead(from, items);
-                }
-            }
+            waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
         }
         held.retain(|&from, items| {
-            let Some(item) = items.pop_front() else { return false };
-            let may_free_memory = matches!(item, Item::Packet(_));
-            if let Some(item) = reader.pass(from, item, sink) {
-                items.push_front(item);
-            } else {
-                changed = true;
-                if may_free_memory {
-                    reader.read_ahead(from, items);
-                }
+            match items.pop_front().and_then(|item| reader.pass(from, item, sink)) {
+                Some(item) => items.push_front(item),
+                None => changed = true,
             }
             !items.is_empty()
         });
@@ -115,35 +97,23 @@ impl Arrivals {
 }
 
 impl Reader {
-    fn open(&self, delivery: Delivery) -> Item {
-        let flags = delivery.flags;
+    fn start(&self, delivery: Delivery) -> Item {
+        let (from, flags) = (delivery.from, delivery.flags);
         if !flags.has(Flags::BLOCK) {
             return Item::Packet(delivery);
         }
-        let loan = bytemuck::pod_read_unaligned(delivery.bytes());
+        let loan: Loan = bytemuck::pod_read_unaligned(delivery.bytes());
         self.networks.exchange.recycle(self.index, delivery);
-        Item::Pull { flags, loan, read: None }
+        // Reading ahead overlaps transfers with handlers. Under a limit, it would take the memory
+        // that the calls before this one need.
+        let has_room =
+            self.networks.pins_freely() && !self.allocator.memory.is_limited(loan.purpose());
+        Item::Pull { flags, loan, read: has_room.then(|| self.pull(from, loan).ok()).flatten() }
     }
 
-    /// Starts a lane's reads before their turn, so that transfers and handlers overlap. It stops at
-    /// the first without memory: a later block would hold what that one needs in its turn.
-    fn read_ahead(&self, from: usize, items: &mut VecDeque<Item>) {
-        for item in items {
-            if let Item::Pull { loan, read: read @ None, .. } = item {
-                let Ok(started) = self.pull(from, *loan) else { return };
-                *read = Some(started);
-            }
-        }
-    }
-
-    fn pull(
-        &self,
-        from: usize,
-        Loan { address, len, key, is_buffer, .. }: Loan,
-    ) -> Result<oneshot::Receiver<Arc<Block>>> {
-        let block = self
-            .allocator
-            .allocate(if is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }, len)?;
+    fn pull(&self, from: usize, loan: Loan) -> Result<oneshot::Receiver<Arc<Block>>> {
+        let Loan { address, len, key, .. } = loan;
+        let block = self.allocator.allocate(loan.purpose(), len)?;
         self.networks.transfer(
             self.index,
             from,
@@ -166,7 +136,6 @@ impl Reader {
                 self.networks.exchange.recycle(self.index, delivery);
             }
             Item::Pull { loan, read, .. } => {
-                // By its turn, the calls before it may have freed memory.
                 let block = match read.map_or_else(|| self.pull(from, loan), Ok) {
                     Ok(mut read) => match Pin::new(&mut read)
                         .poll(&mut task::Context::from_waker(&self.waker))

@@ -106,6 +106,12 @@ pub(super) struct Loan {
     pub is_buffer: u32,
 }
 
+impl Loan {
+    pub fn purpose(&self) -> Purpose {
+        if self.is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }
+    }
+}
+
 /// The credit between a local thread and one remote thread. All accesses are Relaxed: the counts
 /// guard no memory, and the bell's fences order them against sleep.
 #[derive(Default)]

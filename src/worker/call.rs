@@ -278,6 +278,13 @@ impl Worker {
         reply
     }
 
+    /// What a request counts for in the window, if a handler answers it with so many bytes. The
+    /// answers to all threads' windows then fit in half of that handler's spill limit.
+    pub(super) fn weight_of_answer(&self, bytes: usize) -> usize {
+        let share = self.0.rank.settings.spill_limit / 2 / self.reach();
+        bytes.saturating_mul(WINDOW_BYTES.div_ceil(share.max(1)))
+    }
+
     #[cold]
     #[inline(never)]
     fn defer_cannot_encode(&self, type_name: &str, error: CodecError) {

@@ -220,7 +220,8 @@ impl<T: Pod> Region<T> {
                 .filter(|lease| bytes > 0 && at + bytes <= lease.window.len)
         };
         // RDMA takes none of the owner's memory, so several go at once whatever their size.
-        w.within_window(lease().map_or(bytes, |_| bytes.min(2 << 20)), || {
+        let weight = lease().map_or_else(|| w.weight_of_answer(bytes), |_| bytes.min(2 << 20));
+        w.within_window(weight, || {
             // Looked up again: a lease that was held during the wait would hold up its release.
             let lease = lease();
             start(

@@ -294,9 +294,9 @@ pub fn a_target_at_its_limit_refuses_the_call() -> Outcome {
 }
 
 /// The target has room for one buffer. The third arrives once the first is gone, but before the
-/// second's turn.
+/// second's turn. Then it has room for two, and each handler needs one of them.
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-pub fn a_later_buffer_never_takes_the_room_of_an_earlier_one() -> Outcome {
+pub fn a_later_buffer_never_takes_the_room_of_an_earlier_call() -> Outcome {
     let limit = [64 << 20, 2 << 20][crate::common::launcher_rank()];
     let let_calls_arrive = || std::thread::sleep(Duration::from_millis(300));
     rankwire::run(rankwire::Config::new().memory_limit(limit), |w| {
@@ -318,6 +318,13 @@ pub fn a_later_buffer_never_takes_the_room_of_an_earlier_one() -> Outcome {
             let_calls_arrive();
         }
         assert_eq!(dropped.into_inner(w)?, [3, 0][w.id()]);
+
+        if w.id() == 0 {
+            let copy = |w: &Worker, buffer: Buffer<u8>| drop(w.buffer_from(&buffer).unwrap());
+            (0..2).try_for_each(|_| w.buffer(3 << 18).map(|buffer| w.send(1, copy, buffer)))?;
+        } else {
+            let_calls_arrive();
+        }
         Ok(())
     })?;
     Ok(())

@@ -112,6 +112,10 @@ mod ranks {
         job(2, 1)
             .env("RANKWIRE_TRANSPORT", "mpi")
             .main(buffers::a_target_at_its_limit_refuses_the_call);
+        job(3, 1)
+            .env("RANKWIRE_TRANSPORT", "mpi")
+            .env("RANKWIRE_SPILL_LIMIT", "1M")
+            .run(regions::many_gets_stay_within_the_owners_spill_limit);
     }
 
     #[test]
@@ -138,7 +142,7 @@ mod lab {
             verbs(1).main(|| {
                 let _mpi = rankwire::mpi::initialize();
                 buffers::a_target_at_its_limit_refuses_the_call()?;
-                buffers::a_later_buffer_never_takes_the_room_of_an_earlier_one()?;
+                buffers::a_later_buffer_never_takes_the_room_of_an_earlier_call()?;
                 rankwire::run(Config::new(), regions::transfers_above_the_ports_largest_message)?;
                 Ok(())
             });

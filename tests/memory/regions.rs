@@ -55,6 +55,11 @@ fn puts_and_gets_need_no_attention_from_the_owner(w: &Worker) -> Outcome {
             data.put(w, 0, &numbered(w, first, len)?).wait()?;
             assert!(is_numbered(&data.get(w, ..).wait()?, first, len));
         }
+        while path_to(w, region.owner()) == Path::Verbs
+            && w.stats().bytes_by_rdma == before.bytes_by_rdma
+        {
+            data.get(w, ..1).wait()?;
+        }
         let middle = w.stats();
         let source = data.put_buffer(w, 0, numbered(w, 1000, len)?).wait()?;
         assert!(is_numbered(&source, 1000, len));
@@ -287,6 +292,18 @@ pub fn transfers_above_the_ports_largest_message(w: &Worker) -> Outcome {
             w.call(1, |_, buffer: rankwire::Buffer<u64>| is_numbered(&buffer, 7, LEN), source)
                 .wait()?
         );
+    }
+    Ok(w.barrier()?)
+}
+
+#[cfg(feature = "mpi")]
+pub fn many_gets_stay_within_the_owners_spill_limit(w: &Worker) -> Outcome {
+    const WORDS: usize = 1 << 17;
+    let mine = w.expose(numbered(w, 0, WORDS)?)?;
+    let region = w.broadcast(0, Some(mine.region()))?;
+    let gets: Vec<_> = (0..16).map(|_| region.get(w, ..)).collect();
+    for get in gets {
+        assert!(is_numbered(&get.wait()?, 0, WORDS));
     }
     Ok(w.barrier()?)
 }

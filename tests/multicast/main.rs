@@ -7,8 +7,10 @@ mod groups;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod lab;
 
+use common::events::Log;
 use common::suite::{Case, job, run_cases};
-use rankwire::{Config, GroupConfig, Transport};
+use rankwire::{Config, GroupConfig, Transport, Worker};
+use tracing::Level;
 
 /// Each needs at least three ranks.
 const ALL: &[&[Case]] = &[groups::CASES];
@@ -31,19 +33,49 @@ fn more_than_65535_blocks() {
 #[test]
 fn each_block_is_traced_and_a_stall_is_reported() {
     job(2, 1)
-        .env("RANKWIRE_LOG", "trace")
         .env("RANKWIRE_STALL_TIME", "100ms")
         .expect_output("sent a block rank=0 worker=2 group=0 message_number=0 block=2 to=1")
         .expect_output("received a block rank=1 worker=3 group=0 message_number=0 block=2 from=0")
         .expect_output("for rank 1. The root must send")
-        .run(|w| {
-            let group = w.group::<u8>(GroupConfig::new([0, 1]).block_bytes(10))?;
-            if w.rank() == 1 {
-                std::thread::sleep(std::time::Duration::from_secs(2));
-            }
-            if w.rank() == 0 { group.send(w, w.buffer(30)?) } else { group.receive(w) }.wait()?;
+        .main(|| {
+            let log = Log::default();
+            let body = |w: &Worker| {
+                let group = w.group::<u8>(GroupConfig::new([0, 1]).block_bytes(10))?;
+                let sent = (w.rank() == 0).then(|| w.buffer(30)).transpose()?;
+                let sent = sent.map(|message| group.send(w, message));
+                w.wait_until(|| w.rank() == 1 || log.text().contains("The root must send"))?;
+                // Rank 1 receives only once rank 0 has joined it here.
+                w.all_reduce((), |(), ()| ())?;
+                sent.unwrap_or_else(|| group.receive(w)).wait()?;
+                Ok(())
+            };
+            log.during(Level::TRACE, || rankwire::run(Config::new(), body))?;
             Ok(())
         });
+}
+
+#[test]
+fn a_slow_subscriber_with_room_for_one_message_gets_them_all() {
+    job(2, 1).main(|| {
+        let limit = [1 << 30, 2 << 20][common::launcher_rank()];
+        rankwire::run(Config::new().memory_limit(limit), |w| {
+            let (group, bytes) = (w.group::<u8>(GroupConfig::new(0..2))?, w.state(0)?);
+            if w.rank() == 0 {
+                for _ in 0..4 {
+                    drop(group.send(w, w.buffer(3 << 19)?));
+                }
+                group.delivered(w).wait()?;
+            } else {
+                group
+                    .subscribe(w, bytes, |_, bytes, message| *bytes += message.unwrap().len())
+                    .wait()?;
+                std::thread::sleep(std::time::Duration::from_millis(200));
+            }
+            assert_eq!(bytes.into_inner(w)?, [0, 6 << 20][w.rank()]);
+            Ok(())
+        })?;
+        Ok(())
+    });
 }
 
 #[test]
