@@ -165,8 +165,13 @@ impl Job {
             test.expect("a Job must be started on the thread of a #[test], whose name it needs");
         let mut log = File::from(memory_file(0)?);
         rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND)?;
+        // An Open MPI job that ends removes the folder in which another may be about to make its own.
+        let folder = tempfile::TempDir::with_prefix("ompi-")?;
+        let own_folder = ("OMPI_MCA_orte_tmpdir_base", folder.path().as_os_str());
+        let defaults = LAUNCHER_DEFAULTS.map(|(name, value)| (name, value.as_ref()));
+        let defaults = defaults.into_iter().chain([own_folder]);
         let mut mpirun = Command::new("mpirun")
-            .envs(LAUNCHER_DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()))
+            .envs(defaults.filter(|(name, _)| env::var_os(name).is_none()))
             .args(&self.launcher_arguments)
             .args(["-n", &self.ranks.to_string(), "env", &format!("{TEST_JOB_VARIABLE}={number}")])
             .args(&self.variables)

@@ -62,8 +62,11 @@ impl<R> Reply<R> {
     /// ```
     /// # use std::time::Duration;
     /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
-    /// let slow = w.call(w.service_of(0), |_, ()| std::thread::sleep(Duration::from_millis(500)), ());
-    /// let error = slow.timeout(Duration::from_millis(1)).wait().unwrap_err();
+    /// # use std::sync::Mutex;
+    /// static BUSY: Mutex<()> = Mutex::new(());
+    /// let _busy = BUSY.lock().unwrap();
+    /// let stuck = w.call(w.service_of(0), |_, ()| drop(BUSY.lock()), ());
+    /// let error = stuck.timeout(Duration::from_millis(1)).wait().unwrap_err();
     /// assert_eq!(error.kind(), rankwire::ErrorKind::Timeout);
     /// # Ok(()) }).unwrap();
     /// ```

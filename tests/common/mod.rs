@@ -2,12 +2,16 @@
 #![allow(dead_code)]
 
 pub mod events;
+mod launch;
 pub mod suite;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Output};
 use std::{env, thread};
+
+#[allow(unused_imports)]
+pub use launch::{mpirun, text_of, time_limited};
 
 pub type Outcome<T = ()> = Result<T, rankwire::BoxError>;
 
@@ -63,29 +67,11 @@ pub fn in_lab(options: &str, body: impl FnOnce()) {
     rerun.assert_passed();
 }
 
-pub fn text_of(output: &Output) -> String {
-    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
-}
-
 /// `cargo test` builds the examples beside the tests, unless it is told to build one test only.
 pub fn example(name: &str) -> PathBuf {
     let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
     assert!(path.exists(), "{} is missing: run `cargo build --examples` first", path.display());
     path
-}
-
-/// `mpirun`, with a time limit.
-pub fn mpirun() -> Command {
-    let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", "120", "mpirun"]).stdin(Stdio::null());
-    for allowance in [
-        "OMPI_ALLOW_RUN_AS_ROOT",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
-        "OMPI_MCA_rmaps_base_oversubscribe",
-    ] {
-        command.env(allowance, "1");
-    }
-    command
 }
 
 /// This process's rank, before MPI has started.

@@ -1,13 +1,12 @@
 //! Start-up: what is refused, and where threads run.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rankwire::testing::Job;
 use rankwire::{Config, ErrorKind, Runtime, Transport};
 
-use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, text_of};
+use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, text_of, time_limited};
 
 #[test]
 fn every_rank_stops_and_says_what_is_wrong() {
@@ -70,8 +69,10 @@ fn two_builds_in_one_job_are_refused() {
         bytes.windows(8).position(|window| window == b"\x03\0\0\0GNU\0").expect("a build id");
     bytes[note + 8] ^= 1;
     let twin = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hello-twin");
-    fs::write(&twin, bytes).unwrap();
-    fs::set_permissions(&twin, fs::Permissions::from_mode(0o755)).unwrap();
+    // A file that this process wrote may still be open in another test's child, and cannot run then.
+    let draft = twin.with_extension("draft");
+    fs::write(&draft, bytes).unwrap();
+    assert!(time_limited("install").args([&draft, &twin]).status().unwrap().success());
 
     let output = mpirun()
         .args(["-n", "1"])

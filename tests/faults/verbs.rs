@@ -297,15 +297,15 @@ fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
         let told = (0..6)
             .fold(soak::job(3), |job, id| job.expect_output(&format!("worker {id} was told")));
         told.env("RANKWIRE_RETRIES", "3").expect_failure().run(|w| {
-            w.barrier()?;
-            let error = match w.id() {
+            // The cable may be pulled before the others have left this barrier.
+            let error = w.barrier().and_then(|()| match w.id() {
                 0 => {
                     shell("/bin/ip link set port1 nomaster");
                     w.call(2, |_, ()| (), ()).wait()
                 }
                 3 | 5 => w.barrier(),
                 _ => w.wait_until(|| false),
-            };
+            });
             assert_error(error, ErrorKind::Transport, &["lost its connection", "rank 1 on node1"]);
             println!("worker {} was told", w.id());
             loop {

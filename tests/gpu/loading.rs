@@ -7,7 +7,7 @@ use rankwire::ErrorKind;
 use rankwire::gpu::{DevicePool, PoolConfig, pinned_budget};
 use rankwire::queue::{Queue, QueueConfig};
 
-use crate::common::{assert_error, example, text_of};
+use crate::common::{assert_error, example, text_of, time_limited};
 use crate::driver::{self, STAND_IN, is_pinned, with_gpu};
 
 #[test]
@@ -58,9 +58,7 @@ fn loader() -> PathBuf {
 }
 
 fn alone() -> Command {
-    let mut command = Command::new("timeout");
-    command.arg("60").arg(loader());
-    command
+    time_limited(loader())
 }
 
 #[track_caller]

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Output;
 
-use crate::common::{example, mpirun, text_of};
+use crate::common::{example, mpirun, text_of, time_limited};
 
 fn run_example(name: &str, ranks: usize, arguments: &[PathBuf]) -> Output {
     mpirun().args(["-n", &ranks.to_string()]).arg(example(name)).args(arguments).output().unwrap()
@@ -25,10 +25,7 @@ fn hello_runs_with_and_without_mpirun() {
         .collect();
     lines.sort();
     assert_eq!(lines, ["0 says hello", "1 says hello"]);
-    assert_eq!(
-        stdout_of(Command::new("timeout").arg("60").arg(example("hello")).output().unwrap()),
-        b"0 says hello\n"
-    );
+    assert_eq!(stdout_of(time_limited(example("hello")).output().unwrap()), b"0 says hello\n");
 }
 
 #[test]

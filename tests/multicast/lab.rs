@@ -109,10 +109,14 @@ fn a_relays_link_fails_in_the_middle_of_a_message() {
                             errors.push(message.map(drop).unwrap_err())
                         })
                         .wait()?;
-                    w.wait_until(|| errors.with(w, |errors| !errors.is_empty()))?;
+                    // The news that the whole job has failed ends a wait, but no poll.
+                    let is_told = || errors.with(w, |errors| !errors.is_empty());
+                    while w.wait_until(is_told).is_err() && !is_told() {
+                        w.poll();
+                        std::thread::yield_now();
+                    }
                     // Ranks 1 and 3 both report it.
                     let start = std::time::Instant::now();
-                    // The news that the whole job has failed may end the wait sooner.
                     let _ = w.wait_until(|| start.elapsed().as_millis() > 700);
                     assert_eq!(errors.with(w, |errors| errors.len()), 1);
                     errors.with(w, |errors| errors.remove(0))

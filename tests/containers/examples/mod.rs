@@ -6,10 +6,10 @@ mod kmers;
 
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Output, Stdio};
+use std::process::{Output, Stdio};
 use std::{fs, thread};
 
-use crate::common::{example, is_in_lab, mpirun, text_of};
+use crate::common::{example, is_in_lab, mpirun, text_of, time_limited};
 
 /// So many ranks, of so many workers.
 #[derive(Clone, Copy, Debug)]
@@ -21,15 +21,10 @@ const ONE_RANK: Shape = Shape(1, 7);
 
 impl Shape {
     fn run(self, name: &str, arguments: &[&str], input: &[u8]) -> Output {
-        let mut command = if self.0 == 1 { Command::new("timeout") } else { mpirun() };
+        let mut command = if self.0 == 1 { time_limited("env") } else { mpirun() };
         match self.0 {
             // The first spares Open MPI its search for networks, and the second its daemon.
-            1 => command.args([
-                "120",
-                "env",
-                "OMPI_MCA_pml=ob1",
-                "OMPI_MCA_ess_singleton_isolated=1",
-            ]),
+            1 => command.args(["OMPI_MCA_pml=ob1", "OMPI_MCA_ess_singleton_isolated=1"]),
             ranks => command.args(["--bind-to", "none", "-n", &ranks.to_string(), "env"]),
         };
         command.args(is_in_lab().then_some("RANKWIRE_TRANSPORT=verbs"));

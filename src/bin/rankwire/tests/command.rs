@@ -1,25 +1,21 @@
 //! The command, as its users run it. No test here judges a time.
 
-use std::path::Path;
-use std::process::{Command, Output, Stdio};
+#[path = "../../../../tests/common/launch.rs"]
+mod launch;
 
+use std::path::Path;
+use std::process::Output;
+
+use launch::{mpirun, text_of, time_limited};
 use serde_json::{Value, json};
 
 const RANKWIRE: &str = env!("CARGO_BIN_EXE_rankwire");
 
 /// `variables` and `arguments` are lists of words.
 fn run(ranks: usize, variables: &str, arguments: &str) -> Output {
-    let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", "200", "mpirun"]).stdin(Stdio::null());
-    let allowances =
-        ["ALLOW_RUN_AS_ROOT", "ALLOW_RUN_AS_ROOT_CONFIRM", "MCA_rmaps_base_oversubscribe"];
-    command.envs(allowances.map(|name| (format!("OMPI_{name}"), "1")));
+    let mut command = mpirun();
     command.args(["-n", &ranks.to_string(), "env"]).args(variables.split_whitespace());
     command.arg(RANKWIRE).args(arguments.split_whitespace()).output().unwrap()
-}
-
-fn text_of(output: &Output) -> String {
-    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
 }
 
 fn lines_of(output: &Output) -> Vec<Value> {
@@ -36,9 +32,7 @@ fn assert_ends(output: &Output, well: bool, words: &[&str]) {
 
 #[test]
 fn info_runs_without_mpirun() {
-    let mut alone = Command::new("timeout");
-    let output =
-        alone.args(["60", RANKWIRE, "info"]).env("RANKWIRE_WROKERS", "2").output().unwrap();
+    let output = time_limited(RANKWIRE).arg("info").env("RANKWIRE_WROKERS", "2").output().unwrap();
     let words = ["rank 0 on", "has CPUs", "locked memory", "shm to ranks 0", "RANKWIRE_SPIN_TIME"];
     assert_ends(&output, true, &words);
     assert_ends(&output, true, &["warning: RANKWIRE_WROKERS", "Did you mean RANKWIRE_WORKERS?"]);
