@@ -4,10 +4,17 @@ mod allocator;
 mod codec;
 mod ring;
 mod schedules;
+#[allow(dead_code)]
+#[path = "../src/transport/shm/shuttle.rs"]
+mod shuttle;
 
 /// Stands where the product's `sys` does.
 mod sys {
     pub use std::sync::atomic as sync;
+
+    pub mod copy {
+        pub fn prefetch_for_write(_: *const u8) {}
+    }
 }
 
 fn main() {

@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use criterion::{Criterion, Throughput};
 use product::{Pushed, Reader, RingMemory, Writer};
 
+use crate::shuttle::{self, Berth};
+
 const CAPACITY: usize = 256 << 10;
 
 #[repr(C, align(64))]
@@ -18,12 +20,15 @@ struct Memory {
     words: [AtomicU64; CAPACITY / 8],
     consumed: AtomicU32,
     watched: AtomicU32,
+    line: [AtomicU64; 8],
+    unloaded: AtomicU32,
 }
 
 impl Memory {
     fn new() -> Box<Self> {
         let words = [const { AtomicU64::new(0) }; _];
-        Box::new(Self { words, consumed: AtomicU32::new(0), watched: AtomicU32::new(0) })
+        let (consumed, watched, line, unloaded) = Default::default();
+        Box::new(Self { words, consumed, watched, line, unloaded })
     }
 
     fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
@@ -50,6 +55,10 @@ unsafe impl RingMemory for &Memory {
         &self.watched
     }
 
+    fn berth(&self) -> Berth<'_> {
+        Berth { line: &self.line, unloaded: &self.unloaded }
+    }
+
     unsafe fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: in bounds, inside atomics, and the caller has the range to itself.
         unsafe { self.bytes(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
@@ -65,7 +74,7 @@ pub fn measure(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("ring");
     for len in [8, 1024, 16 << 10] {
         let (memory, packet) = (Memory::new(), vec![1; len]);
-        let (mut writer, mut reader) = (Writer::new(&*memory), Reader::new(&*memory));
+        let (mut writer, mut reader) = (Writer::new(&*memory, false), Reader::new(&*memory, false));
         group.throughput(Throughput::Bytes(len as u64));
         group.bench_function(format!("push and pop {len} bytes"), |bencher| {
             bencher.iter(|| {

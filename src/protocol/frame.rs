@@ -12,7 +12,6 @@
 //! is full. Integers are little-endian.
 
 const STATE_BITS: u32 = 44;
-const LENGTH_BYTES: usize = 4;
 pub(crate) const RUN_HEADER_BYTES: usize = 16;
 
 /// Handler ids are below this.
@@ -35,7 +34,8 @@ impl StateKey {
 
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        Self(bits.min(Self::NONE.0))
+        let key = Self(bits.min(Self::NONE.0));
+        if key.slot() == Self::MOST_SLOTS { Self::NONE } else { key }
     }
 
     #[inline]
@@ -57,19 +57,25 @@ pub(crate) struct Run<'a> {
     pub calls: &'a [u8],
 }
 
+/// Only the bits of `handler` below [`MOST_HANDLERS`] count.
+#[inline(always)]
+pub(crate) fn key(handler: usize, state: StateKey) -> u64 {
+    (handler as u64) << STATE_BITS | state.0
+}
+
 /// Appends a run's header, and returns where its calls start, for [`close_run`].
 #[inline]
 pub(crate) fn open_run(frame: &mut Vec<u8>, handler: usize, state: StateKey) -> usize {
     let mut header = [0; RUN_HEADER_BYTES];
-    header[..8].copy_from_slice(&((handler as u64) << STATE_BITS | state.0).to_le_bytes());
+    header[..8].copy_from_slice(&key(handler, state).to_le_bytes());
     frame.extend_from_slice(&header);
     frame.len()
 }
 
-/// Appends a record's header, and returns where its value starts, for [`close`].
+/// Appends a record's header, and returns where its value starts, for [`close_record`].
 #[inline]
-pub(crate) fn open_record(frame: &mut Vec<u8>, token: u32) -> usize {
-    frame.extend_from_slice(&u64::from(token).to_le_bytes());
+pub(crate) fn open_record(frame: &mut Vec<u8>) -> usize {
+    frame.extend_from_slice(&[0; 8]);
     frame.len()
 }
 
@@ -81,11 +87,13 @@ pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
     *fields = (u64::from(length) << 32 | u64::from(count)).to_le_bytes();
 }
 
-/// Fills in the length of the record that began at `start`.
+/// Fills in the header of the record that began at `start`.
 #[inline]
-pub(crate) fn close(frame: &mut [u8], start: usize) {
+pub(crate) fn close_record(frame: &mut [u8], start: usize, token: u32) {
     let length = u32::try_from(frame.len() - start).unwrap_or(u32::MAX);
-    frame[start - LENGTH_BYTES..start].copy_from_slice(&length.to_le_bytes());
+    // The whole word, since a load of two narrower stores waits until they have reached the cache.
+    let header = frame[..start].last_chunk_mut().expect("a record starts behind its header");
+    *header = (u64::from(length) << 32 | u64::from(token)).to_le_bytes();
 }
 
 #[inline]
@@ -130,12 +138,12 @@ mod tests {
         let state = StateKey::new(7, u32::MAX);
         let mut frame = Vec::new();
         let run = open_run(&mut frame, MOST_HANDLERS - 1, state);
-        let record = open_record(&mut frame, 9);
+        let record = open_record(&mut frame);
         frame.extend_from_slice(b"abc");
-        close(&mut frame, record);
+        close_record(&mut frame, record, 9);
         close_run(&mut frame, run, 1);
         let run = open_run(&mut frame, 0, StateKey::NONE);
-        frame[run - LENGTH_BYTES..].fill(0xff);
+        frame[run - size_of::<u32>()..].fill(0xff);
         frame.extend_from_slice(b"the rest");
 
         let mut rest = &frame[..];
@@ -150,6 +158,7 @@ mod tests {
     #[test]
     fn a_forged_key_cannot_reach_the_handler_bits() {
         assert_eq!(StateKey::from_bits(1 << 50), StateKey::NONE);
+        assert_eq!(StateKey::from_bits(StateKey::MOST_SLOTS as u64), StateKey::NONE);
         assert_ne!(StateKey::new(3, (1 << 28) - 1), StateKey::new(3, 1 << 28));
     }
 }

@@ -2,7 +2,7 @@
 
 /// From this size, a copy bypasses the cache.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-const STREAMING_BYTES: usize = 512 << 10;
+const STREAMING_BYTES: usize = 128 << 10;
 
 /// Ordinary stores would first fetch each line from the cache of its last reader, which between
 /// dies or sockets takes longer than writing to memory. The lengths must be equal.

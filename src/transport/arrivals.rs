@@ -70,7 +70,7 @@ impl Arrivals {
     }
 
     #[inline(never)]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn poll(&mut self, sink: &impl Sink) -> bool {
         let Self { reader, held } = self;
         reader.creditors.retain(|&peer| !reader.networks.settle(reader.index, peer));
         let mut changed = false;
@@ -124,7 +124,7 @@ impl Reader {
     }
 
     /// Hands an item to the sink, or gives it back if it must wait.
-    fn pass(&mut self, from: usize, item: Item, sink: &mut impl Sink) -> Option<Item> {
+    fn pass(&mut self, from: usize, item: Item, sink: &impl Sink) -> Option<Item> {
         let (Item::Packet(Delivery { flags, .. }) | Item::Pull { flags, .. }) = item;
         if !sink.admits(from, flags) {
             return Some(item);

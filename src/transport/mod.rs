@@ -10,6 +10,7 @@ pub(crate) mod shm;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) mod verbs;
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use arrivals::Arrivals;
@@ -28,6 +29,9 @@ pub(crate) trait Link: Send {
 
     /// A hint that a packet may follow at once.
     fn warm(&self) {}
+
+    /// A hint that a packet of `len` bytes is being written, and that these of them are next.
+    fn warm_part(&mut self, _part: Range<usize>, _len: usize) {}
 
     /// Returns false if the lane is full. The sender's bell then rings when there is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
@@ -51,12 +55,12 @@ pub(crate) enum Carries {
 /// Where a thread's packets go.
 pub(crate) trait Sink {
     /// Returns false to leave the packet, and those behind it on its lane, for later.
-    fn admits(&mut self, from: usize, flags: Flags) -> bool;
+    fn admits(&self, from: usize, flags: Flags) -> bool;
 
-    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]);
+    fn take(&self, from: usize, flags: Flags, bytes: &[u8]);
 
     /// An error stands for a block that there was no memory for.
-    fn take_block(&mut self, from: usize, flags: Flags, block: Result<Block>);
+    fn take_block(&self, from: usize, flags: Flags, block: Result<Block>);
 }
 
 /// What the threads of one rank share: their bells, their memory, and whether the rank can go on.
@@ -211,7 +215,7 @@ pub(crate) struct Inbox {
 impl Inbox {
     /// Offers `sink` some of the packets that have come. Returns whether anything changed.
     #[inline]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn poll(&mut self, sink: &impl Sink) -> bool {
         self.rings.poll(sink) | self.arrivals.as_mut().is_some_and(|arrivals| arrivals.poll(sink))
     }
 

@@ -150,11 +150,11 @@ impl Worker {
         self.check_id(address.to);
         let replies = &self.0.replies;
         let reply = Reply::new(replies, Some(address.to), decode);
-        let token = reply.token();
+        let (slot, token) = (&*reply.slot, reply.slot.token);
         // If encoding panics, no answer is expected, and dropping the reply frees its slot.
         let sent = self.append_record(address, token, |out| {
             encode(out)?;
-            replies.expect_answer(token);
+            slot.expect_answer();
             Ok(())
         });
         if let Err(error) = sent {
@@ -171,9 +171,9 @@ impl Worker {
         encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
         self.append(address, Pace::Wait, |out| {
-            let start = frame::open_record(out.bytes, token);
+            let start = frame::open_record(out.bytes);
             encode(out)?;
-            frame::close(out.bytes, start);
+            frame::close_record(out.bytes, start, token);
             Ok(())
         })
     }
@@ -207,6 +207,9 @@ impl Worker {
     #[cold]
     #[inline(never)]
     fn seal_and_keep_pace(&self, to: usize, pace: Pace) {
+        if self.with_outbox(|outbox| outbox.extend(to)) {
+            return;
+        }
         self.with_outbox(|outbox| outbox.seal(to));
         // A watcher must not wait for the very rank that it reports on.
         if pace == Pace::Wait && self.may_wait() && self.index() != self.shape().watcher_index() {
@@ -274,7 +277,7 @@ impl Worker {
             self.leave_if_job_failed();
         }
         let reply = start();
-        replies.charge(reply.token(), cost);
+        replies.charge(&reply.slot, cost);
         reply
     }
 

@@ -17,7 +17,7 @@ use crate::protocol::frame::{self, Run, StateKey};
 
 impl Worker {
     /// Answers a call with its result.
-    #[inline]
+    #[inline(always)]
     fn reply<R: Value>(&self, to: usize, token: u32, value: R) -> Result<()> {
         let handler = if R::HAS_BUFFERS {
             Handler::of::<AnswersWithBlocks>()
@@ -27,7 +27,7 @@ impl Worker {
         let value = self.send_ahead(to, value, Pace::Spill);
         let sent =
             self.append_record(Address { to, handler, state: StateKey::NONE }, token, |out| {
-                let first = out.attached();
+                let first = if R::HAS_BUFFERS { out.attached() } else { 0 };
                 value.pack(out)?;
                 if R::HAS_BUFFERS {
                     codec::encode(&[first, out.attached()], out.bytes)

@@ -79,8 +79,6 @@ pub(crate) fn build_identity() -> [u64; 2] {
 pub(crate) struct Handler(usize);
 
 impl Handler {
-    pub const NONE: Self = Self(0);
-
     #[inline(always)]
     pub(super) fn of<T: Trampoline>() -> Self {
         macro_rules! add_entry {
@@ -107,6 +105,12 @@ impl Handler {
         return add_entry!("lea {entry}, [rip + 2b]");
         #[cfg(target_arch = "aarch64")]
         return add_entry!("adrp {entry}, 2b", "add {entry}, {entry}, :lo12:2b");
+    }
+
+    /// Its id plus some constant of this process, which takes no load.
+    #[inline(always)]
+    pub fn tag(self) -> usize {
+        self.0 / size_of::<Entry>()
     }
 
     pub fn id(self) -> usize {

@@ -22,9 +22,9 @@ pub(super) struct Partial {
     pub landed: Landed,
 }
 
-impl Sink for &Worker {
+impl Sink for Worker {
     #[inline]
-    fn admits(&mut self, from: usize, flags: Flags) -> bool {
+    fn admits(&self, from: usize, flags: Flags) -> bool {
         if !self.0.partial.borrow().is_empty() && self.is_landing(from) {
             return false;
         }
@@ -41,7 +41,7 @@ impl Sink for &Worker {
     }
 
     #[inline]
-    fn take(&mut self, from: usize, flags: Flags, bytes: &[u8]) {
+    fn take(&self, from: usize, flags: Flags, bytes: &[u8]) {
         if flags.has(Flags::MORE) || !self.0.partial.borrow().is_empty() {
             self.take_piece(from, flags, bytes);
         } else {
@@ -49,7 +49,7 @@ impl Sink for &Worker {
         }
     }
 
-    fn take_block(&mut self, from: usize, flags: Flags, block: Result<Block>) {
+    fn take_block(&self, from: usize, flags: Flags, block: Result<Block>) {
         match block {
             _ if flags.has(Flags::MORE) => {
                 self.0.partial.borrow_mut().entry(from).or_default().blocks.push(block)

@@ -18,6 +18,9 @@ use crate::transport::Fabric;
 /// In a job of up to so many threads, a lane keeps its frame's memory while it is empty.
 const MOST_KEPT_FRAMES: usize = 32;
 
+/// It has the last slot for its state, which no `StateKey` but `NONE` has.
+const NO_RUN: u64 = StateKey::MOST_SLOTS as u64;
+
 /// Where a call goes, and what runs it.
 #[derive(Clone, Copy)]
 pub(super) struct Address {
@@ -42,9 +45,8 @@ pub(super) struct Outbox {
 /// What a small call touches: one cache line.
 #[repr(align(64))]
 pub(super) struct Lane {
-    /// Those of the open run. The handler is `NONE` if the frame is empty.
-    handler: Handler,
-    state: StateKey,
+    /// That of the open run, or `NO_RUN` if the frame is empty.
+    tag: u64,
     run_start: u32,
     run_calls: u32,
     frame: Vec<u8>,
@@ -57,10 +59,8 @@ const _: () = assert!(size_of::<Lane>() == 64);
 
 impl Outbox {
     pub fn new(fabric: Arc<Fabric>, index: usize, activity: Arc<Activity>) -> Self {
-        let (handler, state) = (Handler::NONE, StateKey::NONE);
         let lane = |_| Lane {
-            handler,
-            state,
+            tag: NO_RUN,
             run_start: 0,
             run_calls: 0,
             frame: Vec::new(),
@@ -83,12 +83,21 @@ impl Outbox {
         &self.lanes
     }
 
+    #[inline(always)]
+    pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+        if self.lanes[to].tag == NO_RUN {
+            self.open_frame(to, handler, state);
+        } else {
+            self.change_run(to, handler, state);
+        }
+    }
+
     /// Kept to the case that calls nothing, which makes it cheap to change handlers at every call.
     #[inline(never)]
-    pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+    fn change_run(&mut self, to: usize, handler: Handler, state: StateKey) {
         let lane = &mut self.lanes[to];
-        if lane.frame.is_empty() || lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
-            return self.prepare_and_open_run(to, handler, state);
+        if lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
+            return self.grow_and_change_run(to, handler, state);
         }
         let (start, calls) = (lane.run_start, lane.run_calls);
         let end = lane.frame.len();
@@ -97,37 +106,53 @@ impl Outbox {
         self.activity.sent[to].add(calls.into());
     }
 
+    #[cold]
     #[inline(never)]
-    fn prepare_and_open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+    fn grow_and_change_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+        self.lanes[to].frame.reserve(RUN_HEADER_BYTES);
+        self.change_run(to, handler, state);
+    }
+
+    #[inline(never)]
+    fn open_frame(&mut self, to: usize, handler: Handler, state: StateKey) {
+        let id = self.handlers.id_of(handler);
         let lane = &mut self.lanes[to];
-        if !lane.frame.is_empty() {
-            lane.close_run(&self.activity.sent[to]);
-        } else if let Some(route) = &mut lane.route {
-            route.warm();
-            if !mem::replace(&mut route.listed, true) {
-                self.listed.push(to);
-                self.activity.set_unsent(true);
-            }
-            self.activity.start_work();
-            if lane.frame.capacity() == 0 {
-                lane.frame = self.backlogs.spare.take();
-            }
-        } else {
+        let Some(route) = &mut lane.route else {
             self.open_route(to);
-            return self.prepare_and_open_run(to, handler, state);
+            return self.open_frame(to, handler, state);
+        };
+        route.warm();
+        let activity = &*self.activity;
+        if !mem::replace(&mut route.listed, true) {
+            self.listed.push(to);
+            activity.set_unsent(true);
         }
-        lane.open_run(self.handlers.id_of(handler), handler, state);
+        activity.start_work();
+        if lane.frame.capacity() == 0 {
+            lane.frame = self.backlogs.spare.take();
+        }
+        lane.open_run(id, handler, state);
     }
 
     #[cold]
     fn open_route(&mut self, to: usize) {
-        let route = Route::new(self.fabric.link(self.index, to), &self.allocator);
-        (self.lanes[to].full_at, self.lanes[to].route) = (route.batch_bytes(), Some(route));
+        let mut route = Route::new(self.fabric.link(self.index, to), &self.allocator);
+        (self.lanes[to].full_at, self.lanes[to].route) = (route.first_stage(), Some(route));
     }
 
     /// Makes the lane's frame count as full after the next call.
     pub fn cut_short(&mut self, to: usize) {
-        self.lanes[to].full_at = 0;
+        let lane = &mut self.lanes[to];
+        lane.full_at = 0;
+        lane.route.iter_mut().for_each(|route| route.skip_stages());
+    }
+
+    /// Gives a frame that has filled its room some more. Returns false if it must be sealed.
+    #[inline]
+    pub fn extend(&mut self, to: usize) -> bool {
+        let Lane { frame, full_at, route, .. } = &mut self.lanes[to];
+        let next = route.as_mut().and_then(|route| route.next_stage(frame.len(), *full_at));
+        next.map(|next| *full_at = next).is_some()
     }
 
     /// Ends the lane's open frame, and sends it or queues it. A lane with a frame is listed.
@@ -141,7 +166,7 @@ impl Outbox {
         let route = lane.route.as_deref_mut().expect("`open_run` made it");
         let flags = Flags::default().with(Flags::ODD_PHASE, self.activity.odd_phase());
         route.send(&mut lane.frame, flags, &mut self.backlogs);
-        (lane.handler, lane.full_at) = (Handler::NONE, route.batch_bytes());
+        (lane.tag, lane.full_at) = (NO_RUN, route.first_stage());
         if !keeps_frames || lane.frame.capacity() > 2 * BATCH_BYTES {
             self.backlogs.spare.give(mem::take(&mut lane.frame));
         }
@@ -202,7 +227,7 @@ impl Outbox {
 
     #[inline]
     pub fn is_blocked(&self, to: usize) -> bool {
-        self.lanes[to].route.as_deref().is_some_and(Route::is_blocked)
+        !self.backlogs.is_empty() && self.lanes[to].route.as_deref().is_some_and(Route::is_blocked)
     }
 
     /// A mark behind everything that has been sent on the lane so far.
@@ -230,7 +255,7 @@ impl Lane {
     fn open_run(&mut self, id: usize, handler: Handler, state: StateKey) {
         let start = frame::open_run(&mut self.frame, id, state);
         self.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
-        (self.handler, self.state, self.run_calls) = (handler, state, 0);
+        (self.tag, self.run_calls) = (frame::key(handler.tag(), state), 0);
     }
 
     #[inline]
@@ -242,7 +267,7 @@ impl Lane {
     /// Whether a call to `address` belongs to the open run.
     #[inline(always)]
     pub fn continues(&self, address: Address) -> bool {
-        self.handler == address.handler && self.state == address.state
+        self.tag == frame::key(address.handler.tag(), address.state)
     }
 
     /// Adds a call to the open run, or nothing if `encode` fails or panics. Returns whether the

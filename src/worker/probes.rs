@@ -24,9 +24,9 @@ pub fn sample_frame() -> Vec<u8> {
     fn add<A: Arg>(frame: &mut Vec<u8>, handler: usize, arguments: [A; 2]) {
         let run = frame::open_run(frame, handler, StateKey::NONE);
         for argument in arguments {
-            let record = (handler % 2 == 1).then(|| frame::open_record(frame, 0));
+            let record = (handler % 2 == 1).then(|| frame::open_record(frame));
             argument.encode(&mut Output { bytes: frame, hold: None }).expect("plain data");
-            record.inspect(|&record| frame::close(frame, record));
+            record.inspect(|&record| frame::close_record(frame, record, 0));
         }
         frame::close_run(frame, run, 2);
     }

@@ -12,7 +12,9 @@ use crate::sys::sync::lock;
 /// More than a lane holds by default, so `poll` runs all that has arrived but still returns under
 /// a flood.
 const MOST_ROUNDS: usize = 4096;
-const POLLS_PER_CLOCK_READING: u32 = 64;
+const POLLS_PER_CLOCK_READING: u64 = 64;
+/// The processor's pause takes longer than a poll, so it is left out while a reply may be near.
+const POLLS_WITHOUT_PAUSE: u64 = 64;
 
 const LONG_YIELD: Duration = Duration::from_micros(600);
 const LONGEST_BAN: Duration = Duration::from_millis(200);
@@ -63,7 +65,8 @@ impl Awaited {
 /// A stretch of time without progress.
 #[derive(Default)]
 struct Lull {
-    polls: u32,
+    /// In none of which there was work. While there are none, nothing below is set.
+    polls: u64,
     /// Read late, so that short waits never read the clock.
     since: Option<Instant>,
     yielding: bool,
@@ -117,7 +120,7 @@ impl Worker {
     fn wait_dyn(&self, awaited: Awaited, done: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_may_wait()?;
         self.ship_all();
-        let (seat, station) = (&self.0.seat, &self.0.rank.station);
+        let (seat, station) = (&self.0.seat, &*self.0.rank.station);
         let mut lull = Lull::default();
         let outcome = loop {
             // Armed first, so that everything below is the last look before sleep.
@@ -138,7 +141,10 @@ impl Worker {
             }
             // Batches grow while there is work, and leave when there is none.
             if self.serve() || self.ship_all() {
-                self.end(std::mem::take(&mut lull));
+                if lull.polls > 0 {
+                    self.end(&lull);
+                    lull = Lull::default();
+                }
             } else if lull.sleepy {
                 self.sleep(awaited, &mut lull);
             } else {
@@ -146,13 +152,13 @@ impl Worker {
                 lull.pause(&seat.patience);
             }
         };
-        self.end(lull);
+        self.end(&lull);
         self.ship_all();
         outcome
     }
 
     #[inline]
-    fn end(&self, lull: Lull) {
+    fn end(&self, lull: &Lull) {
         if lull.sleepy {
             self.stay_awake(lull.published);
         }
@@ -170,7 +176,7 @@ impl Worker {
     #[inline]
     fn serve(&self) -> bool {
         let core = &*self.0;
-        let mut busy = core.seat.inbox.borrow_mut().poll(&mut &*self);
+        let mut busy = core.seat.inbox.borrow_mut().poll(self);
         if core.seat.activity.is_blocked() {
             busy |= self.with_outbox(Outbox::drain_all);
         }
@@ -191,7 +197,7 @@ impl Worker {
         let now = Instant::now();
         let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
         if overdue {
-            repeat_while_busy(|| self.0.seat.inbox.borrow_mut().poll(&mut &*self));
+            repeat_while_busy(|| self.0.seat.inbox.borrow_mut().poll(self));
             self.0.replies.expire(now);
         }
         overdue
@@ -270,7 +276,7 @@ impl Lull {
         self.polls += 1;
         if self.yielding || patience.crowded || self.polls.is_multiple_of(POLLS_PER_CLOCK_READING) {
             self.take_stock(patience);
-        } else {
+        } else if self.polls > POLLS_WITHOUT_PAUSE {
             hint::spin_loop();
         }
     }

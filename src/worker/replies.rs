@@ -4,9 +4,8 @@
 //! one answer, so a late one can never complete a newer call.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::collections::{BTreeSet, VecDeque};
-use std::mem;
 use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Instant;
@@ -16,7 +15,7 @@ use super::{Context, Core, Worker};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Allocator;
 
-/// A slot keeps a buffer up to this size for its next reply.
+/// A slot keeps the memory of a reply up to this size for its next one.
 const KEPT_BYTES: usize = 4096;
 
 pub(super) enum Outcome {
@@ -33,34 +32,76 @@ pub(super) enum Waiter {
     Callback(Callback),
 }
 
+/// A `Reply` holds its slot directly, so only an answer has to look it up. No user code runs, and
+/// nothing of the user's is dropped, while anything but `bytes` is borrowed.
 #[derive(Default)]
-struct Slot {
+pub(super) struct Slot {
+    pub token: u32,
     /// An outcome was set, though it may have been taken since.
-    settled: bool,
-    held: bool,
-    expected: bool,
-    outcome: Option<Outcome>,
-    bytes: Vec<u8>,
-    waiter: Option<Waiter>,
-    deadline: Option<Instant>,
-    source: Option<usize>,
+    settled: Cell<bool>,
+    held: Cell<bool>,
+    expected: Cell<bool>,
+    taken: Cell<bool>,
+    /// It may have an `outcome`, a waiter, a deadline or a cost.
+    has_extras: Cell<bool>,
+    source: Cell<Option<usize>>,
+    outcome: Cell<Option<Outcome>>,
+    bytes: RefCell<Vec<u8>>,
+    waiter: Cell<Option<Waiter>>,
+    deadline: Cell<Option<Instant>>,
     /// What it adds to `Replies::in_flight` until its answer comes.
-    cost: usize,
+    cost: Cell<usize>,
 }
 
-#[derive(Default)]
-struct Slots {
-    all: Vec<Slot>,
-    free: Vec<u32>,
-    deadlines: BTreeSet<(Instant, u32)>,
-    /// Ready to run, each with the thread that answered.
-    callbacks: VecDeque<(Callback, Option<usize>)>,
+impl Slot {
+    #[inline]
+    pub fn expect_answer(&self) {
+        self.expected.set(true);
+    }
+
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.settled.get()
+    }
+
+    #[inline]
+    pub fn source(&self) -> Option<usize> {
+        self.source.get()
+    }
+
+    /// Takes the answer, if it is a small value that nothing but a `wait` is waiting for.
+    #[inline(always)]
+    fn settle_if_plain(&self, value: &[u8]) -> bool {
+        let is_plain = self.held.get() && !self.has_extras.get() && value.len() <= KEPT_BYTES;
+        if is_plain {
+            value.clone_into(&mut self.bytes.borrow_mut());
+            self.expected.set(false);
+            self.settled.set(true);
+        }
+        is_plain
+    }
+
+    /// A settled slot's outcome, which can be taken once. `None` if `bytes` are all there is to it.
+    #[inline(always)]
+    pub fn take(&self) -> Option<Outcome> {
+        assert!(!self.taken.replace(true), "a Reply was polled after it completed");
+        self.has_extras.get().then(|| self.outcome.take())?
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> Ref<'_, Vec<u8>> {
+        self.bytes.borrow()
+    }
 }
 
-/// No user code runs, and nothing of the user's is dropped, while `slots` is borrowed.
 pub(super) struct Replies {
     worker: Weak<Core>,
-    slots: RefCell<Slots>,
+    /// By token.
+    all: RefCell<Vec<Rc<Slot>>>,
+    free: RefCell<Vec<Rc<Slot>>>,
+    deadlines: RefCell<BTreeSet<(Instant, u32)>>,
+    /// Ready to run, each with the thread that answered.
+    callbacks: RefCell<VecDeque<(Callback, Option<usize>)>>,
     /// There may be a deadline or a ready callback.
     chores: Cell<bool>,
     /// The cost of unanswered operations that no lane's back-pressure bounds.
@@ -72,13 +113,17 @@ pub(super) struct Replies {
 
 impl Replies {
     pub fn new(worker: Weak<Core>, allocator: Allocator) -> Rc<Self> {
+        let (all, free, deadlines, callbacks, chores, in_flight, no_blocks) = Default::default();
         Rc::new(Self {
             worker,
-            slots: RefCell::default(),
-            chores: Cell::default(),
-            in_flight: Cell::default(),
+            all,
+            free,
+            deadlines,
+            callbacks,
+            chores,
+            in_flight,
             allocator,
-            no_blocks: Attached::default(),
+            no_blocks,
         })
     }
 
@@ -88,28 +133,33 @@ impl Replies {
         self.worker.upgrade().map(Worker::of)
     }
 
-    #[inline]
-    pub fn open(&self, source: Option<usize>) -> u32 {
-        let slots = &mut *self.slots.borrow_mut();
-        let token = slots.free.pop().unwrap_or_else(|| {
-            slots.all.push(Slot::default());
-            u32::try_from(slots.all.len() - 1).expect("fewer than 2^32 replies are outstanding")
-        });
-        let slot = &mut slots.all[token as usize];
-        (slot.settled, slot.held, slot.source) = (false, true, source);
-        token
+    #[inline(always)]
+    pub fn open(&self, source: Option<usize>) -> Rc<Slot> {
+        let slot = self.free.borrow_mut().pop().unwrap_or_else(|| self.add_slot());
+        slot.settled.set(false);
+        slot.taken.set(false);
+        slot.held.set(true);
+        slot.source.set(source);
+        slot
+    }
+
+    #[cold]
+    fn add_slot(&self) -> Rc<Slot> {
+        let all = &mut self.all.borrow_mut();
+        let token = u32::try_from(all.len()).expect("fewer than 2^32 replies are outstanding");
+        all.push_mut(Rc::new(Slot { token, ..Slot::default() })).clone()
     }
 
     #[inline]
-    pub fn expect_answer(&self, token: u32) {
-        self.slots.borrow_mut().all[token as usize].expected = true;
+    fn slot(&self, token: u32) -> Rc<Slot> {
+        self.all.borrow()[token as usize].clone()
     }
 
     /// Counts an operation towards `in_flight`, unless its answer has come.
-    pub fn charge(&self, token: u32, cost: usize) {
-        let slot = &mut self.slots.borrow_mut().all[token as usize];
-        if slot.expected {
-            slot.cost += cost;
+    pub fn charge(&self, slot: &Slot, cost: usize) {
+        if slot.expected.get() {
+            slot.has_extras.set(true);
+            slot.cost.update(|own| own + cost);
             self.in_flight.update(|total| total + cost);
         }
     }
@@ -118,19 +168,11 @@ impl Replies {
         self.in_flight.get()
     }
 
-    #[inline]
-    pub fn is_settled(&self, token: u32) -> bool {
-        self.slots.borrow().all[token as usize].settled
-    }
-
-    #[inline]
-    pub fn source(&self, token: u32) -> Option<usize> {
-        self.slots.borrow().all[token as usize].source
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn answer(&self, token: u32, value: &[u8], blocks: Option<Box<Attached>>) {
-        self.conclude(token, Outcome::Encoded(blocks), value);
+        if blocks.is_some() || !self.all.borrow()[token as usize].settle_if_plain(value) {
+            self.conclude(token, Outcome::Encoded(blocks), value);
+        }
     }
 
     #[cold]
@@ -139,99 +181,88 @@ impl Replies {
     }
 
     /// Takes the one answer that the slot gets. It is discarded if it comes too late.
-    #[inline]
     pub fn conclude(&self, token: u32, outcome: Outcome, bytes: &[u8]) {
-        let mut slots = self.slots.borrow_mut();
-        let slot = &mut slots.all[token as usize];
-        slot.expected = false;
-        self.in_flight.update(|total| total - mem::take(&mut slot.cost));
-        if !slot.held {
-            slots.free.push(token);
-        } else if !slot.settled {
-            slot.bytes.clear();
-            slot.bytes.extend_from_slice(bytes);
-            drop(slots);
-            self.settle(token, outcome);
+        let slot = self.slot(token);
+        slot.expected.set(false);
+        self.in_flight.update(|total| total - slot.cost.take());
+        if !slot.held.get() {
+            self.free.borrow_mut().push(slot);
+        } else if !slot.settled.get() {
+            bytes.clone_into(&mut slot.bytes.borrow_mut());
+            self.settle(&slot, outcome);
         }
     }
 
-    #[inline]
-    fn settle(&self, token: u32, outcome: Outcome) {
-        let mut slots = self.slots.borrow_mut();
-        let slot = &mut slots.all[token as usize];
-        (slot.settled, slot.outcome) = (true, Some(outcome));
-        let waiter = slot.waiter.take();
-        slots.clear_deadline(token);
-        drop(slots);
-        if let Some(waiter) = waiter {
-            self.notify(token, waiter);
-        }
+    fn settle(&self, slot: &Slot, outcome: Outcome) {
+        slot.settled.set(true);
+        slot.has_extras.set(true);
+        slot.outcome.set(Some(outcome));
+        self.clear_deadline(slot);
+        slot.waiter.take().into_iter().for_each(|waiter| self.notify(slot, waiter));
     }
 
-    fn notify(&self, token: u32, waiter: Waiter) {
+    fn notify(&self, slot: &Slot, waiter: Waiter) {
         match waiter {
             Waiter::Task(waker) => waker.wake(),
             Waiter::Callback(callback) => {
-                let source = self.source(token);
-                self.slots.borrow_mut().callbacks.push_back((callback, source));
+                self.callbacks.borrow_mut().push_back((callback, slot.source()));
                 self.chores.set(true);
             }
         }
     }
 
-    pub fn set_waiter(&self, token: u32, waiter: Waiter) {
-        if self.is_settled(token) {
-            return self.notify(token, waiter);
+    pub fn set_waiter(&self, slot: &Slot, waiter: Waiter) {
+        if slot.is_settled() {
+            return self.notify(slot, waiter);
         }
-        let _replaced = self.slots.borrow_mut().all[token as usize].waiter.replace(waiter);
-    }
-
-    /// Passes a settled slot's outcome and bytes to `read`. They can be taken once.
-    #[inline]
-    pub fn take<R>(&self, token: u32, read: impl FnOnce(Outcome, &[u8]) -> R) -> R {
-        let (outcome, bytes) = {
-            let slot = &mut self.slots.borrow_mut().all[token as usize];
-            (
-                slot.outcome.take().expect("a Reply was polled after it completed"),
-                mem::take(&mut slot.bytes),
-            )
-        };
-        let result = read(outcome, &bytes);
-        self.slots.borrow_mut().all[token as usize].bytes = bytes;
-        result
+        slot.has_extras.set(true);
+        slot.waiter.set(Some(waiter));
     }
 
     /// The slot's `Reply` is gone.
-    #[inline]
-    pub fn release(&self, token: u32) {
-        let mut borrow = self.slots.borrow_mut();
-        let slots = &mut *borrow;
-        let slot = &mut slots.all[token as usize];
-        slot.held = false;
-        if !slot.expected {
-            slots.free.push(token);
+    #[inline(always)]
+    pub fn release(&self, slot: &Rc<Slot>) {
+        if slot.has_extras.get() {
+            self.drop_extras(slot);
         }
-        let is_plain = slot.outcome.is_none() && slot.waiter.is_none() && slot.deadline.is_none();
-        if !is_plain || slot.bytes.capacity() > KEPT_BYTES {
-            let _leftovers = slots.clear(token);
-            drop(borrow);
+        slot.held.set(false);
+        if !slot.expected.get() {
+            self.free.borrow_mut().push(slot.clone());
         }
     }
 
+    #[inline(never)]
+    fn drop_extras(&self, slot: &Slot) {
+        self.clear_deadline(slot);
+        // An unanswered cost is still to be given back.
+        slot.has_extras.set(slot.cost.get() > 0);
+        if slot.bytes.borrow().len() > KEPT_BYTES {
+            slot.bytes.take();
+        }
+        // The user's drops may run calls, and so this slot's answer, which must store nothing.
+        slot.settled.set(true);
+        drop((slot.outcome.take(), slot.waiter.take()));
+    }
+
     /// The earliest of a slot's deadlines counts.
-    pub fn set_deadline(&self, token: u32, deadline: Instant) {
-        let slots = &mut *self.slots.borrow_mut();
-        let slot = &slots.all[token as usize];
-        if !slot.settled && slot.deadline.is_none_or(|earlier| deadline < earlier) {
-            slots.clear_deadline(token);
-            slots.all[token as usize].deadline = Some(deadline);
-            slots.deadlines.insert((deadline, token));
+    pub fn set_deadline(&self, slot: &Slot, deadline: Instant) {
+        if !slot.is_settled() && slot.deadline.get().is_none_or(|earlier| deadline < earlier) {
+            self.clear_deadline(slot);
+            slot.has_extras.set(true);
+            slot.deadline.set(Some(deadline));
+            self.deadlines.borrow_mut().insert((deadline, slot.token));
             self.chores.set(true);
         }
     }
 
+    fn clear_deadline(&self, slot: &Slot) {
+        if let Some(deadline) = slot.deadline.take() {
+            self.deadlines.borrow_mut().remove(&(deadline, slot.token));
+        }
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.slots.borrow().deadlines.first().map(|&(deadline, _)| deadline)
+        self.deadlines.borrow().first().map(|&(deadline, _)| deadline)
     }
 
     #[inline]
@@ -242,60 +273,40 @@ impl Replies {
     /// Fails the replies whose deadlines have passed.
     pub fn expire(&self, now: Instant) {
         while self.next_deadline().is_some_and(|deadline| deadline <= now) {
-            let &(_, token) = self.slots.borrow().deadlines.first().expect("one is overdue");
-            let message = match self.source(token).zip(self.worker()) {
+            let slot = self.slot(self.deadlines.borrow().first().expect("one is overdue").1);
+            let message = match slot.source().zip(self.worker()) {
                 Some((source, w)) => format!("{} did not reply in time", w.shape().name(source)),
                 None => "a local task or a countdown did not finish in time".to_owned(),
             };
-            self.settle(token, Outcome::Failed(Error::new(ErrorKind::Timeout, message)));
+            self.settle(&slot, Outcome::Failed(Error::new(ErrorKind::Timeout, message)));
         }
     }
 
     /// Drops every callback, unrun.
     pub fn abandon(&self) {
-        let mut slots = self.slots.borrow_mut();
-        let waiters: Vec<_> = slots.all.iter_mut().filter_map(|slot| slot.waiter.take()).collect();
-        let _callbacks = (waiters, mem::take(&mut slots.callbacks));
-        drop(slots);
-    }
-}
-
-impl Slots {
-    #[inline(never)]
-    fn clear(&mut self, token: u32) -> (Option<Outcome>, Option<Waiter>) {
-        self.clear_deadline(token);
-        let slot = &mut self.all[token as usize];
-        if slot.bytes.capacity() > KEPT_BYTES {
-            slot.bytes = Vec::new();
-        }
-        (slot.outcome.take(), slot.waiter.take())
-    }
-
-    #[inline]
-    fn clear_deadline(&mut self, token: u32) {
-        if let Some(deadline) = self.all[token as usize].deadline.take() {
-            self.deadlines.remove(&(deadline, token));
-        }
+        let waiters: Vec<_> =
+            self.all.borrow().iter().filter_map(|slot| slot.waiter.take()).collect();
+        drop((waiters, self.callbacks.take()));
     }
 }
 
 impl Worker {
     /// Runs the callbacks that are ready now. Returns whether there were any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_callbacks(&self) -> bool {
-        let replies = &self.0.replies;
-        if !replies.has_chores() {
-            return false;
-        }
-        let ready = replies.slots.borrow().callbacks.len();
+        self.0.replies.has_chores() && self.run_ready_callbacks()
+    }
+
+    #[inline(never)]
+    fn run_ready_callbacks(&self) -> bool {
+        let Replies { callbacks, deadlines, chores, .. } = &*self.0.replies;
+        let ready = callbacks.borrow().len();
         for _ in 0..ready {
-            let (callback, source) =
-                replies.slots.borrow_mut().callbacks.pop_front().expect("counted");
+            let (callback, source) = callbacks.borrow_mut().pop_front().expect("counted");
             self.run_guarded(Context::Handler, source.unwrap_or(self.id()), || callback(self));
             self.0.seat.activity.finish_work();
         }
-        let slots = replies.slots.borrow();
-        replies.chores.set(!slots.callbacks.is_empty() || !slots.deadlines.is_empty());
+        chores.set(!callbacks.borrow().is_empty() || !deadlines.borrow().is_empty());
         ready > 0
     }
 }

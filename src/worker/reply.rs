@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
-use super::cargo::Source;
-use super::replies::{Outcome, Replies, Waiter};
+use super::cargo::{Attached, Source};
+use super::replies::{Outcome, Replies, Slot, Waiter};
 use super::{Awaited, Context, Value, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::codec::{self, CodecError};
@@ -32,28 +32,24 @@ pub(super) fn decode_value<R: Value>(
 #[must_use = "the call runs anyway; use `send` if its result is not needed"]
 pub struct Reply<R> {
     table: Rc<Replies>,
-    token: u32,
+    pub(super) slot: Rc<Slot>,
     decode: Decode<R>,
 }
 
 impl<R> Reply<R> {
     #[inline]
     pub(super) fn new(table: &Rc<Replies>, source: Option<usize>, decode: Decode<R>) -> Self {
-        Self { table: table.clone(), token: table.open(source), decode }
-    }
-
-    #[inline]
-    pub(super) fn token(&self) -> u32 {
-        self.token
+        Self { table: table.clone(), slot: table.open(source), decode }
     }
 
     /// The thread that was called.
+    #[inline]
     pub(super) fn source(&self) -> Option<usize> {
-        self.table.source(self.token)
+        self.slot.source()
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        self.table.is_settled(self.token)
+        self.slot.is_settled()
     }
 
     /// Makes the result an error of the kind [`Timeout`](ErrorKind::Timeout) if it has not come
@@ -72,7 +68,7 @@ impl<R> Reply<R> {
     /// ```
     pub fn timeout(self, limit: Duration) -> Self {
         if let Some(deadline) = Instant::now().checked_add(limit) {
-            self.table.set_deadline(self.token, deadline);
+            self.table.set_deadline(&self.slot, deadline);
         }
         self
     }
@@ -94,9 +90,16 @@ impl<R: 'static> Reply<R> {
 
     #[inline]
     fn wait_as(self, awaited: Awaited) -> Result<R> {
+        let slot = &*self.slot;
         // A body ends with a barrier, so a reply that outlives its worker has come.
         match self.table.worker() {
-            Some(w) => w.wait(awaited, || self.table.is_settled(self.token))?,
+            Some(w) => {
+                // The wait ships every lane, but this one is in a hurry.
+                if let Some(to) = slot.source() {
+                    w.with_outbox(|outbox| outbox.ship(to));
+                }
+                w.wait(awaited, move || slot.is_settled())?
+            }
             None => self.check_settled()?,
         }
         self.take()
@@ -107,36 +110,43 @@ impl<R: 'static> Reply<R> {
     /// # Panics
     /// If the body that made the call has ended.
     pub fn then(self, f: impl FnOnce(&Worker, Result<R>) + 'static) {
-        let (table, token) = (self.table.clone(), self.token);
+        let (table, slot) = (self.table.clone(), self.slot.clone());
         let w = table.worker().expect("a callback needs its worker, whose body has ended");
         w.0.seat.activity.start_work();
-        table.set_waiter(token, Waiter::Callback(Box::new(move |w| f(w, self.take()))));
+        table.set_waiter(&slot, Waiter::Callback(Box::new(move |w| f(w, self.take()))));
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> Result<R> {
-        self.table.take(self.token, |outcome, bytes| match outcome {
+        match self.slot.take() {
+            None => self.decode_with(&self.table.no_blocks),
+            Some(outcome) => self.result_of(outcome),
+        }
+    }
+
+    #[inline(never)]
+    fn result_of(&self, outcome: Outcome) -> Result<R> {
+        match outcome {
             Outcome::Encoded(blocks) => {
-                let source = Source {
-                    allocator: &self.table.allocator,
-                    attached: blocks.as_deref().unwrap_or(&self.table.no_blocks),
-                };
-                (self.decode)(bytes, source).map_err(|error| {
-                    Error::wrap(
-                        ErrorKind::Codec,
-                        format_args!("cannot decode a reply, a {}", type_name::<R>()),
-                        error.into_inner(),
-                    )
-                })
+                self.decode_with(blocks.as_deref().unwrap_or(&self.table.no_blocks))
             }
             Outcome::Value(value) => Ok(*value.downcast().expect("a promise has its reply's type")),
             Outcome::Failed(error) => Err(error),
+        }
+    }
+
+    #[inline(always)]
+    fn decode_with(&self, attached: &Attached) -> Result<R> {
+        let source = Source { allocator: &self.table.allocator, attached };
+        (self.decode)(&self.slot.bytes(), source).map_err(|error| {
+            let what = format_args!("cannot decode a reply, a {}", type_name::<R>());
+            Error::wrap(ErrorKind::Codec, what, error.into_inner())
         })
     }
 
     fn check_settled(&self) -> Result<()> {
         let never = || Error::new(ErrorKind::Failed, "the job failed before the reply came");
-        self.table.is_settled(self.token).then_some(()).ok_or_else(never)
+        self.slot.is_settled().then_some(()).ok_or_else(never)
     }
 }
 
@@ -145,16 +155,16 @@ impl<R: 'static> Future for Reply<R> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<R>> {
         match self.table.worker() {
-            _ if self.table.is_settled(self.token) => Poll::Ready(self.take()),
+            _ if self.slot.is_settled() => Poll::Ready(self.take()),
             None => Poll::Ready(self.check_settled().and_then(|()| self.take())),
             Some(w) if matches!(w.0.context.get(), Context::Awaiting | Context::Task) => {
-                self.table.set_waiter(self.token, Waiter::Task(cx.waker().clone()));
+                self.table.set_waiter(&self.slot, Waiter::Task(cx.waker().clone()));
                 Poll::Pending
             }
             // Another executor would never run this worker's calls, so take a turn at that here.
             Some(w) => {
                 let turn_ends = Instant::now() + Duration::from_micros(200);
-                let done = || self.table.is_settled(self.token) || Instant::now() >= turn_ends;
+                let done = || self.slot.is_settled() || Instant::now() >= turn_ends;
                 w.wait(Awaited::Time(turn_ends), done)?;
                 w.take_deferred()?;
                 cx.waker().wake_by_ref();
@@ -165,17 +175,15 @@ impl<R: 'static> Future for Reply<R> {
 }
 
 impl<R> Drop for Reply<R> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.table.release(self.token);
+        self.table.release(&self.slot);
     }
 }
 
 impl<R> fmt::Debug for Reply<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reply")
-            .field("ready", &self.table.is_settled(self.token))
-            .finish_non_exhaustive()
+        f.debug_struct("Reply").field("ready", &self.slot.is_settled()).finish_non_exhaustive()
     }
 }
 
@@ -186,9 +194,9 @@ impl Worker {
     pub(super) fn promise<R>(&self) -> (Promise, Reply<R>) {
         let reply =
             Reply::new(&self.0.replies, None, |_, _| unreachable!("a promise gives a value"));
-        self.0.replies.expect_answer(reply.token);
+        reply.slot.expect_answer();
         self.0.seat.activity.start_work();
-        (Promise(reply.token), reply)
+        (Promise(reply.slot.token), reply)
     }
 
     /// A reply that only times out. No barrier waits for it.
@@ -210,8 +218,10 @@ impl Worker {
         let reply =
             Reply::new(&self.0.replies, None, |bytes, _| Ok(bytemuck::pod_read_unaligned(bytes)));
         match result {
-            Ok(number) => self.0.replies.answer(reply.token, bytemuck::bytes_of(&number), None),
-            Err(error) => self.0.replies.fail(reply.token, error),
+            Ok(number) => {
+                self.0.replies.answer(reply.slot.token, bytemuck::bytes_of(&number), None)
+            }
+            Err(error) => self.0.replies.fail(reply.slot.token, error),
         }
         reply
     }

@@ -11,6 +11,9 @@ use crate::transport::{Carries, Link};
 
 /// A frame is full near this size, at which it still stays in the sender's first-level cache.
 pub(super) const BATCH_BYTES: usize = 16 << 10;
+/// A frame gets its room in stages. At each, the link starts to fetch the memory that this part will
+/// be copied to, which would otherwise stall the copy.
+const STAGE_BYTES: usize = 1 << 10;
 /// Below this, the round trip of a pull costs more than the copies that it saves.
 const LEAST_BULK_BYTES: usize = 32 << 10;
 const SPARE_BYTES: usize = 4 << 20;
@@ -33,6 +36,8 @@ struct Queued {
 pub(super) struct Route {
     link: Box<dyn Link>,
     largest_packet: usize,
+    /// How much of a batch the open frame may fill so far.
+    granted: usize,
     backlog: VecDeque<Queued>,
     /// The largest entry since the backlog was last empty.
     largest_queued: usize,
@@ -56,6 +61,11 @@ pub(super) struct Backlogs {
 impl Backlogs {
     pub fn new(activity: Arc<Activity>) -> Self {
         Self { spare: Spare::default(), entries: 0, letters: 0, bytes: 0, exempt: 0, activity }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries == 0
     }
 
     /// Whether a collective's message waits for a full lane.
@@ -85,6 +95,7 @@ impl Route {
         Box::new(Self {
             link,
             largest_packet,
+            granted: 0,
             backlog,
             largest_queued: 0,
             hold,
@@ -96,8 +107,37 @@ impl Route {
 
     /// A little under a packet, so that the call that fills a frame mostly fits in the same one.
     #[inline]
-    pub fn batch_bytes(&self) -> usize {
+    fn batch_bytes(&self) -> usize {
         self.largest_packet.min(BATCH_BYTES) / 16 * 15
+    }
+
+    /// The room that a new frame gets at first.
+    #[inline]
+    pub fn first_stage(&mut self) -> usize {
+        self.granted = self.batch_bytes().min(STAGE_BYTES);
+        self.granted
+    }
+
+    /// Where the open frame is full next, now that its `len` bytes have reached `full_at`. `None`
+    /// if it has had a whole batch, its blocks included.
+    #[inline]
+    pub fn next_stage(&mut self, len: usize, full_at: usize) -> Option<usize> {
+        let (before, batch) = (self.granted, self.batch_bytes());
+        let blocks = self.hold.iter().flat_map(|hold| &hold.blocks).map(Block::size).sum::<usize>();
+        if before == batch || len + blocks >= batch {
+            return None;
+        }
+        self.granted = batch.min(before.max(len + blocks) + STAGE_BYTES);
+        if blocks > 0 {
+            return Some(self.granted - blocks);
+        }
+        let warmed = if before > STAGE_BYTES { before } else { 0 };
+        self.link.warm_part(warmed..self.granted, batch);
+        Some(full_at + self.granted - before)
+    }
+
+    pub fn skip_stages(&mut self) {
+        self.granted = self.batch_bytes();
     }
 
     #[inline]

@@ -6,8 +6,11 @@
 mod bell;
 #[path = "../../src/sys/gate.rs"]
 mod gate;
+mod lanes;
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
+#[path = "../../src/transport/shm/shuttle.rs"]
+mod shuttle;
 mod sys;
 #[path = "../../src/memory/turnstile.rs"]
 mod turnstile;
@@ -19,7 +22,6 @@ use bell::Bell;
 use gate::News;
 use loom::cell::UnsafeCell;
 use loom::thread;
-use ring::{HEADER, LINE, Pushed, Reader, RingMemory, Writer};
 use sys::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 fn model(preemptions: Option<usize>, body: impl Fn() + Send + Sync + 'static) {
@@ -54,125 +56,6 @@ fn a_sleeper_never_misses_its_wakers() {
         });
         wait_until(Bell(&shared.0), || shared.1.iter().all(|work| work.load(Ordering::Relaxed)));
         wakers.into_iter().for_each(|waker| waker.join().unwrap());
-    });
-}
-
-/// Eight lines, whose payload is checked for races line by line. The first word of a line is an
-/// atomic even when it holds payload, so that the reader can mistake it for a header.
-struct Memory {
-    words: [AtomicU64; 8],
-    rests: [UnsafeCell<[u8; LINE - HEADER]>; 8],
-    consumed: AtomicU32,
-    watched: AtomicU32,
-}
-
-// SAFETY: loom checks every access to the cells.
-unsafe impl Sync for Memory {}
-
-// SAFETY: each model makes one writer and one reader.
-unsafe impl RingMemory for Arc<Memory> {
-    fn capacity(&self) -> usize {
-        8 * LINE
-    }
-
-    fn header(&self, offset: usize) -> &AtomicU64 {
-        &self.words[offset / LINE]
-    }
-
-    fn consumed(&self) -> &AtomicU32 {
-        &self.consumed
-    }
-
-    fn watched(&self) -> &AtomicU32 {
-        &self.watched
-    }
-
-    unsafe fn write(&self, offset: usize, mut bytes: &[u8]) {
-        for line in offset / LINE.. {
-            let rest = bytes.split_off(..LINE - HEADER).expect("packets fill their lines");
-            // SAFETY: loom checks it.
-            self.rests[line].with_mut(|cell| unsafe { (*cell).copy_from_slice(rest) });
-            let Some(word) = bytes.split_off(..HEADER) else { return };
-            self.words[line + 1]
-                .store(u64::from_le_bytes(word.try_into().unwrap()), Ordering::Relaxed);
-        }
-    }
-
-    unsafe fn read<R>(&self, offset: usize, len: usize, f: impl FnOnce(&[u8]) -> R) -> R {
-        let mut bytes = Vec::new();
-        for line in offset / LINE..(offset + len) / LINE {
-            if !bytes.is_empty() {
-                bytes.extend(self.words[line].load(Ordering::Relaxed).to_le_bytes());
-            }
-            // SAFETY: loom checks it.
-            self.rests[line].with(|cell| bytes.extend(unsafe { *cell }));
-        }
-        f(&bytes)
-    }
-}
-
-/// Lines taken by each packet. They fill the ring, skip its last line, and go round to where the
-/// first packet's payload lay.
-const PACKETS: [usize; 6] = [1, 2, 2, 2, 2, 1];
-
-fn packet(nth: usize) -> Vec<u8> {
-    // Packet 1's second line is line 2, where packet 5 starts, with the sequence number 4.
-    let forged_header = 4u64 << 32 | 1 << 11;
-    let word = if nth == 1 { forged_header } else { nth as u64 };
-    word.to_le_bytes().repeat(PACKETS[nth] * LINE / 8 - 1)
-}
-
-#[test]
-fn a_ring_delivers_in_order_while_both_ends_sleep() {
-    model(Some(2), || {
-        let memory = Arc::new(Memory {
-            words: std::array::from_fn(|_| AtomicU64::new(0)),
-            rests: std::array::from_fn(|_| UnsafeCell::new([0; LINE - HEADER])),
-            consumed: AtomicU32::new(0),
-            watched: AtomicU32::new(0),
-        });
-        let signals = Arc::new((AtomicU32::new(0), AtomicU32::new(0), AtomicBool::new(false)));
-        let mut reader = Reader::new(memory.clone());
-        let writing = thread::spawn({
-            let signals = signals.clone();
-            move || {
-                let (reader_bell, writer_bell, notice) = &*signals;
-                let mut writer = Writer::new(memory);
-                for nth in 0..PACKETS.len() {
-                    let mut pushed = Pushed::No;
-                    wait_until(Bell(writer_bell), || {
-                        pushed = writer.push(nth as u8, &packet(nth), packet(nth).len());
-                        pushed != Pushed::No
-                    });
-                    if pushed == Pushed::Unwatched {
-                        notice.fetch_or(true, Ordering::Release);
-                        Bell(reader_bell).ring();
-                    }
-                }
-            }
-        });
-
-        let (reader_bell, writer_bell, notice) = &*signals;
-        let mut next = 0;
-        while next < PACKETS.len() {
-            wait_until(Bell(reader_bell), || notice.swap(false, Ordering::Acquire));
-            reader.watch();
-            loop {
-                let is_next = |flags, bytes: &[u8]| {
-                    assert_eq!((usize::from(flags), bytes), (next, &packet(next)[..]));
-                    true
-                };
-                if reader.pop(is_next) {
-                    next += 1;
-                    if reader.give_back() {
-                        Bell(writer_bell).ring();
-                    }
-                } else if reader.unwatch() {
-                    break;
-                }
-            }
-        }
-        writing.join().unwrap();
     });
 }
 

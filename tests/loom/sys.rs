@@ -1,5 +1,9 @@
 //! Stands where the product's `sys` does.
 
+pub mod copy {
+    pub fn prefetch_for_write(_: *const u8) {}
+}
+
 pub mod sync {
     use std::cell::Cell;
     pub use std::sync::Arc;

@@ -4,7 +4,9 @@
 
 mod ring;
 mod segment;
+mod shuttle;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ring::{Pushed, Reader, Writer};
@@ -40,16 +42,21 @@ impl RingLink {
         }
     }
 
-    #[inline]
-    fn push_padded(&mut self, flags: Flags, bytes: &[u8], len: usize) -> bool {
-        let pushed = self.writer.push(flags.0, bytes, len);
+    /// Tells a reader that is not watching. Returns whether the packet has left.
+    #[inline(always)]
+    fn follow_up(&self, pushed: Pushed) -> bool {
         if pushed == Pushed::Unwatched {
-            // Release: a reader that takes the notice finds the packet.
-            self.segment.notices(self.to)[self.from / 64]
-                .fetch_or(1 << (self.from % 64), Ordering::Release);
-            self.segment.bell(self.to).ring();
+            self.give_notice();
         }
         pushed != Pushed::No
+    }
+
+    #[inline(never)]
+    fn give_notice(&self) {
+        // Release: a reader that takes the notice finds the packet.
+        self.segment.notices(self.to)[self.from / 64]
+            .fetch_or(1 << (self.from % 64), Ordering::Release);
+        self.segment.bell(self.to).ring();
     }
 }
 
@@ -62,9 +69,17 @@ impl Link for RingLink {
         prefetch_for_write(self.writer.next_line());
     }
 
+    fn warm_part(&mut self, part: Range<usize>, len: usize) {
+        self.writer.lines_of(part, len).for_each(prefetch_for_write);
+    }
+
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
         assert!(!flags.has(Flags::BLOCK));
-        self.push_padded(flags, bytes, bytes.len())
+        // Both sides of a collective send at once, and would fight over the shuttle's line.
+        let may_shuttle = !flags.has(Flags::COLLECTIVE);
+        let pushed = may_shuttle.then(|| self.writer.push_by_shuttle(flags.0, bytes)).flatten();
+        let pushed = pushed.unwrap_or_else(|| self.writer.push(flags.0, bytes, bytes.len()));
+        self.follow_up(pushed)
     }
 
     fn carries(&self) -> Carries {
@@ -75,7 +90,9 @@ impl Link for RingLink {
         assert!(block.lies_in(&self.memory));
         let len = block.size().clamp(size_of::<Ticket>(), self.largest_packet());
         let ticket = block.into_ticket();
-        if self.push_padded(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&ticket), len) {
+        let pushed =
+            self.writer.push(flags.with(Flags::BLOCK, true).0, bytemuck::bytes_of(&ticket), len);
+        if self.follow_up(pushed) {
             return Ok(());
         }
         // SAFETY: the ticket was made just now, and did not leave.
@@ -122,7 +139,7 @@ impl Rings {
 
     /// Offers one packet from each ring that has one. Returns whether anything changed.
     #[inline]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn poll(&mut self, sink: &impl Sink) -> bool {
         // Relaxed: a hint, checked again by `take_notices`.
         let noticed =
             self.segment.notices(self.slot).iter().any(|word| word.load(Ordering::Relaxed) != 0);
@@ -133,10 +150,11 @@ impl Rings {
         let mut changed = noticed;
         let mut stale = false;
         for source in &mut self.watched {
-            if source
-                .reader
-                .pop(|flags, bytes| offer(sink, &self.memory, source.id, Flags(flags), bytes))
-            {
+            let (memory, from) = (&self.memory, source.id);
+            if source.reader.pop(
+                #[inline(always)]
+                move |flags, bytes| offer(sink, memory, from, Flags(flags), bytes),
+            ) {
                 (changed, source.empty_polls) = (true, 0);
                 if source.reader.give_back() {
                     self.segment.bell(source.slot).ring();
@@ -190,9 +208,9 @@ impl Rings {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn offer(
-    sink: &mut impl Sink,
+    sink: &impl Sink,
     memory: &Arc<HostMemory>,
     from: usize,
     flags: Flags,
@@ -200,6 +218,7 @@ fn offer(
 ) -> bool {
     let admitted = sink.admits(from, flags);
     if admitted && flags.has(Flags::BLOCK) {
+        std::hint::cold_path();
         let ticket = bytemuck::pod_read_unaligned(&bytes[..size_of::<Ticket>()]);
         // SAFETY: only `push_block` sets the flag, on a ticket of the mapping that the ring's two
         // ends share. An admitted packet is read once, and the ring orders the sender's accesses.

@@ -3,12 +3,16 @@
 //! A packet starts on a cache line, with a header word that the reader polls, so a small packet
 //! costs one line. Only the writer writes the packets' memory: a header is told from older bytes
 //! by its sequence number, and the writer clears the rare older word that would pass for one.
+//! A small packet may take the [shuttle](super::shuttle) instead, and keeps its place in the order.
 //!
 //! ```text
 //! header = sequence:32 length:20 valid:1 skip:1 unused:2 flags:8
 //! ```
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
+use super::shuttle::{Berth, Loader, Unloader};
 use crate::sys::sync::{AtomicU32, AtomicU64, Ordering, fence};
 
 pub(crate) const LINE: usize = 64;
@@ -37,6 +41,8 @@ pub(crate) unsafe trait RingMemory {
     fn consumed(&self) -> &AtomicU32;
     /// Non-zero while the reader polls this ring of its own accord.
     fn watched(&self) -> &AtomicU32;
+    /// The shuttle, which the ring in the other direction shares, as this end's thread sees it.
+    fn berth(&self) -> Berth<'_>;
     /// # Safety
     /// No other thread uses the range.
     unsafe fn write(&self, offset: usize, bytes: &[u8]);
@@ -82,6 +88,7 @@ pub(crate) struct Writer<M> {
     /// The first word of the line after the cursor's. It is read after each packet, because a cache
     /// miss just before the next small one would delay that.
     ahead: u64,
+    shuttle: Loader,
 }
 
 /// What became of a packet.
@@ -96,10 +103,12 @@ pub(crate) enum Pushed {
 }
 
 impl<M: RingMemory> Writer<M> {
-    pub fn new(memory: M) -> Self {
+    /// Of two threads, at most one `goes_first` with their shuttle.
+    pub fn new(memory: M, goes_first: bool) -> Self {
         // Relaxed: published with the first packet, before which the reader does not write it.
         memory.consumed().store(FIRST_POSITION, Ordering::Relaxed);
-        Self { memory, cursor: Cursor::START, consumed: FIRST_POSITION, ahead: 0 }
+        let shuttle = Loader::new(goes_first);
+        Self { memory, cursor: Cursor::START, consumed: FIRST_POSITION, ahead: 0, shuttle }
     }
 
     /// With its padding, a packet takes under half the ring, and the reader holds back less than
@@ -108,25 +117,44 @@ impl<M: RingMemory> Writer<M> {
         (self.memory.capacity() / 4 / LINE * LINE).min(MOST_PACKET_BYTES) - HEADER
     }
 
-    /// The line on which the next packet will start.
+    /// The line that the next packet will take, if it is small.
     #[inline]
     pub fn next_line(&self) -> *const u8 {
-        std::ptr::from_ref(self.memory.header(self.cursor.offset)).cast()
+        let berth = self.memory.berth();
+        let in_ring = || self.memory.header(self.cursor.offset);
+        let word = if self.shuttle.has_turn(berth) { &berth.line[0] } else { in_ring() };
+        std::ptr::from_ref(word).cast()
+    }
+
+    /// The free lines that the bytes `part` of the next packet will take, if that has `len` bytes.
+    /// The first line is left out, since the reader polls it.
+    #[inline]
+    pub fn lines_of(&mut self, part: Range<usize>, len: usize) -> impl Iterator<Item = *const u8> {
+        let padding = self.padding_before(footprint(len));
+        let start = if padding > 0 { 0 } else { self.cursor.offset };
+        let part = footprint(part.start)..footprint(part.end.min(len));
+        let is_free = self.make_room(padding + part.end);
+        let first = std::ptr::from_ref(self.memory.header(start)).cast::<u8>();
+        (part.start..if is_free { part.end } else { 0 })
+            .step_by(LINE)
+            .map(move |at| first.wrapping_add(at))
+    }
+
+    /// Sends a packet by the shuttle, if it is small and the shuttle is here.
+    #[inline(always)]
+    pub fn push_by_shuttle(&mut self, flags: u8, bytes: &[u8]) -> Option<Pushed> {
+        let place = self.cursor.sequence;
+        self.shuttle.load(self.memory.berth(), place, flags, bytes).then(|| self.after_push())
     }
 
     /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
-    #[inline]
+    #[inline(never)]
     pub fn push(&mut self, flags: u8, bytes: &[u8], len: usize) -> Pushed {
         assert!(bytes.len() <= len && len <= self.largest_packet());
         let size = footprint(len);
-        let to_end = self.memory.capacity() - self.cursor.offset;
-        let padding = if size > to_end { to_end } else { 0 };
-        if !self.has_room(padding + size) {
-            // Acquire: the reader is done with the bytes that it gave back.
-            self.consumed = self.memory.consumed().load(Ordering::Acquire);
-            if !self.has_room(padding + size) {
-                return Pushed::No;
-            }
+        let padding = self.padding_before(size);
+        if !self.make_room(padding + size) {
+            return Pushed::No;
         }
         if padding > 0 {
             self.publish(SKIP, padding);
@@ -135,14 +163,36 @@ impl<M: RingMemory> Writer<M> {
         unsafe { self.memory.write(self.cursor.offset + HEADER, bytes) };
         self.publish((len as u64) << LENGTH_SHIFT | u64::from(flags), size);
 
-        // Pairs with the fence in `unwatch`: the reader sees the packet, or we see it leave.
-        fence(Ordering::SeqCst);
-        let is_watched = self.memory.watched().load(Ordering::Relaxed) != 0;
+        let pushed = self.after_push();
         let mut after = self.cursor;
         after.advance(LINE, self.memory.capacity());
         // Relaxed: only we write it.
         self.ahead = self.memory.header(after.offset).load(Ordering::Relaxed);
+        pushed
+    }
+
+    #[inline]
+    fn after_push(&self) -> Pushed {
+        // Pairs with the fence in `unwatch`: the reader sees the packet, or we see it leave.
+        fence(Ordering::SeqCst);
+        let is_watched = self.memory.watched().load(Ordering::Relaxed) != 0;
         if is_watched { Pushed::Watched } else { Pushed::Unwatched }
+    }
+
+    #[inline]
+    fn padding_before(&self, size: usize) -> usize {
+        let to_end = self.memory.capacity() - self.cursor.offset;
+        if size > to_end { to_end } else { 0 }
+    }
+
+    /// Asks the reader only if what it last told is not enough.
+    #[inline]
+    fn make_room(&mut self, bytes: usize) -> bool {
+        self.has_room(bytes) || {
+            // Acquire: the reader is done with the bytes that it gave back.
+            self.consumed = self.memory.consumed().load(Ordering::Acquire);
+            self.has_room(bytes)
+        }
     }
 
     #[inline]
@@ -172,23 +222,36 @@ pub(crate) struct Reader<M> {
     cursor: Cursor,
     /// The position last stored in `memory.consumed()`.
     told: u32,
+    shuttle: Unloader,
+}
+
+/// Where the next packet is.
+enum Next {
+    Shuttle,
+    /// With its header.
+    Ring(u64),
 }
 
 impl<M: RingMemory> Reader<M> {
-    pub fn new(memory: M) -> Self {
-        Self { memory, cursor: Cursor::START, told: FIRST_POSITION }
+    /// `goes_first` is as for this thread's writer in the other direction.
+    pub fn new(memory: M, goes_first: bool) -> Self {
+        let shuttle = Unloader::new(goes_first);
+        Self { memory, cursor: Cursor::START, told: FIRST_POSITION, shuttle }
     }
 
     #[inline]
-    fn next_header(&mut self) -> Option<u64> {
+    fn next(&mut self) -> Option<Next> {
         loop {
             // Acquire: pairs with `publish`.
             let header = self.memory.header(self.cursor.offset).load(Ordering::Acquire);
+            if self.shuttle.has_packet(self.memory.berth(), self.cursor.sequence) {
+                return Some(Next::Shuttle);
+            }
             if !self.cursor.expects(header) {
                 return None;
             }
             if header & SKIP == 0 {
-                return Some(header);
+                return Some(Next::Ring(header));
             }
             let capacity = self.memory.capacity();
             self.cursor.advance(capacity - self.cursor.offset, capacity);
@@ -198,7 +261,11 @@ impl<M: RingMemory> Reader<M> {
     /// Offers the next packet's flags and bytes to `take`. If it declines, the packet stays.
     #[inline]
     pub fn pop(&mut self, take: impl FnOnce(u8, &[u8]) -> bool) -> bool {
-        let Some(header) = self.next_header() else { return false };
+        let header = match self.next() {
+            None => return false,
+            Some(Next::Shuttle) => return self.shuttle.pop(take),
+            Some(Next::Ring(header)) => header,
+        };
         let len = (header as u32 >> LENGTH_SHIFT) as usize;
         // Passed first, so that a `take` that unwinds never gets the packet again.
         let before = self.cursor;
@@ -237,7 +304,7 @@ impl<M: RingMemory> Reader<M> {
         // Relaxed: ordered by the fence, which pairs with the one in `push`.
         self.memory.watched().store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        let empty = self.next_header().is_none();
+        let empty = self.next().is_none();
         if !empty {
             self.watch();
         }

@@ -1,17 +1,20 @@
 //! The memory that the threads of one host share: an inbox for each.
 //!
 //! ```text
-//! inbox = bell, notice bits (one for each sender), padding to a page; then a ring from each sender
+//! inbox = front, padding to a page; then a ring from each sender
+//! front = bell; notice bits, unloaded turns and shuttles, one of each for every thread
 //! ring  = consumed, watched (a pair of lines each, against the prefetcher); then the packets
 //! ```
 //!
-//! A page takes memory only once it is touched, so a lane that is never used costs nothing.
+//! Two threads share the shuttle in the earlier one's inbox. A page takes memory only once it is
+//! touched, so a lane that is never used costs nothing.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::ring::{LINE, Reader, RingMemory, Writer};
+use super::shuttle::Berth;
 use crate::sys::mapping::Mapping;
 use crate::sys::sync::{AtomicU32, AtomicU64, Ordering};
 use crate::transport::bell::Bell;
@@ -26,6 +29,9 @@ const CLAIMS: usize = PAIR + 4;
 pub(crate) struct Layout {
     threads: usize,
     ring_bytes: usize,
+    /// Offsets in an inbox.
+    turns: usize,
+    shuttles: usize,
     front_bytes: usize,
     inbox_bytes: usize,
 }
@@ -36,10 +42,12 @@ impl Layout {
         let page = rustix::param::page_size();
         let ring_bytes =
             lane_bytes.unwrap_or(((4 << 20) / threads).clamp(8 << 10, 256 << 10)) / PAIR * PAIR;
-        let front_bytes = (PAIR + 8 * threads.div_ceil(64)).next_multiple_of(page);
+        let turns = (PAIR + 8 * threads.div_ceil(64)).next_multiple_of(PAIR);
+        let shuttles = (turns + 4 * threads).next_multiple_of(PAIR);
+        let front_bytes = (shuttles + PAIR * threads).next_multiple_of(page);
         let inbox_bytes =
             (front_bytes + threads * (RING_PREFIX + ring_bytes)).next_multiple_of(page);
-        Self { threads, ring_bytes, front_bytes, inbox_bytes }
+        Self { threads, ring_bytes, turns, shuttles, front_bytes, inbox_bytes }
     }
 
     pub fn bytes(self) -> usize {
@@ -84,35 +92,52 @@ impl Segment {
     }
 
     pub fn writer(self: &Arc<Self>, from: usize, to: usize) -> Writer<SharedRing> {
-        Writer::new(self.claim(from, to, 1))
+        Writer::new(self.claim(from, to, End::Writer), from < to)
     }
 
     pub fn reader(self: &Arc<Self>, from: usize, to: usize) -> Reader<SharedRing> {
-        Reader::new(self.claim(from, to, 2))
+        Reader::new(self.claim(from, to, End::Reader), to < from)
     }
 
-    fn claim(self: &Arc<Self>, from: usize, to: usize, end: u32) -> SharedRing {
-        let Layout { threads, ring_bytes, front_bytes, inbox_bytes } = self.layout;
+    fn claim(self: &Arc<Self>, from: usize, to: usize, end: End) -> SharedRing {
+        let Layout { threads, ring_bytes, turns, shuttles, front_bytes, inbox_bytes } = self.layout;
         assert!(from < threads && to < threads);
         let offset = to * inbox_bytes + front_bytes + from * (RING_PREFIX + ring_bytes);
         let start = self.memory.at(offset, RING_PREFIX + ring_bytes);
-        let ring = SharedRing { start, capacity: ring_bytes, _segment: self.clone() };
+        let (ours, theirs) = if end == End::Writer { (from, to) } else { (to, from) };
+        let shuttle = from.min(to) * inbox_bytes + shuttles + PAIR * from.max(to);
+        let ring = SharedRing {
+            start,
+            capacity: ring_bytes,
+            shuttle: self.memory.at(shuttle, LINE).cast(),
+            unloaded: self.memory.at(ours * inbox_bytes + turns + 4 * theirs, 4).cast(),
+            _segment: self.clone(),
+        };
         // Relaxed: only the bit matters.
         assert!(
-            ring.word(CLAIMS).fetch_or(end, Ordering::Relaxed) & end == 0,
+            ring.word(CLAIMS).fetch_or(end as u32, Ordering::Relaxed) & end as u32 == 0,
             "a ring's end was taken twice"
         );
         ring
     }
 }
 
+/// As a bit of a ring's claims.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Writer = 1,
+    Reader = 2,
+}
+
 pub(crate) struct SharedRing {
     start: NonNull<u8>,
     capacity: usize,
+    shuttle: NonNull<[AtomicU64; LINE / 8]>,
+    unloaded: NonNull<AtomicU32>,
     _segment: Arc<Segment>,
 }
 
-// SAFETY: the pointer is into a mapping that the ring keeps alive, and that any thread may use.
+// SAFETY: the pointers are into a mapping that the ring keeps alive, and that any thread may use.
 unsafe impl Send for SharedRing {}
 
 impl SharedRing {
@@ -152,6 +177,12 @@ unsafe impl RingMemory for SharedRing {
     #[inline]
     fn watched(&self) -> &AtomicU32 {
         self.word(PAIR)
+    }
+
+    #[inline]
+    fn berth(&self) -> Berth<'_> {
+        // SAFETY: mapped as long as `self`, aligned, and only ever used as these atomics.
+        unsafe { Berth { line: self.shuttle.as_ref(), unloaded: self.unloaded.as_ref() } }
     }
 
     #[inline]
@@ -195,6 +226,39 @@ mod tests {
             assert!(reader.pop(|flags, bytes| flags == count as u8 && bytes == packet));
             assert!(!reader.pop(|_, _| true), "a phantom packet after packet {count}");
             reader.give_back();
+        }
+    }
+
+    /// Long enough for the turns to wrap. A packet holds its number, cut or repeated to any length.
+    #[test]
+    fn two_threads_lanes_keep_their_order_whichever_way_each_packet_takes() {
+        let layout = Layout::new(2, Some(4096));
+        let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
+        let mut lanes = [(0, 1), (1, 0)]
+            .map(|(from, to)| (segment.writer(from, to), segment.reader(from, to), 0u32, 0u32));
+        let packet = |number: u32| -> Vec<u8> {
+            number.to_le_bytes().into_iter().cycle().take(number as usize % 70).collect()
+        };
+        let (mut random, mut shuttled) = (fastrand::Rng::with_seed(2), 0);
+        while shuttled < 70_000 {
+            let (writer, reader, sent, taken) = &mut lanes[random.usize(..2)];
+            if random.u8(..3) == 0 {
+                let (flags, bytes) = (*sent as u8, packet(*sent));
+                let pushed = writer.push_by_shuttle(flags, &bytes).inspect(|_| shuttled += 1);
+                let pushed = pushed.unwrap_or_else(|| writer.push(flags, &bytes, bytes.len()));
+                *sent += u32::from(pushed != Pushed::No);
+                continue;
+            }
+            let (accepts, mut offered) = (random.u8(..8) > 0, None);
+            let popped = reader.pop(|flags, bytes| {
+                offered = Some((flags, bytes.to_vec()));
+                accepts
+            });
+            assert_eq!(offered, (taken < sent).then(|| (*taken as u8, packet(*taken))));
+            assert_eq!(popped, accepts && offered.is_some());
+            *taken += u32::from(popped);
+            reader.give_back();
+            assert_eq!(reader.unwatch(), taken == sent);
         }
     }
 }
