@@ -31,7 +31,8 @@ pub(super) struct Shelf {
     /// Dropped with work pending. While anyone waits, helper threads watch them instead.
     pub busy: Vec<Slot>,
     pub watched: usize,
-    /// Those being allocated too.
+    pub freeing: usize,
+    /// Those being allocated or freed too.
     pub total: usize,
     /// In the order of their tickets.
     pub line: VecDeque<Waiter>,

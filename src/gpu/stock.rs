@@ -144,9 +144,11 @@ impl Stock {
         let keep = keep.min(shelf.free.len());
         let surplus = shelf.free.split_off(keep);
         let freed = surplus.len();
+        shelf.freeing += freed;
         drop((shelf, surplus));
         // Counted until their budget is back, so that a request meanwhile waits and does not fail.
         let mut shelf = open(&self.shelf);
+        shelf.freeing -= freed;
         shelf.total -= freed;
         shelf.wake_all();
         freed
@@ -168,7 +170,7 @@ impl Stock {
         shelf.sweep();
         let (free, busy) = (shelf.free.len(), shelf.busy.len() + shelf.watched);
         let waiting = shelf.line.iter().filter(|waiter| waiter.is_needy()).count();
-        PoolStats { free, busy, lent: shelf.total - free - busy, waiting }
+        PoolStats { free, busy, lent: shelf.total - shelf.freeing - free - busy, waiting }
     }
 
     /// Why there is no buffer, with the figures.

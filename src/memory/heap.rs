@@ -25,11 +25,11 @@ pub(crate) enum Purpose {
     Transit,
 }
 
-/// It deals in offsets of the host's mapping.  No lock is held while a chunk is made or
+/// It deals in offsets of the host's mapping. None of its locks is held while a chunk is made or
 /// ended, which can take seconds, since the network's threads free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
-    pub limit: usize,
+    limit: usize,
     bounds: Range<usize>,
     space: Mutex<Space>,
     zones: Vec<Mutex<Zone>>,
@@ -67,6 +67,11 @@ impl Heap {
         let zones =
             nodes.iter().map(|&node| Mutex::new(Zone { node, ..Zone::default() })).collect();
         Self { purpose, limit, bounds, space: Mutex::new(Space { free, reserved: 0 }), zones }
+    }
+
+    /// From the chunks that it has.
+    pub fn take(&self, zone: usize, size: usize) -> Option<usize> {
+        lock(&self.zones[zone]).take(size)
     }
 
     pub fn allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<usize> {

@@ -51,28 +51,29 @@ pub(crate) fn locked_memory() -> String {
     locked_memory_limit().map_or("unlimited".to_owned(), |bytes| Size(bytes).to_string())
 }
 
-fn host_bytes() -> usize {
-    let host = rustix::system::sysinfo();
-    host.totalram as usize * host.mem_unit as usize
-}
-
 /// The most that one rank's heaps may reserve.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Limits {
     buffers: usize,
     transit: usize,
+    /// By `Purpose`: whether the program or its `ulimit -v` has set it.
+    is_imposed: [bool; 2],
 }
 
 impl Limits {
     /// By default each is the host's memory, unless `ranks` of them would not fit the address space.
     pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
+        let host = rustix::system::sysinfo();
         let address_space =
             rustix::process::getrlimit(rustix::process::Resource::As).current.unwrap_or(u64::MAX);
         let share = (address_space.min(1 << 47) / 16) as usize / ranks;
-        let default = host_bytes().min(share);
+        let host_bytes = host.totalram as usize * host.mem_unit as usize;
+        let default = host_bytes.min(share);
+        let is_squeezed = address_space != u64::MAX && share < host_bytes;
         Self {
             buffers: buffers.unwrap_or(default).next_multiple_of(GRANULE),
             transit: default.next_multiple_of(GRANULE),
+            is_imposed: [buffers.is_some() || is_squeezed, is_squeezed],
         }
     }
 
@@ -138,9 +139,9 @@ pub(crate) struct HostMemory {
     /// By `Purpose`.
     pub(super) heaps: [Heap; 2],
     /// Shared by threads that hold memory on its way into a zone, which no other can find meanwhile.
-    /// An allocation takes it whole before it gives up.
+    /// An allocation takes it whole before it gives up. One that finds free space never waits for it.
     unsettled: RwLock<()>,
-    host_bytes: usize,
+    is_limited: [bool; 2],
 }
 
 impl HostMemory {
@@ -156,7 +157,7 @@ impl HostMemory {
             .iter()
             .scan(0, |next, rank| Some(std::mem::replace(next, *next + rank.address_space())))
             .collect();
-        let Limits { buffers, transit } = limits[own];
+        let Limits { buffers, transit, is_imposed } = limits[own];
         let first = starts[own] + HEADER_BYTES;
         let second = first + 2 * buffers;
         let heaps = [
@@ -169,7 +170,7 @@ impl HostMemory {
             own: own as u32,
             heaps,
             unsettled: RwLock::default(),
-            host_bytes: host_bytes(),
+            is_limited: is_imposed,
         })
     }
 
@@ -183,19 +184,21 @@ impl HostMemory {
         self.heaps[purpose as usize].reserved()
     }
 
-    /// Whether the heap's limit is below the host's memory.
+    /// Whether the heap has another limit than the default.
     pub fn is_limited(&self, purpose: Purpose) -> bool {
-        self.heaps[purpose as usize].limit < self.host_bytes
+        self.is_limited[purpose as usize]
     }
 
     pub(super) fn allocate(&self, purpose: Purpose, zone: u16, size: usize) -> Result<Place> {
-        let allocate = || self.heaps[purpose as usize].allocate(&self.backing, zone.into(), size);
-        let first_try = {
+        let heap = &self.heaps[purpose as usize];
+        let allocate = || heap.allocate(&self.backing, zone.into(), size);
+        let grow = || {
             let _shared = self.unsettled.read().unwrap_or_else(PoisonError::into_inner);
             self.free_returned();
             allocate()
         };
-        let offset = first_try.or_else(|_| {
+        self.collect_returns();
+        let offset = heap.take(zone.into(), size).map_or_else(grow, Ok).or_else(|_| {
             let _alone = self.unsettled.write().unwrap_or_else(PoisonError::into_inner);
             self.free_returned();
             allocate().or_else(|_| {

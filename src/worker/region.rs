@@ -73,7 +73,7 @@ impl<T: Pod> Region<T> {
     /// Copies `items` into the region at `offset`. They are there when the reply comes.
     pub fn put(self, w: &Worker, offset: usize, items: &[T]) -> Reply<()> {
         let bytes = bytemuck::cast_slice(items);
-        self.begin(w, offset, items.len(), |path, at| match path {
+        self.begin(w, Direction::Write, offset, items.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready_number(self.check(access.write(at, bytes)))),
             Path::Leased(target)
                 if let Ok(block) = w.0.seat.allocator.copy_of(Purpose::Transit, bytes) =>
@@ -92,7 +92,7 @@ impl<T: Pod> Region<T> {
     /// As [`put`](Self::put), straight from a buffer, which saves a copy over verbs. The buffer
     /// comes back once it has been read.
     pub fn put_buffer(self, w: &Worker, offset: usize, buffer: Buffer<T>) -> Reply<Buffer<T>> {
-        self.begin(w, offset, buffer.len(), |path, at| match path {
+        self.begin(w, Direction::Write, offset, buffer.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready(
                 self.check(access.write(at, bytemuck::cast_slice(&buffer))).map(|()| buffer),
             )),
@@ -160,7 +160,7 @@ impl<T: Pod> Region<T> {
     /// Copies a range of items into a new buffer.
     pub fn get(self, w: &Worker, range: impl RangeBounds<usize>) -> Reply<Buffer<T>> {
         let (offset, len) = self.resolve(range);
-        self.begin(w, offset, len, |path, at| match path {
+        self.begin(w, Direction::Read, offset, len, |path, at| match path {
             Path::Shared(access) => {
                 Ok(w.ready(self.copy_out(w, &access, at, len, Purpose::Buffers)))
             }
@@ -199,6 +199,7 @@ impl<T: Pod> Region<T> {
     fn begin<R: 'static>(
         self,
         w: &Worker,
+        direction: Direction,
         offset: usize,
         len: usize,
         start: impl FnOnce(Path<'_>, usize) -> Result<Reply<R>>,
@@ -220,7 +221,11 @@ impl<T: Pod> Region<T> {
                 .filter(|lease| bytes > 0 && at + bytes <= lease.window.len)
         };
         // RDMA takes none of the owner's memory, so several go at once whatever their size.
-        let weight = lease().map_or_else(|| w.weight_of_answer(bytes), |_| bytes.min(2 << 20));
+        let weight = match (lease(), direction) {
+            (Some(_), _) => bytes.min(2 << 20),
+            (None, Direction::Read) => w.weight_of_answer(bytes),
+            (None, Direction::Write) => bytes,
+        };
         w.within_window(weight, || {
             // Looked up again: a lease that was held during the wait would hold up its release.
             let lease = lease();
@@ -314,7 +319,7 @@ impl Region<u8> {
     /// Copies a range of a whole region of this rank's to the same offsets of `target`.
     pub(super) fn copy_to(self, w: &Worker, range: Range<usize>, target: Self) -> Reply<()> {
         let exposures = &w.0.rank.exposures;
-        target.begin(w, range.start, range.len(), |path, _| {
+        target.begin(w, Direction::Write, range.start, range.len(), |path, _| {
             let source = self.check(exposures.access(self.id))?;
             match path {
                 Path::Shared(into) => {

@@ -222,9 +222,11 @@ impl Replies {
     /// The slot's `Reply` is gone.
     #[inline(always)]
     pub fn release(&self, slot: &Rc<Slot>) {
-        if slot.has_extras.get() {
-            self.drop_extras(slot);
-        }
+        if slot.has_extras.get() { self.release_with_extras(slot) } else { self.let_go(slot) }
+    }
+
+    #[inline(always)]
+    fn let_go(&self, slot: &Rc<Slot>) {
         slot.held.set(false);
         if !slot.expected.get() {
             self.free.borrow_mut().push(slot.clone());
@@ -232,16 +234,15 @@ impl Replies {
     }
 
     #[inline(never)]
-    fn drop_extras(&self, slot: &Slot) {
+    fn release_with_extras(&self, slot: &Rc<Slot>) {
+        // Dropped last, since that may panic or make calls.
+        let _of_the_user = (slot.outcome.take(), slot.waiter.take());
         self.clear_deadline(slot);
-        // An unanswered cost is still to be given back.
-        slot.has_extras.set(slot.cost.get() > 0);
+        slot.has_extras.set(false);
         if slot.bytes.borrow().len() > KEPT_BYTES {
             slot.bytes.take();
         }
-        // The user's drops may run calls, and so this slot's answer, which must store nothing.
-        slot.settled.set(true);
-        drop((slot.outcome.take(), slot.waiter.take()));
+        self.let_go(slot);
     }
 
     /// The earliest of a slot's deadlines counts.

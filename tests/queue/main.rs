@@ -139,9 +139,17 @@ fn large_messages_arrive_intact_across_the_wrap() -> Outcome {
 fn of_two_readers_one_gets_the_message_and_one_times_out() -> Outcome {
     let queue = queue_of(1000, 4);
     let mut readers = [Peer::attached_to(&queue), Peer::attached_to(&queue)];
-    queue.send_timeout(b"only", LONG)?;
-    readers.iter_mut().for_each(|reader| reader.tell("receive_timeout 1000"));
-    let mut answers = readers.each_ref().map(Peer::answer);
+    let mut answers = loop {
+        let start = Instant::now();
+        readers.iter_mut().for_each(|reader| reader.tell("receive_timeout 1000"));
+        queue.send_timeout(b"only", LONG)?;
+        let was_in_time = start.elapsed() < Duration::from_secs(1);
+        let answers = readers.each_ref().map(Peer::answer);
+        if was_in_time {
+            break answers;
+        }
+        queue.try_receive()?;
+    };
     answers.sort();
     assert!(answers[0].starts_with("Timeout: waited 1s") && answers[1] == "only", "{answers:?}");
     Ok(())

@@ -173,7 +173,7 @@ impl Rings {
     #[inline(never)]
     fn take_notices(&mut self) {
         for (index, word) in self.segment.notices(self.slot).iter().enumerate() {
-            // Acquire: pairs with `RingLink::push`.
+            // Acquire: pairs with `RingLink::give_notice`.
             let mut bits = word.swap(0, Ordering::Acquire);
             while bits != 0 {
                 let slot = 64 * index + bits.trailing_zeros() as usize;

@@ -301,7 +301,7 @@ impl<M: RingMemory> Reader<M> {
 
     /// Stops watching, unless a packet is there.
     pub fn unwatch(&mut self) -> bool {
-        // Relaxed: ordered by the fence, which pairs with the one in `push`.
+        // Relaxed: ordered by the fence, which pairs with the one in `after_push`.
         self.memory.watched().store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         let empty = self.next().is_none();
