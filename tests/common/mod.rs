@@ -11,7 +11,7 @@ use std::process::{Command, Output};
 use std::{env, thread};
 
 #[allow(unused_imports)]
-pub use launch::{mpirun, text_of, time_limited};
+pub use launch::{text_of, time_limited};
 
 pub type Outcome<T = ()> = Result<T, rankwire::BoxError>;
 
@@ -72,6 +72,10 @@ pub fn example(name: &str) -> PathBuf {
     let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
     assert!(path.exists(), "{} is missing: run `cargo build --examples` first", path.display());
     path
+}
+
+pub fn mpirun() -> Command {
+    launch::mpirun_within(120)
 }
 
 /// This process's rank, before MPI has started.

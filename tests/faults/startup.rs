@@ -72,7 +72,7 @@ fn two_builds_in_one_job_are_refused() {
     // A file that this process wrote may still be open in another test's child, and cannot run then.
     let draft = twin.with_extension("draft");
     fs::write(&draft, bytes).unwrap();
-    assert!(time_limited("install").args([&draft, &twin]).status().unwrap().success());
+    assert!(time_limited(60, "install").args([&draft, &twin]).status().unwrap().success());
 
     let output = mpirun()
         .args(["-n", "1"])

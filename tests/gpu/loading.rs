@@ -58,7 +58,7 @@ fn loader() -> PathBuf {
 }
 
 fn alone() -> Command {
-    time_limited(loader())
+    time_limited(60, loader())
 }
 
 #[track_caller]

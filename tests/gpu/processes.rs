@@ -1,14 +1,13 @@
 //! What needs a process of its own: a missing or broken driver, and what is logged.
 
 use std::path::Path;
-use std::process::{self, Command};
 use std::time::{Duration, Instant};
-use std::{env, fs, panic, thread};
+use std::{env, fs, panic, process, thread};
 
 use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, PoolConfig};
 use rankwire::{Buffer, Config, ErrorKind};
 
-use crate::common::{Outcome, assert_error, text_of};
+use crate::common::{Outcome, assert_error, text_of, time_limited};
 use crate::driver::{self, EMPTY_LIBRARY, STAND_IN, skip};
 
 const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
@@ -25,9 +24,7 @@ fn in_own_process(variables: &[(&str, &Path)], body: impl FnOnce() -> Outcome) -
         println!("[the body ran]");
         process::exit(0);
     }
-    let output = Command::new("timeout")
-        .arg("60")
-        .arg(env::current_exe().unwrap())
+    let output = time_limited(60, env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
         .env(IS_CHILD, "1")
         .envs(variables.iter().copied())

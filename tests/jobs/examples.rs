@@ -25,7 +25,7 @@ fn hello_runs_with_and_without_mpirun() {
         .collect();
     lines.sort();
     assert_eq!(lines, ["0 says hello", "1 says hello"]);
-    assert_eq!(stdout_of(time_limited(example("hello")).output().unwrap()), b"0 says hello\n");
+    assert_eq!(stdout_of(time_limited(60, example("hello")).output().unwrap()), b"0 says hello\n");
 }
 
 #[test]

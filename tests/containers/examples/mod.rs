@@ -21,7 +21,7 @@ const ONE_RANK: Shape = Shape(1, 7);
 
 impl Shape {
     fn run(self, name: &str, arguments: &[&str], input: &[u8]) -> Output {
-        let mut command = if self.0 == 1 { time_limited("env") } else { mpirun() };
+        let mut command = if self.0 == 1 { time_limited(120, "env") } else { mpirun() };
         match self.0 {
             // The first spares Open MPI its search for networks, and the second its daemon.
             1 => command.args(["OMPI_MCA_pml=ob1", "OMPI_MCA_ess_singleton_isolated=1"]),

@@ -6,14 +6,14 @@ mod launch;
 use std::path::Path;
 use std::process::Output;
 
-use launch::{mpirun, text_of, time_limited};
+use launch::{mpirun_within, text_of, time_limited};
 use serde_json::{Value, json};
 
 const RANKWIRE: &str = env!("CARGO_BIN_EXE_rankwire");
 
 /// `variables` and `arguments` are lists of words.
 fn run(ranks: usize, variables: &str, arguments: &str) -> Output {
-    let mut command = mpirun();
+    let mut command = mpirun_within(200);
     command.args(["-n", &ranks.to_string(), "env"]).args(variables.split_whitespace());
     command.arg(RANKWIRE).args(arguments.split_whitespace()).output().unwrap()
 }
@@ -32,7 +32,8 @@ fn assert_ends(output: &Output, well: bool, words: &[&str]) {
 
 #[test]
 fn info_runs_without_mpirun() {
-    let output = time_limited(RANKWIRE).arg("info").env("RANKWIRE_WROKERS", "2").output().unwrap();
+    let output =
+        time_limited(60, RANKWIRE).arg("info").env("RANKWIRE_WROKERS", "2").output().unwrap();
     let words = ["rank 0 on", "has CPUs", "locked memory", "shm to ranks 0", "RANKWIRE_SPIN_TIME"];
     assert_ends(&output, true, &words);
     assert_ends(&output, true, &["warning: RANKWIRE_WROKERS", "Did you mean RANKWIRE_WORKERS?"]);
