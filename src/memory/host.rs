@@ -57,7 +57,7 @@ pub(crate) struct Limits {
     buffers: usize,
     transit: usize,
     /// By `Purpose`: whether the program or its `ulimit -v` has set it.
-    is_imposed: [bool; 2],
+    is_limited: [bool; 2],
 }
 
 impl Limits {
@@ -73,7 +73,7 @@ impl Limits {
         Self {
             buffers: buffers.unwrap_or(default).next_multiple_of(GRANULE),
             transit: default.next_multiple_of(GRANULE),
-            is_imposed: [buffers.is_some() || is_squeezed, is_squeezed],
+            is_limited: [buffers.is_some() || is_squeezed, is_squeezed],
         }
     }
 
@@ -157,7 +157,7 @@ impl HostMemory {
             .iter()
             .scan(0, |next, rank| Some(std::mem::replace(next, *next + rank.address_space())))
             .collect();
-        let Limits { buffers, transit, is_imposed } = limits[own];
+        let Limits { buffers, transit, is_limited } = limits[own];
         let first = starts[own] + HEADER_BYTES;
         let second = first + 2 * buffers;
         let heaps = [
@@ -170,7 +170,7 @@ impl HostMemory {
             own: own as u32,
             heaps,
             unsettled: RwLock::default(),
-            is_limited: is_imposed,
+            is_limited,
         })
     }
 
@@ -262,9 +262,8 @@ impl HostMemory {
 
     fn free_returned(&self) {
         let [head] = self.header_words(self.own as usize, 0);
-        // Relaxed: a hint. Acquire: pairs with `free`. No block lies at offset 0.
-        let mut next =
-            if head.load(Ordering::Relaxed) == 0 { 0 } else { head.swap(0, Ordering::Acquire) };
+        // Acquire: pairs with `free`. No block lies at offset 0.
+        let mut next = head.swap(0, Ordering::Acquire);
         while next != 0 {
             // SAFETY: `free` wrote the node and gave its block up, and the swap made the list ours.
             unsafe {
