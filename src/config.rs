@@ -125,6 +125,13 @@ impl Config {
         self.set("stall_time", nanoseconds(time))
     }
 
+    /// How long a job may stall before it is aborted, after a last stall report
+    /// (`RANKWIRE_STALL_LIMIT`, default off). A long computation that other workers wait for counts
+    /// as a stall, so choose a time well above the longest.
+    pub fn stall_limit(self, time: Duration) -> Self {
+        self.set("stall_limit", nanoseconds(time))
+    }
+
     /// Whether rank 0 prints a table of all ranks' [`Stats`](crate::Stats) to standard error when
     /// the runtime finishes (`RANKWIRE_SUMMARY`, default off). Rank 0's setting counts.
     pub fn summary(self, summary: bool) -> Self {

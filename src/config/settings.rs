@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     pub flush_interval: Duration,
     pub spin_time: Duration,
     pub stall_time: Duration,
+    pub stall_limit: Option<Duration>,
     pub summary: bool,
     pub timeline: Option<PathBuf>,
     pub pin: bool,
@@ -51,6 +52,7 @@ impl Default for Settings {
             flush_interval: Duration::from_millis(1),
             spin_time: Duration::from_micros(100),
             stall_time: Duration::from_secs(60),
+            stall_limit: None,
             summary: false,
             timeline: None,
             pin: true,
@@ -90,6 +92,7 @@ const SETTERS: &[(&str, &str, Setter)] = setters! {
     flush_interval = "1ms": |text| time(text, Duration::from_micros(50)),
     spin_time = "100us": |text| time(text, Duration::ZERO),
     stall_time = "1min": |text| time(text, Duration::from_millis(10)),
+    stall_limit = "off": stall_limit,
     summary = "off": switch,
     timeline = "(none)": |text| path(text).map(Some),
     pin = "on": switch,
@@ -128,6 +131,15 @@ fn idle(text: &str) -> Result<Idle, String> {
     word(text, &[("spin", Idle::Spin), ("events", Idle::Events)])
         .or_else(|_| time(text, Duration::from_micros(1)).map(Idle::Sleep))
         .map_err(|_| "spin, events, or a time to sleep such as 50us".to_owned())
+}
+
+fn stall_limit(text: &str) -> Result<Option<Duration>, String> {
+    match switch(text) {
+        Ok(false) => Ok(None),
+        _ => time(text, Duration::from_millis(10))
+            .map(Some)
+            .map_err(|expected| format!("off, or {expected}")),
+    }
 }
 
 fn path(text: &str) -> Result<PathBuf, String> {
@@ -262,6 +274,7 @@ mod tests {
             .flush_interval(time)
             .spin_time(time * 2)
             .stall_time(Duration::MAX)
+            .stall_limit(time * 3)
             .pin(false)
             .device("rxe1")
             .port(2)
@@ -278,7 +291,7 @@ mod tests {
             (Some(8192), 1 << 21, Some(1 << 22))
         );
         assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
-        assert_eq!(s.stall_time.as_secs(), 365 * 86_400);
+        assert_eq!((s.stall_time.as_secs(), s.stall_limit), (365 * 86_400, Some(time * 3)));
         assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));
         assert_eq!((s.queue_pairs, s.service_threads, s.retries), (4, 5, 7));
         assert_eq!(s.completion_queues, CompletionQueues::PerQueuePair);

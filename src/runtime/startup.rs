@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -107,11 +107,11 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     let networks = super::paths::open(world, &everyone, &station, &settings, &placement)?;
     #[cfg(not(feature = "mpi"))]
     let networks = None;
-    let serials = world.all_gather(Rank::next_serial());
+    let job = world.all_gather(RandomState::new().hash_one(SystemTime::now()))[0];
     // The ranks leave that collective together, as nearly as they can without a common clock.
     let start = everyone[0].timeline.then(Instant::now);
     let fabric = Fabric::new(station, networks);
-    let rank = Rank::new(fabric, settings, local_rank, &serials, start, world.aborter());
+    let rank = Rank::new(fabric, settings, local_rank, job, start, world.aborter());
     Ok(Connected { rank, placement, timeline })
 }
 

@@ -29,6 +29,7 @@ mod reply;
 mod route;
 mod seat;
 mod state;
+mod state_table;
 mod stats;
 mod tasks;
 mod tracer;
@@ -52,7 +53,7 @@ pub use relay::Targets;
 pub use reply::Reply;
 pub(crate) use seat::Seat;
 pub use state::State;
-pub(crate) use state::drop_thread_states;
+pub(crate) use state_table::drop_thread_states;
 pub use stats::Stats;
 pub(crate) use tracer::{Event, Meeting, Stretch};
 
@@ -99,7 +100,7 @@ struct Core {
     mail: RefCell<mail::Mail>,
     replies: Rc<replies::Replies>,
     tasks: tasks::Tasks,
-    states: Rc<state::Table>,
+    states: Rc<state_table::Table>,
     departures: RefCell<Vec<countdown::Departure>>,
     meeting: RefCell<Option<Meeting>>,
     tracer: Option<Box<tracer::Tracer>>,

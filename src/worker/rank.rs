@@ -26,7 +26,7 @@ pub(crate) struct Rank {
     pub local_rank: usize,
     /// Tells the runtimes of one process apart.
     pub serial: u64,
-    /// Rank 0's `serial`. It tells this job's states and regions from an earlier one's.
+    /// A random number that all ranks share. It tells this job's handles from another's.
     pub job: u64,
     pub(super) exposures: Arc<Exposures>,
     pub(super) leases: Leases,
@@ -47,18 +47,17 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub fn next_serial() -> u64 {
+    fn next_serial() -> u64 {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         // Relaxed: only uniqueness matters.
         SERIALS.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// `serials` has every rank's.
     pub fn new(
         fabric: Arc<Fabric>,
         settings: Settings,
         local_rank: usize,
-        serials: &[u64],
+        job: u64,
         timeline_start: Option<Instant>,
         abort: Option<Abort>,
     ) -> Arc<Self> {
@@ -69,9 +68,9 @@ impl Rank {
                 .collect(),
             timeline_start,
             stalled: AtomicBool::new(false),
-            serial: serials[station.rank],
-            job: serials[0],
-            exposures: Exposures::new(&station.memory, serials[0]),
+            serial: Self::next_serial(),
+            job,
+            exposures: Exposures::new(&station.memory, job),
             leases: Leases::default(),
             #[cfg(feature = "cuda")]
             dock: Default::default(),
