@@ -92,11 +92,20 @@ impl fmt::Display for Error {
     }
 }
 
-// `main` and `unwrap` print this form, so it has to read well too.
+/// The message with all its causes. `main` and `unwrap` print this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        f.write_str(&with_causes(self))
     }
+}
+
+/// An error's message, followed by those of its causes that it does not quote itself.
+pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    causes.fold(error.to_string(), |text, cause| match cause.to_string() {
+        cause if text.ends_with(&cause) => text,
+        cause => format!("{text}: {cause}"),
+    })
 }
 
 impl std::error::Error for Error {
@@ -105,7 +114,7 @@ impl std::error::Error for Error {
     }
 }
 
-/// An error on its way to another thread or rank.
+/// An error on its way to another thread or rank. Its causes become part of its message.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Fault(#[serde(with = "Kind")] ErrorKind, String);
 
@@ -133,7 +142,7 @@ enum Kind {
 
 impl From<&Error> for Fault {
     fn from(error: &Error) -> Self {
-        Self(error.kind(), error.to_string())
+        Self(error.kind(), with_causes(error))
     }
 }
 

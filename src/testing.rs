@@ -29,6 +29,7 @@ use std::{env, panic, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::config::TEST_JOB_VARIABLE;
+use crate::error::with_causes;
 use crate::sys::mapping::memory_file;
 use crate::{BoxError, Config, Worker};
 
@@ -212,7 +213,7 @@ fn be_a_rank(main: impl FnOnce() -> Result<(), BoxError>) -> ! {
     let code = match panic::catch_unwind(panic::AssertUnwindSafe(main)) {
         Ok(Ok(())) => 0,
         Ok(Err(error)) => {
-            let _ = io::stderr().write_all(format!("Error: {error}\n").as_bytes());
+            let _ = io::stderr().write_all(format!("Error: {}\n", with_causes(&*error)).as_bytes());
             1
         }
         Err(_) => 101,

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use common::text_of;
+use common::{text_of, time_limited};
 
 /// Writes a package that depends on this checkout.
 fn package(name: &str, manifest: &str, files: &[(&str, &str)]) -> PathBuf {
@@ -158,5 +158,24 @@ fn a_handler_in_another_rust_dylib_is_refused() {
         !output.status.success() && text_of(&output).contains("different Rust dylibs"),
         "{}",
         text_of(&output)
+    );
+}
+
+#[test]
+fn a_program_that_cannot_unwind_prints_a_bodys_error() {
+    let main = "fn main() {
+        let _ = rankwire::run(rankwire::Config::new().standalone().workers(2), |w| -> Result<(), _> {
+            if w.id() == 1 { Err(\"no input file\".into()) } else { loop { w.poll() } }
+        });
+    }";
+    let package = package("aborting", "[profile.dev]\npanic = 'abort'", &[("src/main.rs", main)]);
+    let built = cargo(&package, &["build"]);
+    assert!(built.status.success(), "{}", text_of(&built));
+    let output = time_limited(60, target_dir().join("debug/aborting")).output().unwrap();
+    let text = text_of(&output);
+    assert!(
+        output.status.code() == Some(1) && text.contains("no input file"),
+        "{}: {text}",
+        output.status
     );
 }

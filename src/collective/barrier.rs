@@ -1,5 +1,6 @@
 //! The quiescent barrier: waves of counts until two in a row are equal and balanced.
 
+use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use super::Team;
@@ -15,25 +16,26 @@ impl Worker {
     /// Returns when every worker has entered, and all calls, replies, callbacks, async handlers and
     /// local tasks have finished, on service threads too, with all that they started in turn.
     ///
-    /// A call that is sent after the barrier does not run on a worker that is still inside it. The
-    /// end of a body is a barrier. No other collective implies one.
+    /// As with every collective of the whole job, a call that is sent after it does not run on a
+    /// worker that is still inside it. The end of a body is a barrier. No other collective implies one.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.quiesce(Operation::Barrier, 0)?;
         conclude(self, ())
     }
 
+    #[track_caller]
     pub(crate) fn quiesce(&self, operation: Operation, detail: u64) -> Result<()> {
-        self.check_may_wait()?;
+        let (everyone, site) = (Team::everyone(self), Location::caller());
+        everyone.check_entry(self)?;
         self.retire_abandoned_regions();
-        let everyone = Team::everyone(self);
-        let _attendance = self.attend(|| everyone.meeting(operation));
+        let _attendance = self.attend(|| everyone.meeting(operation, site));
         let mut standstill = None;
         loop {
             // A wave is pointless while this worker still has work.
             self.serve_arrived();
             self.wait(Awaited::Tasks, || !self.has_tasks())?;
-            let mut wave =
-                Reduce { value: Some(self.home().tally(self.index())), root: None, f: Tally::plus };
+            let mut wave = Reduce::trusted(self.home().tally(self.index()), None, Tally::plus);
             Exchange::new(self, &everyone, operation, detail).run(&mut wave)?;
             let total = wave.value.expect("without a root, every member keeps a value");
 
@@ -42,24 +44,19 @@ impl Worker {
             self.seat().detector.set(detector);
             match verdict {
                 Verdict::Quiet => {
-                    self.enter_next_phase();
+                    self.home().station.memory.collect_returns();
                     return Ok(());
                 }
                 Verdict::Moving => standstill = None,
                 Verdict::Waiting => {
-                    self.pause(standstill.get_or_insert_with(|| (Instant::now(), 1)))?
+                    self.pause(standstill.get_or_insert_with(Instant::now).elapsed())?
                 }
             }
         }
     }
 
-    /// Slows the waves down while some long handler runs, and says so if it is very long.
-    fn pause(&self, (since, next_report): &mut (Instant, u32)) -> Result<()> {
-        let waited = since.elapsed();
-        if self.id() == 0 && waited >= self.home().settings.stall_time * *next_report {
-            *next_report += 1;
-            self.home().note_stall();
-        }
+    /// Slows the waves down while some long handler runs.
+    fn pause(&self, waited: Duration) -> Result<()> {
         let until = Instant::now() + (waited / 8).min(LONGEST_PAUSE);
         self.wait(Awaited::Time(until), || Instant::now() >= until)
     }

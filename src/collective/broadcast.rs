@@ -52,7 +52,8 @@ impl Team {
             let given = own
                 .as_ref()
                 .ok_or_else(|| misuse(w, "is the root of a broadcast, but passed None"));
-            let bytes = exchange.accept(given.and_then(|value| pack(w, value)));
+            let pack = |value| if self.size() > 1 { pack(w, value) } else { Ok(Bytes::default()) };
+            let bytes = exchange.accept(given.and_then(pack));
             plan.notice = Some(
                 if bytes.0.len() >= LARGE_BYTES && self.size() > 1 && w.home().fabric.pins_freely()
                 {
@@ -73,10 +74,11 @@ impl Team {
             Notice::Small(bytes) => bytes.0,
             Notice::Large { len, group } => self.broadcast_large(w, root, large, len, group)?,
         };
-        conclude(w, own.map_or_else(|| unpack(w, &mut &bytes[..]), Ok)?)
+        conclude(w, own.map_or_else(|| unpack(w, &bytes), Ok)?)
     }
 
     /// Returns the root's `bytes` on the other members.
+    #[track_caller]
     fn broadcast_large(
         &self,
         w: &Worker,
@@ -126,13 +128,15 @@ impl Team {
         let mut copy = vec![0; if self.index() == root { 0 } else { len }];
         let read = region.map_err(Error::from).and_then(|region| region.read_shared(w, &mut copy));
         self.agree(w, read)?;
-        if let Some(Ok((_joined, exposed))) = exposed {
-            exposed.release(w).wait_in_collective()?;
-        }
-        Ok(copy)
+        let release =
+            |(_joined, exposed): (_, Exposed<u8>)| exposed.release(w).wait_in_collective();
+        let released = exposed.and_then(Result::ok).map(release).transpose();
+        // Nobody leaves before that reply, or it could come in the next epoch, and be held back.
+        self.agree(w, released.map(drop)).map(|()| copy)
     }
 
     /// If any member has failed, all return an error.
+    #[track_caller]
     fn agree<T: Default>(&self, w: &Worker, mine: Result<T>) -> Result<T> {
         let mut exchange = Exchange::new(w, self, Operation::Broadcast, 0);
         let value = exchange.accept(mine);

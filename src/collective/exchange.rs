@@ -2,10 +2,11 @@
 
 use std::any::{TypeId, type_name};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use super::Team;
+use super::team::{Team, TeamId};
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, CodecError};
@@ -50,7 +51,7 @@ operations! {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Signature {
     operation: Operation,
-    team: u64,
+    team: TeamId,
     /// The root, the length or the state, where the operation has one.
     detail: u64,
     type_hash: u64,
@@ -86,14 +87,16 @@ pub(super) struct Exchange<'a> {
     team: &'a Team,
     signature: Signature,
     type_name: &'static str,
+    site: &'static Location<'static>,
     /// Once set, it travels in place of the data, and is the result.
     fault: Option<Error>,
 }
 
 impl<'a> Exchange<'a> {
+    #[track_caller]
     pub fn new(w: &'a Worker, team: &'a Team, operation: Operation, detail: u64) -> Self {
         let signature = Signature { operation, team: team.id(), detail, type_hash: 0 };
-        Self { w, team, signature, type_name: "count", fault: None }
+        Self { w, team, signature, type_name: "count", site: Location::caller(), fault: None }
     }
 
     /// The members must also agree on this type.
@@ -114,10 +117,9 @@ impl<'a> Exchange<'a> {
 
     pub fn run(mut self, plan: &mut dyn Plan) -> Result<()> {
         let (w, team) = (self.w, self.team);
-        w.check_may_wait()?;
-        team.check_member(w)?;
+        team.check_entry(w)?;
         let name = self.signature.operation.name();
-        let _attendance = w.attend(|| team.meeting(self.signature.operation));
+        let _attendance = w.attend(|| team.meeting(self.signature.operation, self.site));
         let butterfly = Butterfly::new(team.size(), team.index());
         for step in butterfly.steps() {
             let peer = team.member(step.peer);
@@ -132,7 +134,8 @@ impl<'a> Exchange<'a> {
                         plan.read(step, step.peer < team.index(), letter)
                     })
                 };
-                w.collect(Awaited::Collective(name, Some(peer)), |from| from == peer, read)??;
+                w.collect(Awaited::Collective(name, Some(peer)), |from| from == peer, read)?
+                    .map_err(|error| w.fail_collectives(error))?;
             }
         }
         w.finish_posting(name)?;
@@ -158,7 +161,8 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Fails only if the rounds cannot go on, because the peer is in another team's.
+    /// Fails only if the rounds cannot go on, because the peer is in those of other members. Letters
+    /// are then left over, which a later collective would take for its own.
     fn read(
         &mut self,
         peer: usize,
@@ -167,8 +171,12 @@ impl<'a> Exchange<'a> {
     ) -> Result<()> {
         let (theirs, fault): (Signature, Option<Fault>) = codec::decode(&mut letter)
             .map_err(|error| self.w.cannot_decode("collective's heading", error))?;
-        if theirs.team != self.signature.team {
-            return Err(self.mismatch(peer, theirs));
+        if !theirs.team.has_rounds_of(self.signature.team) {
+            let mismatch = self.mismatch(peer, theirs);
+            let message = format!(
+                "{mismatch} The teams have different members, so no later collective can run."
+            );
+            return Err(Error::new(ErrorKind::Mismatch, message));
         }
         if self.fault.is_none() {
             self.fault = match fault {
@@ -207,7 +215,8 @@ impl<'a> Exchange<'a> {
     }
 }
 
-/// A collective is never cut short by an error under an earlier `send`. That shows at its end.
+/// A collective is never cut short by an error under an earlier `send`. That shows at its end,
+/// unless the collective's result would be lost.
 pub(super) fn conclude<T>(w: &Worker, value: T) -> Result<T> {
-    w.take_deferred().map(|()| value)
+    w.take_deferred_unless_lost::<T>().map(|()| value)
 }

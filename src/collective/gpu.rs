@@ -12,6 +12,7 @@ use crate::worker::Worker;
 impl Worker {
     /// A GPU in this worker's NUMA zone or, if there is none, any. Workers that have the same ones
     /// to choose from take them in turn.
+    #[track_caller]
     pub fn nearest_gpu(&self) -> Result<Gpu> {
         let ours = Candidates::of_this_thread();
         let all = self.all_gather(ours.as_ref().ok().cloned())?;
@@ -35,15 +36,18 @@ impl Worker {
     /// assert_eq!(w.call(1 - w.id(), read, batch).wait()?, [1, 2, 3]);
     /// # Ok(()) }).unwrap();
     /// ```
+    #[track_caller]
     pub fn device_pool(&self, config: PoolConfig) -> Result<DevicePool> {
         self.receiving_pool(config)
     }
 
     /// As [`device_pool`](Self::device_pool), for pinned buffers.
+    #[track_caller]
     pub fn pinned_pool(&self, config: PoolConfig) -> Result<PinnedPool> {
         self.receiving_pool(config)
     }
 
+    #[track_caller]
     fn receiving_pool<K: Kind>(&self, config: PoolConfig) -> Result<Pool<K>> {
         let pool = self.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
         let pool = pool.and_then(|pool| self.receive_into(&pool).map(|()| pool));

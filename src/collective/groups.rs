@@ -13,13 +13,13 @@ use crate::worker::Worker;
 impl Worker {
     /// Collective. Makes a multicast [`Group`] of some ranks. All workers pass the same
     /// configuration, those of other ranks too. Groups may overlap, and run at once.
+    #[track_caller]
     pub fn group<T: Pod>(&self, config: GroupConfig) -> Result<Group<T>> {
         let everyone = Team::everyone(self);
         let mut hasher = DefaultHasher::new();
         config.hash(&mut hasher);
-        let meet =
-            || Exchange::new(self, &everyone, Operation::NewGroup, hasher.finish()).of::<T>();
-        meet().run(&mut ())?;
+        let detail = hasher.finish();
+        Exchange::new(self, &everyone, Operation::NewGroup, detail).of::<T>().run(&mut ())?;
 
         let id = self.seat().groups.get();
         let group = Group::new(self, config.check(id, self.ranks())?);
@@ -27,7 +27,7 @@ impl Worker {
         if self.index() == 0 && group.members().contains(&self.rank()) {
             group.join(self)?;
         }
-        meet().run(&mut ())?;
+        Exchange::new(self, &everyone, Operation::NewGroup, detail).of::<T>().run(&mut ())?;
         conclude(self, group)
     }
 }

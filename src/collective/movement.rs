@@ -1,6 +1,7 @@
 //! Collectives that move values. Each is encoded once, and relayed as bytes.
 
 use std::any::type_name;
+use std::panic::Location;
 
 use super::Team;
 use super::exchange::{Exchange, Operation, Plan, conclude};
@@ -31,12 +32,15 @@ impl Plan for Scatter {
     }
 }
 
+/// Also proves that the value can be decoded, while an error can still reach every member.
 pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
-    codec::to_bytes(value).map(Bytes).map_err(|error| w.cannot_encode(type_name::<T>(), error))
+    let mut bytes = Vec::new();
+    let packed = codec::encode_checked(value, &mut bytes);
+    packed.map(|()| Bytes(bytes)).map_err(|error| w.cannot_encode(type_name::<T>(), error))
 }
 
-pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &mut &[u8]) -> Result<T> {
-    codec::decode(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
+pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &[u8]) -> Result<T> {
+    codec::from_bytes(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
 }
 
 pub(super) fn misuse(w: &Worker, what: &str) -> Error {
@@ -52,11 +56,13 @@ impl Team {
     }
 
     /// As [`Worker::all_gather`].
+    #[track_caller]
     pub fn all_gather<T: Wire>(&self, w: &Worker, value: T) -> Result<Vec<T>> {
         let values = self.collect(w, Operation::AllGather, None, &value)?;
         conclude(w, values.expect("without a root, every member gets the values"))
     }
 
+    #[track_caller]
     pub(super) fn collect<T: Wire>(
         &self,
         w: &Worker,
@@ -69,11 +75,14 @@ impl Team {
             first.0.extend(second.0);
             first
         };
-        let mut plan = Reduce { value: Some(exchange.accept(pack(w, value))), root, f: join };
+        let mut plan = Reduce::trusted(exchange.accept(pack(w, value)), root, join);
         exchange.run(&mut plan)?;
         let Some(Bytes(all)) = plan.value else { return Ok(None) };
         let mut rest = &all[..];
-        (0..self.size()).map(|_| unpack(w, &mut rest)).collect::<Result<_>>().map(Some)
+        let values: Result<_, _> = (0..self.size()).map(|_| codec::decode(&mut rest)).collect();
+        values
+            .and_then(|values| codec::expect_end(rest.len()).map(|()| Some(values)))
+            .map_err(|error| w.cannot_decode(type_name::<T>(), error))
     }
 
     /// As [`Worker::scatter`].
@@ -89,11 +98,15 @@ impl Team {
         }
         exchange.run(&mut plan)?;
         let (_, Bytes(mine)) = plan.0.pop().expect("each member is left with its own parcel");
-        conclude(w, unpack(w, &mut &mine[..])?)
+        conclude(w, unpack(w, &mine)?)
     }
 
     /// As [`Worker::all_to_all`].
+    #[track_caller]
     pub fn all_to_all<T: Wire>(&self, w: &Worker, values: Vec<T>) -> Result<Vec<T>> {
+        self.check_entry(w)?;
+        let site = Location::caller();
+        let _attendance = w.attend(|| self.meeting(Operation::AllToAll, site));
         // The butterfly only checks that all agree. Relaying the data would multiply its volume.
         let mut exchange = Exchange::new(w, self, Operation::AllToAll, 0).of::<T>();
         let mut parcels = exchange.accept(self.pack_for_each(w, "all_to_all", values));
@@ -119,10 +132,7 @@ impl Team {
         w.finish_posting(name)?;
         conclude(
             w,
-            parcels
-                .into_iter()
-                .map(|Bytes(parcel)| unpack(w, &mut &parcel[..]))
-                .collect::<Result<_>>()?,
+            parcels.into_iter().map(|Bytes(parcel)| unpack(w, &parcel)).collect::<Result<_>>()?,
         )
     }
 

@@ -19,8 +19,35 @@ fn in_order<T>(f: impl Fn(T, T) -> T, ours: T, theirs: T, theirs_first: bool) ->
 pub(super) struct Reduce<T, F> {
     /// `None` once it has been passed towards the root.
     pub value: Option<T>,
-    pub root: Option<usize>,
-    pub f: F,
+    root: Option<usize>,
+    f: F,
+    /// The member's own value has yet to prove that it can be decoded. It does so before the first
+    /// message, from where an error still reaches every member.
+    is_unchecked: bool,
+}
+
+impl<T, F> Reduce<T, F> {
+    fn new(value: T, root: Option<usize>, f: F) -> Self {
+        Self { value: Some(value), root, f, is_unchecked: true }
+    }
+
+    /// For a value of the runtime's own.
+    pub fn trusted(value: T, root: Option<usize>, f: F) -> Self {
+        Self { is_unchecked: false, ..Self::new(value, root, f) }
+    }
+}
+
+/// Encodes `value`, and the first time also checks it.
+fn encode<T: Wire>(
+    value: &T,
+    is_unchecked: &mut bool,
+    letter: &mut Vec<u8>,
+) -> Result<(), CodecError> {
+    if std::mem::take(is_unchecked) {
+        codec::encode_checked(value, letter)
+    } else {
+        codec::encode(value, letter)
+    }
 }
 
 impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
@@ -31,9 +58,14 @@ impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
         letter: &mut Vec<u8>,
     ) -> Result<(), CodecError> {
         let leaves = self.root.is_none_or(|root| butterfly.forwards(step, root));
-        let value = self.value.as_ref().filter(|_| leaves);
-        letter.push(value.is_some().into());
-        value.map_or(Ok(()), |value| codec::encode(value, letter))?;
+        letter.push((leaves && self.value.is_some()).into());
+        let start = letter.len();
+        if let Some(value) = self.value.as_ref().filter(|_| leaves || self.is_unchecked) {
+            encode(value, &mut self.is_unchecked, letter)?;
+        }
+        if !leaves {
+            letter.truncate(start);
+        }
         if leaves && self.root.is_some() {
             self.value = None;
         }
@@ -47,7 +79,7 @@ impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
         mut letter: &[u8],
     ) -> Result<(), CodecError> {
         if codec::decode(&mut letter)? {
-            let theirs = codec::decode(&mut letter)?;
+            let theirs = codec::from_bytes(letter)?;
             self.value = Some(match self.value.take() {
                 Some(ours) if step.stage != Stage::Unfold => {
                     in_order(&self.f, ours, theirs, peer_is_lower)
@@ -88,6 +120,8 @@ struct Scan<T, F> {
     before: Option<T>,
     neighbour: Option<T>,
     f: F,
+    /// As for [`Reduce`].
+    is_unchecked: bool,
 }
 
 impl<T: Wire, F: Fn(T, T) -> T> Scan<T, F> {
@@ -98,7 +132,8 @@ impl<T: Wire, F: Fn(T, T) -> T> Scan<T, F> {
 
 impl<T: Wire, F: Fn(T, T) -> T> Plan for Scan<T, F> {
     fn write(&mut self, _: Butterfly, step: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
-        codec::encode(if step.stage == Stage::Unfold { &self.before } else { &self.total }, letter)
+        let value = if step.stage == Stage::Unfold { &self.before } else { &self.total };
+        encode(value, &mut self.is_unchecked, letter)
     }
 
     fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError> {
@@ -121,8 +156,9 @@ impl<T: Wire, F: Fn(T, T) -> T> Plan for Scan<T, F> {
 
 impl Team {
     /// As [`Worker::all_reduce`].
+    #[track_caller]
     pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
-        let mut plan = Reduce { value: Some(value), root: None, f };
+        let mut plan = Reduce::new(value, None, f);
         Exchange::new(w, self, Operation::AllReduce, 0).of::<T>().run(&mut plan)?;
         conclude(w, plan.value.expect("without a root, every member keeps a value"))
     }
@@ -137,12 +173,13 @@ impl Team {
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
         self.member(root);
-        let mut plan = Reduce { value: Some(value), root: Some(root), f };
+        let mut plan = Reduce::new(value, Some(root), f);
         Exchange::new(w, self, Operation::Reduce, root as u64).of::<T>().run(&mut plan)?;
         conclude(w, plan.value)
     }
 
     /// As [`Worker::all_reduce_slice`].
+    #[track_caller]
     pub fn all_reduce_slice<T: Pod>(
         &self,
         w: &Worker,
@@ -155,6 +192,7 @@ impl Team {
     }
 
     /// As [`Worker::scan`].
+    #[track_caller]
     pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
         let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), error));
@@ -163,6 +201,7 @@ impl Team {
     }
 
     /// As [`Worker::exclusive_scan`].
+    #[track_caller]
     pub fn exclusive_scan<T: Wire>(
         &self,
         w: &Worker,
@@ -172,6 +211,7 @@ impl Team {
         conclude(w, self.scan_before(w, Operation::ExclusiveScan, Ok(value), f)?)
     }
 
+    #[track_caller]
     fn scan_before<T: Wire>(
         &self,
         w: &Worker,
@@ -180,8 +220,8 @@ impl Team {
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
         let mut exchange = Exchange::new(w, self, operation, 0).of::<T>();
-        let mut plan =
-            Scan { total: exchange.accept(value.map(Some)), before: None, neighbour: None, f };
+        let total = exchange.accept(value.map(Some));
+        let mut plan = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
         exchange.run(&mut plan)?;
         let (before, neighbour) = (plan.before.take(), plan.neighbour.take());
         Ok(plan.join(before, neighbour))

@@ -11,12 +11,14 @@ use crate::worker::{State, Worker};
 
 impl Worker {
     /// Collective. Makes each worker's `value` a [`State`], which all can call on return.
+    #[track_caller]
     pub fn state<T: 'static>(&self, value: T) -> Result<State<T>> {
         self.state_cyclic(|_| value)
     }
 
     /// Collective. As [`state`](Self::state), for a value that keeps its own handle. `make` must not
     /// use the handle yet.
+    #[track_caller]
     pub fn state_cyclic<T: 'static>(&self, make: impl FnOnce(State<T>) -> T) -> Result<State<T>> {
         self.check_may_wait()?;
         let state = State::reserve(self, false)?;
@@ -36,6 +38,7 @@ impl Worker {
     /// assert!(mine.wait()? < 2);
     /// # Ok(()) }).unwrap();
     /// ```
+    #[track_caller]
     pub fn rank_state<T: Send + Sync + 'static>(
         &self,
         make: impl FnOnce() -> T,
@@ -62,6 +65,7 @@ impl Worker {
         conclude(self, state)
     }
 
+    #[track_caller]
     fn meet<T: 'static>(&self, operation: Operation) -> Result<()> {
         Exchange::new(self, &Team::everyone(self), operation, 0).of::<T>().run(&mut ())
     }
@@ -82,6 +86,10 @@ impl Worker {
 impl<T: 'static> State<T> {
     /// Collective. After a [`barrier`](Worker::barrier), ends the state and returns this worker's
     /// value. Later calls to the state are errors.
+    ///
+    /// If one of this worker's sends has failed, the value may lack its effect, and the error is
+    /// returned in its place. To keep the value in any case, enter a barrier first.
+    #[track_caller]
     pub fn into_inner(self, w: &Worker) -> Result<T> {
         w.quiesce(Operation::IntoInner, self.bits())?;
         self.check(w)?;
@@ -92,6 +100,6 @@ impl<T: 'static> State<T> {
             w.tell_service(|w, state| drop(state.uninstall(w)), self)?;
             w.meet::<T>(Operation::IntoInner)?;
         }
-        conclude(w, value)
+        w.take_deferred().map(|()| value)
     }
 }

@@ -1,6 +1,10 @@
 //! Subsets of the workers.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::panic::Location;
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, Operation, conclude};
 use crate::error::{Error, ErrorKind, Result};
@@ -9,6 +13,8 @@ use crate::worker::{Meeting, Worker};
 /// One worker's membership of an ordered group of workers, made by [`Worker::split`].
 ///
 /// It has the collectives of [`Worker`], among its members only. A root is an index in the team.
+/// Unless it has every worker, they do not hold back calls: one that is sent after such a
+/// collective may run on a member that is still inside it.
 ///
 /// ```
 /// # rankwire::run(rankwire::Config::new().standalone().workers(6), |w| {
@@ -19,16 +25,49 @@ use crate::worker::{Meeting, Worker};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Team {
-    id: u64,
+    id: TeamId,
+    job: u64,
     /// `None` for all workers in order.
     members: Option<Arc<[usize]>>,
     size: usize,
     index: usize,
 }
 
+/// Names a team in the messages of its collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct TeamId(u64);
+
+impl TeamId {
+    const EVERYONE: Self = Self(u64::MAX);
+
+    /// The high half stands for the list of members. The low half is the lowest member's count of
+    /// splits, which tells teams with equal lists apart.
+    fn new(members: &[usize], workers: usize, splits: u32) -> Self {
+        // Two members exchange the same messages in either order.
+        let members = if let &[a, b] = members { &[a.min(b), a.max(b)] } else { members };
+        let mut hasher = DefaultHasher::new();
+        members.hash(&mut hasher);
+        let is_everyone = members.iter().copied().eq(0..workers);
+        let list = if is_everyone { u32::MAX } else { hasher.finish() as u32 };
+        Self(u64::from(list) << 32 | u64::from(splits))
+    }
+
+    /// Whether the collectives of the two teams pair the same workers in the same rounds.
+    pub fn has_rounds_of(self, other: Self) -> bool {
+        self.0 >> 32 == other.0 >> 32
+    }
+}
+
 impl Team {
     pub(super) fn everyone(w: &Worker) -> Self {
-        Self { id: u64::MAX, members: None, size: w.size(), index: w.id() }
+        Self {
+            id: TeamId::EVERYONE,
+            job: w.home().job,
+            members: None,
+            size: w.size(),
+            index: w.id(),
+        }
     }
 
     /// The number of members.
@@ -52,12 +91,14 @@ impl Team {
     }
 
     /// Waits until every member has entered. Unlike [`Worker::barrier`], it waits for no calls.
+    #[track_caller]
     pub fn sync(&self, w: &Worker) -> Result<()> {
         Exchange::new(w, self, Operation::Sync, 0).run(&mut ())?;
         conclude(w, ())
     }
 
     /// As [`Worker::split`], among this team's members.
+    #[track_caller]
     pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
         let splits = w.seat().splits.get();
         let entries = self.collect(w, Operation::Split, None, &(color, key, splits))?;
@@ -66,29 +107,35 @@ impl Team {
         let mut chosen: Vec<_> =
             (0..self.size).filter(|&index| entries[index].0 == color).collect();
         chosen.sort_by_key(|&index| entries[index].1);
-        // No worker leads two teams with the same count of splits, so the id is unique.
-        let id = (self.member(chosen[0]) as u64) << 32 | u64::from(entries[chosen[0]].2);
         let index = chosen.iter().position(|&index| index == self.index).expect("its own color");
-        let members = Some(chosen.iter().map(|&index| self.member(index)).collect());
-        conclude(w, Team { id, members, size: chosen.len(), index })
+        let members: Arc<[_]> = chosen.iter().map(|&index| self.member(index)).collect();
+        // No worker takes part in two splits with the same count, so the id is unique.
+        let lowest = chosen.iter().min_by_key(|&&index| self.member(index)).expect("it has one");
+        let id = TeamId::new(&members, w.size(), entries[*lowest].2);
+        conclude(w, Team { id, job: self.job, members: Some(members), size: chosen.len(), index })
     }
 
-    pub(super) fn id(&self) -> u64 {
+    pub(super) fn id(&self) -> TeamId {
         self.id
     }
 
-    pub(super) fn meeting(&self, operation: Operation) -> Meeting {
-        Meeting { name: operation.name(), team: self.id, members: self.members.clone() }
+    pub(super) fn meeting(
+        &self,
+        operation: Operation,
+        site: &'static Location<'static>,
+    ) -> Meeting {
+        let site = (!matches!(operation, Operation::EndOfBody | Operation::Finish)).then_some(site);
+        Meeting { name: operation.name(), team: self.id.0, members: self.members.clone(), site }
     }
 
-    pub(super) fn check_member(&self, w: &Worker) -> Result<()> {
-        let owner = self.member(self.index);
-        if owner == w.id() {
-            return Ok(());
-        }
-        Err(Error::new(
-            ErrorKind::Usage,
-            format!("{} cannot use the Team that worker {owner} got from split", w.name()),
-        ))
+    /// Whether `w` can enter a collective of this team now.
+    pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
+        w.check_may_wait()?;
+        let which = match self.member(self.index) {
+            _ if self.job != w.home().job => "a Team of another job".to_owned(),
+            owner if owner != w.id() => format!("the Team that worker {owner} got from split"),
+            _ => return w.check_collectives(),
+        };
+        Err(Error::new(ErrorKind::Usage, format!("{} cannot use {which}", w.name())))
     }
 }

@@ -11,7 +11,8 @@ use crate::worker::{Wire, Worker};
 /// Every worker must enter the same collectives in the same order, with the same types and root.
 /// Otherwise all get an error that names two that differ. A collective returns once all have
 /// entered, and runs this worker's calls meanwhile. It does not wait for calls in flight: that is
-/// [`barrier`](Self::barrier)'s job. All but `all_to_all` take about log₂(workers) rounds.
+/// [`barrier`](Self::barrier)'s job. A call that is sent after it does not run on a worker that is
+/// still inside it. All but `all_to_all` take about log₂(workers) rounds.
 ///
 /// A combining function must be associative, but need not be commutative: values are combined in
 /// id order.
@@ -23,11 +24,13 @@ impl Worker {
     /// assert_eq!(w.all_reduce(w.id().to_string(), |a, b| a + &b)?, "012");
     /// # Ok(()) }).unwrap();
     /// ```
+    #[track_caller]
     pub fn all_reduce<T: Wire>(&self, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         Team::everyone(self).all_reduce(self, value, f)
     }
 
     /// As [`all_reduce`](Self::all_reduce) for each element, in place. The lengths must be equal.
+    #[track_caller]
     pub fn all_reduce_slice<T: Pod>(&self, values: &mut [T], f: impl Fn(T, T) -> T) -> Result<()> {
         Team::everyone(self).all_reduce_slice(self, values, f)
     }
@@ -44,6 +47,7 @@ impl Worker {
     }
 
     /// Combines the values of the workers up to this one, its own included.
+    #[track_caller]
     pub fn scan<T: Wire>(&self, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         Team::everyone(self).scan(self, value, f)
     }
@@ -56,6 +60,7 @@ impl Worker {
     /// assert_eq!(offset, 100 * w.id());
     /// # Ok(()) }).unwrap();
     /// ```
+    #[track_caller]
     pub fn exclusive_scan<T: Wire>(&self, value: T, f: impl Fn(T, T) -> T) -> Result<Option<T>> {
         Team::everyone(self).exclusive_scan(self, value, f)
     }
@@ -81,6 +86,7 @@ impl Worker {
     }
 
     /// Gives every worker all workers' values, in id order.
+    #[track_caller]
     pub fn all_gather<T: Wire>(&self, value: T) -> Result<Vec<T>> {
         Team::everyone(self).all_gather(self, value)
     }
@@ -93,11 +99,13 @@ impl Worker {
 
     /// Sends worker `i` the `i`th value, and returns what each worker sent this one, in id order.
     /// The values may have any sizes.
+    #[track_caller]
     pub fn all_to_all<T: Wire>(&self, values: Vec<T>) -> Result<Vec<T>> {
         Team::everyone(self).all_to_all(self, values)
     }
 
     /// Makes a [`Team`] of the workers that pass the same `color`, ordered by `key` and then by id.
+    #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Team> {
         Team::everyone(self).split(self, color, key)
     }

@@ -226,6 +226,7 @@ fn hear_of_failure(w: &Worker, (id, fault): (u64, Fault)) {
 
 /// The prober may have missed the news of a failure, if that took the link that broke.
 pub(super) fn answer_probe(w: &Worker, id: u64) {
+    w.home().activities[w.index()].probes.add(1);
     failure(id).inspect(|error| w.send(w.caller(), hear_of_failure, (id, Fault::from(error))));
 }
 

@@ -121,8 +121,8 @@ pub(super) async fn carry(
     }
 }
 
-/// Awaits `future`, and meanwhile probes the rank that it depends on. The probes look like progress
-/// to every other wait, so this one reports a stall itself.
+/// Awaits `future`, and meanwhile probes the rank that it depends on. It reports a stall
+/// itself, since only it knows that rank.
 pub(super) async fn heed<T>(
     w: &Worker,
     id: u64,

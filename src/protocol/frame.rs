@@ -26,6 +26,10 @@ impl StateKey {
     /// The last slot is never given out, so `NONE` names no state.
     pub const MOST_SLOTS: usize = (1 << Self::SLOT_BITS) - 1;
     pub const NONE: Self = Self((1 << STATE_BITS) - 1);
+    /// No state, and the run is not held back when its lane is paused. Replies have it.
+    pub const URGENT: Self = Self(Self::NONE.0 - (1 << Self::SLOT_BITS));
+    /// No state, and the run prepares the lane's next frame, so its lane cannot stay paused.
+    pub const PRELUDE: Self = Self(Self::NONE.0 - (2 << Self::SLOT_BITS));
 
     /// The generation wraps at 28 bits.
     pub fn new(slot: usize, generation: u32) -> Self {
@@ -85,6 +89,15 @@ pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
     let length = u32::try_from(calls.len()).unwrap_or(u32::MAX);
     let fields = before.last_chunk_mut().expect("a run starts behind its header");
     *fields = (u64::from(length) << 32 | u64::from(count)).to_le_bytes();
+}
+
+/// Gives the last `count` calls of a run a header of their own, over the bytes before them. They are
+/// `frame[start..]`. Returns where the header begins.
+pub(crate) fn reopen_run(frame: &mut [u8], start: usize, key: u64, count: u32) -> usize {
+    let header = start - RUN_HEADER_BYTES;
+    frame[header..][..8].copy_from_slice(&key.to_le_bytes());
+    close_run(frame, start, count);
+    header
 }
 
 /// Fills in the header of the record that began at `start`.

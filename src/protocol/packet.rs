@@ -9,8 +9,9 @@ use super::shape::Shape;
 pub(crate) struct Flags(pub u8);
 
 impl Flags {
-    /// The sender has passed an odd number of barriers.
-    pub const ODD_PHASE: Self = Self(1);
+    /// The packet ends with its sender's epoch, which has changed since the lane's last packet. It
+    /// may hold nothing else.
+    pub const EPOCH: Self = Self(1);
     /// The frame is a collective's message: it holds no calls, and quiescence does not count it.
     pub const COLLECTIVE: Self = Self(2);
     /// The frame is not whole yet: this is a piece of it, or a block attached to it.
@@ -19,7 +20,11 @@ impl Flags {
     pub const CREDIT_ONLY: Self = Self(8);
     /// The packet says where a block lies. Without `MORE`, that block is the frame.
     pub const BLOCK: Self = Self(16);
+    /// The packet is no part of a frame. Its one byte tells whether the opposite lane must count as
+    /// full from now on.
+    pub const THROTTLE: Self = Self(32);
 
+    /// Whether any of the bits of `flag` is set.
     #[inline]
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -29,6 +34,16 @@ impl Flags {
     pub fn with(self, flag: Self, set: bool) -> Self {
         if set { Self(self.0 | flag.0) } else { self }
     }
+}
+
+/// The bytes of the epoch at the end of a packet.
+pub(crate) const EPOCH_BYTES: usize = size_of::<u64>();
+
+/// Splits a packet that has [`Flags::EPOCH`] into its frame and the epoch.
+#[inline]
+pub(crate) fn split_epoch(packet: &[u8]) -> Option<(&[u8], u64)> {
+    let (frame, epoch) = packet.split_last_chunk::<EPOCH_BYTES>()?;
+    Some((frame, u64::from_le_bytes(*epoch)))
 }
 
 /// What precedes a packet on a network, where many lanes share a connection.

@@ -14,6 +14,9 @@ use crate::memory::{Allocator, Block};
 use crate::protocol::packet::Flags;
 
 const PACKETS_PER_POLL: usize = 16;
+/// Once a poll has run about a batch of calls, further packets take turns by lane. So a poll is
+/// short, and a busy lane does not keep the others waiting.
+const BYTES_PER_POLL: usize = 8 << 10;
 
 enum Item {
     Packet(Delivery),
@@ -27,7 +30,7 @@ enum Item {
 
 pub(super) struct Arrivals {
     reader: Reader,
-    /// By sender: what waits behind a pull or a packet that was not admitted.
+    /// By sender: what waits behind a pull, a packet that was not admitted, or its turn.
     held: HashMap<usize, VecDeque<Item>>,
 }
 
@@ -73,16 +76,17 @@ impl Arrivals {
     pub fn poll(&mut self, sink: &impl Sink) -> bool {
         let Self { reader, held } = self;
         reader.creditors.retain(|&peer| !reader.networks.settle(reader.index, peer));
-        let mut changed = false;
+        let (mut changed, mut bytes) = (false, 0);
         for _ in 0..PACKETS_PER_POLL {
             let Some(delivery) = reader.networks.exchange.next_delivery(reader.index) else {
                 break;
             };
             changed = true;
             let from = delivery.from;
+            let must_wait = bytes >= BYTES_PER_POLL || held.contains_key(&from);
+            bytes += delivery.bytes().len();
             let item = reader.start(delivery);
-            let waiting =
-                if held.contains_key(&from) { Some(item) } else { reader.pass(from, item, sink) };
+            let waiting = if must_wait { Some(item) } else { reader.pass(from, item, sink) };
             waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
         }
         held.retain(|&from, items| {
@@ -125,8 +129,11 @@ impl Reader {
 
     /// Hands an item to the sink, or gives it back if it must wait.
     fn pass(&mut self, from: usize, item: Item, sink: &impl Sink) -> Option<Item> {
-        let (Item::Packet(Delivery { flags, .. }) | Item::Pull { flags, .. }) = item;
-        if !sink.admits(from, flags) {
+        let (flags, bytes) = match &item {
+            Item::Packet(delivery) => (delivery.flags, delivery.bytes()),
+            Item::Pull { flags, .. } => (*flags, &[][..]),
+        };
+        if !sink.admits(from, flags, bytes) {
             return Some(item);
         }
         match item {

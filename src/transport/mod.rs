@@ -54,8 +54,9 @@ pub(crate) enum Carries {
 
 /// Where a thread's packets go.
 pub(crate) trait Sink {
-    /// Returns false to leave the packet, and those behind it on its lane, for later.
-    fn admits(&self, from: usize, flags: Flags) -> bool;
+    /// Returns false to leave the packet, and those behind it on its lane, for later. A block has no
+    /// `bytes` to look at.
+    fn admits(&self, from: usize, flags: Flags, bytes: &[u8]) -> bool;
 
     fn take(&self, from: usize, flags: Flags, bytes: &[u8]);
 

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::census::{self, Census, Counts};
-use super::stall_report::{self, MOST_LINES};
-use super::watcher_of;
+use super::stall_report::{self, Findings, MOST_LINES};
+use super::{observer, watcher_of};
 use crate::error::Result;
 use crate::log::report;
 use crate::worker::{Awaited, Reply, Worker};
@@ -39,12 +39,84 @@ pub(super) fn request(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn conduct(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
-    let ask = |rank| w.call(watcher_of(w, rank), |w, ()| census::take(w), ());
-    let ranks = answers(w, (0..w.ranks()).map(ask).collect(), stop)?;
+/// What the watcher that writes the reports remembers between them.
+#[derive(Default)]
+pub(super) struct Conductor {
+    last_inquiry: Option<Instant>,
+    /// When the last report was logged, and how long the longest wait had lasted then.
+    last_report: Option<(Instant, Duration)>,
+}
 
+impl Conductor {
+    /// Examines the job, and logs a report if one is due. If the job has passed its stall limit, it
+    /// returns the report instead.
+    pub fn conduct(&mut self, w: &Worker, stop: &dyn Fn() -> bool) -> Result<Option<String>> {
+        let settings = &w.home().settings;
+        // Waits that stall together share one inquiry.
+        if self.last_inquiry.is_some_and(|time| time.elapsed() < observer::period(settings) / 2) {
+            return Ok(None);
+        }
+        let ask = |rank| w.call(watcher_of(w, rank), |w, ()| census::take(w), ());
+        let ranks = answers(w, (0..w.ranks()).map(ask).collect(), stop)?;
+        self.last_inquiry = Some(Instant::now());
+
+        let answered = || ranks.iter().flatten();
+        let longest = answered().map(|census| census.longest).max().unwrap_or_default();
+        let quiet = answered().map(|census| census.quiet).min().unwrap_or_default();
+        let limit = answered().filter_map(|census| census.stall_limit).min();
+        let must_abort = limit.is_some_and(|limit| longest.min(quiet) >= limit);
+        let calls_flow = quiet < observer::period(settings) / 2;
+        if !must_abort && !self.is_due(longest, calls_flow, settings.stall_time) {
+            return Ok(None);
+        }
+        let (lanes, sites) = (uneven_lanes(w, &ranks, stop)?, sites(w, &ranks, stop)?);
+        if stop() {
+            return Ok(None);
+        }
+        let findings = Findings { longest, quiet, calls_flow, ranks, lanes, sites };
+        let report = stall_report::write(w.shape(), &findings);
+        if must_abort {
+            return Ok(Some(report));
+        }
+        report!(warn, "{report}");
+        self.last_report = Some((Instant::now(), longest));
+        Ok(None)
+    }
+
+    /// A job in which nothing moves is reported once in each stall time. While calls flow, the same
+    /// wait is reported again only when it has lasted twice as long.
+    fn is_due(&self, longest: Duration, calls_flow: bool, stall_time: Duration) -> bool {
+        let is_due_again = |(time, before): (Instant, Duration)| {
+            let is_same_wait = longest > time.elapsed();
+            time.elapsed() >= stall_time / 4 * 3
+                && !(calls_flow && is_same_wait && longest < 2 * before)
+        };
+        longest >= stall_time && self.last_report.is_none_or(is_due_again)
+    }
+}
+
+/// Where each handler that a census names was sent from. Only the sender's rank knows.
+fn sites(
+    w: &Worker,
+    ranks: &[Option<Census>],
+    stop: &dyn Fn() -> bool,
+) -> Result<BTreeMap<usize, String>> {
+    let threads = ranks.iter().flatten().flat_map(|census| &census.threads);
+    let handlers: BTreeSet<_> = threads.filter_map(|thread| thread.handler).collect();
+    let handlers = Vec::from_iter(handlers);
+    let asked = (0..ranks.len()).filter(|&rank| ranks[rank].is_some() && !handlers.is_empty());
+    let ask = |rank| w.call(watcher_of(w, rank), census::sites, handlers.clone());
+    Ok(answers(w, asked.map(ask).collect(), stop)?.into_iter().flatten().flatten().collect())
+}
+
+/// The counts of the lanes between ranks whose totals differ, by sender and target.
+fn uneven_lanes(
+    w: &Worker,
+    ranks: &[Option<Census>],
+    stop: &dyn Fn() -> bool,
+) -> Result<BTreeMap<(usize, usize), Counts>> {
     // The counts of single lanes would be too many, so they are fetched only where totals differ.
-    let pairs = uneven_pairs(&ranks);
+    let pairs = uneven_pairs(ranks);
     let ask = |&(rank, peer): &(usize, usize)| {
         let with_rank = |w: &Worker, rank: usize| -> Vec<_> {
             census::lanes(w).filter(|&((_, peer), _)| w.shape().locate(peer).0 == rank).collect()
@@ -59,11 +131,7 @@ pub(super) fn conduct(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
             lanes.entry((peer, thread)).or_default().run = counts.run;
         }
     }
-    if !stop() {
-        let stall_time = w.home().settings.stall_time;
-        report!(warn, "{}", stall_report::write(w.shape(), stall_time, &ranks, &lanes));
-    }
-    Ok(())
+    Ok(lanes)
 }
 
 /// Some pairs of ranks of which one has sent more than the other has run, each in both orders.

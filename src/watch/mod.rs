@@ -1,18 +1,21 @@
 //! The watcher: a thread in each rank that runs none of the program's code, and so can always
-//! answer. It checks the links, spreads the news of a broken one, and writes stall reports.
+//! answer. It checks the links, spreads the news of a broken one, and finds and reports stalls.
 //!
-//! Watchers call only each other. No barrier counts their calls, and their phase never changes.
+//! Watchers call only each other. No barrier counts their calls, and their epoch never changes.
 
 mod census;
 mod inquiry;
+mod observer;
 mod stall_report;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use inquiry::Conductor;
+
 use crate::error::{Error, ErrorKind, Fault, Result};
-use crate::worker::{Awaited, Worker};
+use crate::worker::{Awaited, Worker, exit_with};
 
 const LINK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// After a link has broken, the workers that it hit get this long to tell their own callers.
@@ -37,31 +40,48 @@ pub(crate) fn keep_watch(w: &Worker, stopping: &AtomicBool) -> Result<()> {
 fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
     let rdma = w.home().fabric.rdma();
     let mut next_check = rdma.map(|_| Instant::now() + LINK_CHECK_INTERVAL);
-    let mut last_report: Option<Instant> = None;
+    let mut conductor = Conductor::default();
+    let mut next_look = Instant::now();
     loop {
-        let is_check_due = || next_check.is_some_and(|due| Instant::now() >= due);
-        let mut stalled = false;
-        w.wait(next_check.map_or(Awaited::Calls, Awaited::Time), || {
-            stalled |= w.home().take_stall();
-            stalled || inquiry::is_wanted() || is_check_due() || stop()
-        })?;
+        let due = next_check.map_or(next_look, |check| check.min(next_look));
+        w.wait(Awaited::Time(due), || inquiry::is_wanted() || Instant::now() >= due || stop())?;
         if stop() {
             return Ok(());
         }
-        if let Some(rdma) = rdma.filter(|_| is_check_due()) {
+        if let Some(rdma) = rdma.filter(|_| next_check.is_some_and(|due| Instant::now() >= due)) {
             rdma.check_links();
             next_check = Some(Instant::now() + LINK_CHECK_INTERVAL);
         }
-        if stalled {
-            inquiry::request(w, stop)?;
+        if Instant::now() >= next_look {
+            next_look = Instant::now() + observer::interval(&w.home().settings);
+            if observer::wants_inquiry(w) {
+                inquiry::request(w, stop)?;
+            }
         }
-        // Waits that stall together share one report.
-        let is_recent = |time: Instant| time.elapsed() < w.home().settings.stall_time / 2;
-        if inquiry::take_wanted() && !last_report.is_some_and(is_recent) {
-            inquiry::conduct(w, stop)?;
-            last_report = Some(Instant::now());
+        if inquiry::take_wanted()
+            && let Some(report) = conductor.conduct(w, stop)?
+        {
+            return Err(abort(w, &report));
         }
     }
+}
+
+/// Ends a job that has passed its stall limit.
+///
+/// A job of one rank returns the error once its threads have come back. If one of them stays in the
+/// program's code, the process ends instead.
+fn abort(w: &Worker, report: &str) -> Error {
+    let message =
+        format!("the job has stalled for longer than RANKWIRE_STALL_LIMIT. The last {report}");
+    let (error, start) = (Error::new(ErrorKind::Failed, message), Instant::now());
+    w.home().stop(&error);
+    while w.home().activities[..=w.workers()].iter().any(|activity| activity.is_occupied()) {
+        if start.elapsed() >= GRACE_AFTER_FAILURE {
+            exit_with(&error);
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    error
 }
 
 thread_local! {

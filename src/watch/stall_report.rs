@@ -9,21 +9,37 @@ use crate::protocol::shape::Shape;
 /// In each part of the report.
 pub(super) const MOST_LINES: usize = 24;
 
-/// `ranks` has `None` for each that did not answer. `lanes` is by sender and target.
-pub(super) fn write(
-    shape: Shape,
-    stall_time: Duration,
-    ranks: &[Option<Census>],
-    lanes: &BTreeMap<(usize, usize), Counts>,
-) -> String {
+/// What an inquiry has found.
+pub(super) struct Findings {
+    /// The longest that any thread has been in one wait, collective, handler or loop of polls.
+    pub longest: Duration,
+    /// How long no call has run anywhere.
+    pub quiet: Duration,
+    pub calls_flow: bool,
+    /// `None` for each that did not answer.
+    pub ranks: Vec<Option<Census>>,
+    /// By sender and target.
+    pub lanes: BTreeMap<(usize, usize), Counts>,
+    /// Where handlers were sent from, by their ids.
+    pub sites: BTreeMap<usize, String>,
+}
+
+pub(super) fn write(shape: Shape, findings: &Findings) -> String {
+    let Findings { longest, quiet, ranks, .. } = findings;
     let threads: Vec<_> = ranks.iter().flatten().flat_map(|census| &census.threads).collect();
     let parts = [
         silent(ranks),
         absent(shape, &threads),
-        doings(shape, ranks, &threads),
-        uneven(shape, lanes),
+        doings(shape, findings, &threads),
+        uneven(shape, &findings.lanes),
     ];
-    let mut report = format!("stall report: a wait has made no progress for {stall_time:?}");
+    let mut report = if findings.calls_flow {
+        format!(
+            "stall report: a wait has lasted {longest:.1?}. Calls still flow, so it may be rightful"
+        )
+    } else {
+        format!("stall report: a wait has made no progress for {:.1?}", longest.min(quiet))
+    };
     for mut lines in parts {
         if lines.len() > MOST_LINES {
             let more = lines.drain(MOST_LINES..).len();
@@ -46,8 +62,8 @@ fn absent(shape: Shape, threads: &[&Status]) -> Vec<String> {
     let mut meetings = BTreeMap::new();
     for thread in threads {
         match &thread.attendance {
-            Attendance::Waiting { members: Members::ListedAbove, .. } => {}
-            Attendance::Waiting { name, team, members } => {
+            Attendance::Inside { members: Members::ListedAbove, .. } => {}
+            Attendance::Inside { name, team, members } => {
                 meetings.insert((name, team), members);
             }
             _ => {}
@@ -62,8 +78,7 @@ fn absent(shape: Shape, threads: &[&Status]) -> Vec<String> {
             is_member
                 && match &thread.attendance {
                     Attendance::InNoCollective => true,
-                    Attendance::InSomeCollective => false,
-                    Attendance::Waiting { name: theirs, team: on, .. } => {
+                    Attendance::Inside { name: theirs, team: on, .. } => {
                         (theirs, on) != (name, team)
                     }
                 }
@@ -79,18 +94,19 @@ fn absent(shape: Shape, threads: &[&Status]) -> Vec<String> {
 }
 
 /// Threads that do the same share a line. The rarest come first, as they are the likely cause.
-fn doings(shape: Shape, ranks: &[Option<Census>], threads: &[&Status]) -> Vec<String> {
+fn doings(shape: Shape, findings: &Findings, threads: &[&Status]) -> Vec<String> {
     let mut groups = BTreeMap::<_, Vec<&Status>>::new();
     for thread in threads {
         groups.entry((thread.id >= shape.size(), &thread.doing)).or_default().push(thread);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|(_, group)| (group.len(), group[0].waited.is_some(), group[0].id));
+    let only_waits = |thread: &Status| thread.waited.is_some() && thread.handler.is_none();
+    groups.sort_by_key(|(_, group)| (group.len(), only_waits(group[0]), group[0].id));
     let line = |((are_services, doing), group): ((bool, &String), Vec<&Status>)| {
         let rank_of = |thread: &&Status| shape.locate(thread.id).0;
         let who = match &group[..] {
             [only] => {
-                let host = ranks[rank_of(only)].as_ref().map_or("", |census| &census.host);
+                let host = findings.ranks[rank_of(only)].as_ref().map_or("", |census| &census.host);
                 format!("{} on {host}", shape.name(only.id))
             }
             _ if are_services => {
@@ -99,9 +115,11 @@ fn doings(shape: Shape, ranks: &[Option<Census>], threads: &[&Status]) -> Vec<St
             }
             _ => list("worker", &group.iter().map(|thread| thread.id).collect::<Vec<_>>()),
         };
+        let site = group[0].handler.and_then(|id| findings.sites.get(&id));
+        let site = site.map_or(String::new(), |site| format!(", sent at {site}"));
         match group.iter().filter_map(|thread| thread.waited).max() {
-            Some(waited) => format!("{who}: {doing} ({waited:.1?})"),
-            None => format!("{who}: {doing}"),
+            Some(waited) => format!("{who}: {doing}{site} ({waited:.1?})"),
+            None => format!("{who}: {doing}{site}"),
         }
     };
     groups.into_iter().map(line).collect()
@@ -133,31 +151,43 @@ mod tests {
 
     fn in_barrier(id: usize) -> Status {
         let attendance =
-            Attendance::Waiting { name: "barrier".to_owned(), team: 0, members: Members::Everyone };
+            Attendance::Inside { name: "barrier".to_owned(), team: 0, members: Members::Everyone };
         let waited = Some(Duration::from_secs(60 + id as u64 % 2));
-        Status { id, doing: "waiting in barrier".to_owned(), waited, attendance }
+        Status { id, doing: "waiting in barrier".to_owned(), handler: None, waited, attendance }
     }
 
     fn report(ranks: usize, status: impl Fn(usize) -> Status) -> String {
+        let minute = Duration::from_secs(60);
         let census = |rank: usize| Census {
             host: format!("node{rank}"),
             threads: vec![status(2 * rank), status(2 * rank + 1)],
             traffic: BTreeMap::new(),
+            longest: minute,
+            quiet: minute,
+            stall_limit: None,
         };
         let answers: Vec<_> = (0..ranks).map(|rank| (rank != 3).then(|| census(rank))).collect();
         let lanes = [((0, 2), Counts { sent: 9, run: 4 }), ((2, 0), Counts { sent: 1, run: 1 })];
-        write(Shape { ranks, workers: 2 }, Duration::from_secs(60), &answers, &lanes.into())
+        let findings = Findings {
+            longest: minute,
+            quiet: minute,
+            calls_flow: false,
+            ranks: answers,
+            lanes: lanes.into(),
+            sites: BTreeMap::new(),
+        };
+        write(Shape { ranks, workers: 2 }, &findings)
     }
 
     fn elsewhere(id: usize, doing: String) -> Status {
-        Status { id, doing, waited: None, attendance: Attendance::InNoCollective }
+        Status { id, doing, handler: None, waited: None, attendance: Attendance::InNoCollective }
     }
 
     #[test]
     fn the_odd_one_out_comes_first() {
         let status =
             |id| if id == 2 { elsewhere(id, "computing".to_owned()) } else { in_barrier(id) };
-        let expected = "stall report: a wait has made no progress for 60s
+        let expected = "stall report: a wait has made no progress for 60.0s
   no answer from rank 3: stopped, swapping, or cut off
   not entered barrier: worker 2
   worker 2 (rank 1) on node1: computing

@@ -26,13 +26,23 @@ impl Counter {
     }
 }
 
-/// A wait that has gone to sleep.
-#[derive(Clone)]
+/// A wait that has lasted long enough to be shown to the watcher.
+#[derive(Clone, Copy)]
 pub(crate) struct Waiting {
     pub awaited: Awaited,
     pub since: Instant,
-    pub meeting: Option<Meeting>,
+    /// The thread's suspended handlers and local tasks.
     pub tasks: usize,
+    /// The id of one of those handlers.
+    pub suspended: Option<usize>,
+}
+
+/// The program's code that a thread runs from inside the runtime.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Running {
+    Handler { id: usize, caller: usize },
+    Task,
+    Callback,
 }
 
 #[derive(Default)]
@@ -49,6 +59,14 @@ pub(crate) struct Activity {
     pub lane_waits: Counter,
     pub sleeps: Counter,
     pub nanoseconds_asleep: Counter,
+    /// Calls of `poll`, and turns taken for another executor.
+    pub polls: Counter,
+    /// Calls that have run only to test a link, and so are no sign of progress.
+    pub probes: Counter,
+    /// Collectives entered.
+    pub collectives: Counter,
+    /// The last of them.
+    pub meeting: Mutex<Option<Meeting>>,
     pub waiting: Mutex<Option<Waiting>>,
     pub timeline: Mutex<Vec<Event>>,
     pub events_dropped: Counter,
@@ -61,13 +79,13 @@ struct Marks {
     started: AtomicU64,
     finished: AtomicU64,
     /// Relaxed, these three: the outbox's gate orders what depends on them.
-    odd_phase: AtomicBool,
+    epoch: AtomicU64,
     unsent: AtomicBool,
     blocked: AtomicBool,
     /// Relaxed, these three: only a stall report reads them.
     occupied: AtomicBool,
     in_collective: AtomicBool,
-    /// One more than the handler's id in the high half, and the caller's id.
+    /// A `Running`. A handler has one more than its id in the high half, and its caller in the low.
     running: AtomicU64,
 }
 
@@ -98,14 +116,15 @@ impl Activity {
         Tally { started: self.marks.started.load(Ordering::Acquire), finished }
     }
 
-    /// Whether the thread has passed an odd number of barriers.
+    /// How many collectives of the whole job a worker has left. A service thread has the highest
+    /// epoch that has reached it.
     #[inline]
-    pub fn odd_phase(&self) -> bool {
-        self.marks.odd_phase.load(Ordering::Relaxed)
+    pub fn epoch(&self) -> u64 {
+        self.marks.epoch.load(Ordering::Relaxed)
     }
 
-    pub fn set_odd_phase(&self, odd: bool) {
-        self.marks.odd_phase.store(odd, Ordering::Relaxed);
+    pub fn set_epoch(&self, epoch: u64) {
+        self.marks.epoch.store(epoch, Ordering::Relaxed);
     }
 
     /// Whether the outbox may hold anything.
@@ -119,7 +138,7 @@ impl Activity {
         self.marks.unsent.store(unsent, Ordering::Relaxed);
     }
 
-    /// Whether any frame waits for a full lane.
+    /// Whether any lane is full: a frame waits for it, or its target has throttled it.
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.marks.blocked.load(Ordering::Relaxed)
@@ -147,16 +166,32 @@ impl Activity {
         self.marks.in_collective.store(inside, Ordering::Relaxed);
     }
 
-    /// The ids of the handler that runs, and of its caller.
-    pub fn running(&self) -> Option<(usize, usize)> {
-        let word = self.marks.running.load(Ordering::Relaxed) as usize;
-        Some(((word >> 32).checked_sub(1)?, word as u32 as usize))
+    pub fn running(&self) -> Option<Running> {
+        match self.marks.running.load(Ordering::Relaxed) as usize {
+            0 => None,
+            1 => Some(Running::Task),
+            2 => Some(Running::Callback),
+            word => Some(Running::Handler { id: (word >> 32) - 1, caller: word as u32 as usize }),
+        }
     }
 
     #[inline]
-    pub fn set_running(&self, running: Option<(usize, usize)>) {
-        let word = running.map_or(0, |(handler, caller)| (handler + 1) << 32 | caller);
+    pub fn set_running(&self, running: Option<Running>) {
+        let word = match running {
+            None => 0,
+            Some(Running::Task) => 1,
+            Some(Running::Callback) => 2,
+            Some(Running::Handler { id, caller }) => (id + 1) << 32 | caller,
+        };
         self.marks.running.store(word as u64, Ordering::Relaxed);
+    }
+
+    /// Shows the thread as running this while `f` runs.
+    pub fn while_running(&self, running: Running, f: impl FnOnce()) {
+        let outer = self.running();
+        self.set_running(Some(running));
+        f();
+        self.set_running(outer);
     }
 }
 

@@ -34,7 +34,7 @@ impl Worker {
         self.check_may_wait()?;
         self.poll();
         for to in (0..self.reach()).take_while(|_| self.has_backlog()) {
-            let is_clear = || !self.with_outbox(|outbox| outbox.is_blocked(to));
+            let is_clear = || !self.with_outbox(|outbox| outbox.is_full(to));
             if !is_clear() {
                 self.wait(Awaited::Lane(to), is_clear)?;
             }

@@ -1,12 +1,14 @@
 //! Making calls.
 
 use std::any::type_name;
+use std::thread::Thread;
 
 use super::dispatch::{self, Scope, Stateless};
 
 use super::cargo::Output;
 use super::outbox::{Address, Outbox};
 use super::reply::{self, Decode};
+use super::route::Bound;
 use super::{Arg, Awaited, Reply, Stretch, Value, Worker};
 use crate::config::Size;
 use crate::error::{BoxError, Error, ErrorKind, Result};
@@ -14,15 +16,15 @@ use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, StateKey};
 use crate::sys::gate::News;
 
-/// See `within_window`.
-const WINDOW_BYTES: usize = 8 << 20;
-const LEAST_COST: usize = 32 << 10;
-
-/// Whether a call that fills its lane may wait for the target, where the context allows.
+/// Whether a call that fills its lane may wait for the target, where the context allows, and what
+/// bounds it otherwise.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pace {
     Wait,
     Spill,
+    Reply,
+    /// A step of a call to many.
+    Relay,
 }
 
 impl Worker {
@@ -102,9 +104,9 @@ impl Worker {
         R: Value,
         F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
     {
-        let address = Address { to, handler: dispatch::for_async(f), state: StateKey::NONE };
+        let address = Address::new(to, dispatch::for_async(f), StateKey::NONE);
         let a = self.send_ahead(to, a, Pace::Wait);
-        self.request(address, type_name::<A>(), |out| a.pack(out), reply::decode_value)
+        self.request(address, Pace::Wait, type_name::<A>(), |out| a.pack(out), reply::decode_value)
     }
 
     #[inline(always)]
@@ -116,7 +118,7 @@ impl Worker {
         F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
         self.check_id(to);
-        let address = Address { to, handler: dispatch::for_sends::<S, A, F>(f), state };
+        let address = Address::new(to, dispatch::for_sends::<S, A, F>(f), state);
         let a = self.send_ahead(to, a, pace);
         if let Err(error) = self.append(address, pace, |out| a.encode(out)) {
             self.defer_cannot_encode(type_name::<A>(), error);
@@ -132,9 +134,15 @@ impl Worker {
         R: Value,
         F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
     {
-        let address = Address { to, handler: dispatch::for_calls::<S, A, R, F, false>(f), state };
+        let address = Address::new(to, dispatch::for_calls::<S, A, R, F, false>(f), state);
         let a = self.send_ahead(to, a, Pace::Wait);
-        self.request(address, type_name::<A>(), |out| a.encode(out), reply::decode_value)
+        self.request(
+            address,
+            Pace::Wait,
+            type_name::<A>(),
+            |out| a.encode(out),
+            reply::decode_value,
+        )
     }
 
     /// Sends a record that carries the token of a new reply.
@@ -143,6 +151,7 @@ impl Worker {
     pub(super) fn request<R>(
         &self,
         address: Address,
+        pace: Pace,
         argument_type: &str,
         encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
         decode: Decode<R>,
@@ -152,7 +161,7 @@ impl Worker {
         let reply = Reply::new(replies, Some(address.to), decode);
         let (slot, token) = (&*reply.slot, reply.slot.token);
         // If encoding panics, no answer is expected, and dropping the reply frees its slot.
-        let sent = self.append_record(address, token, |out| {
+        let sent = self.append_record(address, pace, token, |out| {
             encode(out)?;
             slot.expect_answer();
             Ok(())
@@ -167,10 +176,11 @@ impl Worker {
     pub(super) fn append_record(
         &self,
         address: Address,
+        pace: Pace,
         token: u32,
         encode: impl FnOnce(&mut Output<'_>) -> Result<(), CodecError>,
     ) -> Result<(), CodecError> {
-        self.append(address, Pace::Wait, |out| {
+        self.append(address, pace, |out| {
             let start = frame::open_record(out.bytes);
             encode(out)?;
             frame::close_record(out.bytes, start, token);
@@ -194,12 +204,28 @@ impl Worker {
     #[cold]
     #[inline(never)]
     pub(super) fn hear(&self, news: News, outbox: &mut Outbox, to: usize) {
+        self.answer_flusher(news, outbox);
+        // A sender too slow to fill a frame must still run its own calls now and then.
         if news == News::Knocked {
-            outbox.flush();
-            // A sender too slow to fill a frame must still run its own calls now and then.
             outbox.cut_short(to);
-        } else if let Some(flusher) = self.0.rank.flusher.get() {
-            flusher.unpark();
+        }
+    }
+
+    /// As `with_outbox`, and resets the flusher's signal, which makes every entry take a mutex.
+    #[inline]
+    pub(super) fn with_outbox_heard(&self, f: impl FnOnce(&mut Outbox)) {
+        self.0.seat.outbox.enter(true, |outbox, news| {
+            self.answer_flusher(news, outbox);
+            f(outbox);
+        });
+    }
+
+    #[inline]
+    fn answer_flusher(&self, news: News, outbox: &mut Outbox) {
+        match news {
+            News::Nothing => {}
+            News::Knocked => _ = outbox.flush(),
+            News::Deserted => self.0.rank.flusher.get().into_iter().for_each(Thread::unpark),
         }
     }
 
@@ -210,13 +236,20 @@ impl Worker {
         if self.with_outbox(|outbox| outbox.extend(to)) {
             return;
         }
-        self.with_outbox(|outbox| outbox.seal(to));
+        let bound = match pace {
+            Pace::Wait | Pace::Spill => Bound::SpillLimit,
+            Pace::Reply => Bound::Replies,
+            Pace::Relay => Bound::Window,
+        };
+        self.with_outbox(|outbox| outbox.seal(to, bound));
         // A watcher must not wait for the very rank that it reports on.
         if pace == Pace::Wait && self.may_wait() && self.index() != self.shape().watcher_index() {
-            self.serve_arrived();
+            // Otherwise a knock during slow handlers would make the very next send run them again.
+            if self.serve_arrived() {
+                self.with_outbox_heard(|_| ());
+            }
             let is_clear = || {
-                !self.0.seat.activity.is_blocked()
-                    || !self.with_outbox(|outbox| outbox.is_blocked(to))
+                !self.0.seat.activity.is_blocked() || !self.with_outbox(|outbox| outbox.is_full(to))
             };
             // A failure stays set, and shows at the next wait.
             if !is_clear() {
@@ -254,7 +287,7 @@ impl Worker {
         self.0.seat.activity.is_blocked()
             && self.with_outbox(|outbox| {
                 outbox.drain(to);
-                outbox.is_blocked(to)
+                outbox.is_full(to)
             })
     }
 
@@ -262,30 +295,6 @@ impl Worker {
     #[inline]
     pub(super) fn with_outbox<R: Default>(&self, f: impl FnOnce(&mut Outbox) -> R) -> R {
         self.0.seat.outbox.enter(false, |outbox, _| f(outbox)).unwrap_or_default()
-    }
-
-    /// Starts an operation that no lane's back-pressure bounds. A body first waits until earlier
-    /// ones leave room for it, or have all finished.
-    pub(super) fn within_window<R>(
-        &self,
-        bytes: usize,
-        start: impl FnOnce() -> Reply<R>,
-    ) -> Reply<R> {
-        let (replies, cost) = (&self.0.replies, bytes.clamp(LEAST_COST, WINDOW_BYTES));
-        let has_room = || replies.in_flight() == 0 || replies.in_flight() + cost <= WINDOW_BYTES;
-        if self.may_wait() && !has_room() && self.wait(Awaited::Window, has_room).is_err() {
-            self.leave_if_job_failed();
-        }
-        let reply = start();
-        replies.charge(&reply.slot, cost);
-        reply
-    }
-
-    /// What a request counts for in the window, if a handler answers it with so many bytes. The
-    /// answers to all threads' windows then fit in half of that handler's spill limit.
-    pub(super) fn weight_of_answer(&self, bytes: usize) -> usize {
-        let share = self.0.rank.settings.spill_limit / 2 / self.reach();
-        bytes.saturating_mul(WINDOW_BYTES.div_ceil(share.max(1)))
     }
 
     #[cold]

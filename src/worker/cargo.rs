@@ -110,7 +110,20 @@ impl Attached {
         self.landed.replace(landed);
     }
 
-    /// Takes these indices, and drops the blocks before them, whose calls were refused.
+    /// Exchanges all that the two hold.
+    pub fn swap(&self, other: &Self) {
+        self.blocks.swap(&other.blocks);
+        self.landed.swap(&other.landed);
+    }
+
+    /// The memory of the blocks that serve this purpose.
+    pub fn bytes(&self, purpose: Purpose) -> usize {
+        let blocks = self.blocks.borrow();
+        let blocks = blocks.iter().flat_map(|(_, block)| block);
+        blocks.filter(|block| block.purpose() == purpose).map(Block::size).sum()
+    }
+
+    /// Takes these indices.
     pub fn split_off(&self, indices: Range<u32>) -> Self {
         let blocks = RefCell::new(indices.map(|index| (index, self.take(index))).collect());
         Self { blocks, landed: self.landed.take().into() }
@@ -118,8 +131,8 @@ impl Attached {
 
     fn take(&self, wanted: u32) -> Result<Block> {
         let mut blocks = self.blocks.borrow_mut();
-        let found = std::iter::from_fn(|| blocks.pop_front_if(|(index, _)| *index <= wanted))
-            .find(|(index, _)| *index == wanted);
+        let at = blocks.binary_search_by_key(&wanted, |(index, _)| *index);
+        let found = at.ok().and_then(|at| blocks.remove(at));
         found.map_or_else(
             || Err(crate::Error::new(crate::ErrorKind::Codec, "its block is missing")),
             |(_, block)| block,

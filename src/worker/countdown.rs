@@ -64,6 +64,12 @@ impl Worker {
 impl Countdown {
     /// Counts an operation until its result comes. The value is dropped.
     pub fn add<R: 'static>(&self, reply: Reply<R>) {
+        // A callback would keep the value until the next wait.
+        if reply.is_ready() {
+            let error = reply.take().err();
+            let mut count = self.count.borrow_mut();
+            return count.error = count.error.take().or(error);
+        }
         let mut count = self.count.borrow_mut();
         count.pending += 1;
         if let Some(to) = reply.source() {

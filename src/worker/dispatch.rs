@@ -25,27 +25,24 @@ impl Worker {
             Handler::of::<Answers>()
         };
         let value = self.send_ahead(to, value, Pace::Spill);
-        let sent =
-            self.append_record(Address { to, handler, state: StateKey::NONE }, token, |out| {
-                let first = if R::HAS_BUFFERS { out.attached() } else { 0 };
-                value.pack(out)?;
-                if R::HAS_BUFFERS {
-                    codec::encode(&[first, out.attached()], out.bytes)
-                } else {
-                    Ok(())
-                }
-            });
+        let address = Address::new(to, handler, StateKey::URGENT);
+        let sent = self.append_record(address, Pace::Reply, token, |out| {
+            let first = if R::HAS_BUFFERS { out.attached() } else { 0 };
+            value.pack(out)?;
+            if R::HAS_BUFFERS { codec::encode(&[first, out.attached()], out.bytes) } else { Ok(()) }
+        });
         sent.map_err(|error| self.cannot_encode(type_name::<R>(), error))
     }
 
     /// Answers a call with an error.
     #[cold]
     fn refuse(&self, to: usize, token: u32, error: &Error) {
-        let fail = |w: &Worker, (token, fault): (u32, Fault)| {
+        let fail = |w: &Worker, _: &mut (), (token, fault): (u32, Fault)| {
             w.0.replies.fail(token, fault.into());
             w.run_callbacks();
         };
-        self.send(to, fail, (token, Fault::from(error)));
+        let answer = (token, Fault::from(error));
+        self.send_in::<Stateless, (u32, Fault), _>(to, StateKey::URGENT, fail, answer, Pace::Reply);
     }
 
     /// Tells the caller that its one-way calls did not run.
@@ -53,7 +50,7 @@ impl Worker {
     fn bounce(&self, calls: u32, error: &Error) {
         let error = Error::new(
             error.kind(),
-            format!("one-way calls were dropped ({calls} in a row): {error}"),
+            format!("one-way calls were dropped ({calls} in a row): {error:?}"),
         );
         self.send(self.caller(), |w, fault: Fault| w.defer(fault.into()), Fault::from(&error));
     }
@@ -105,14 +102,36 @@ impl Scope for Stateless {
 }
 
 #[inline(always)]
-fn each_record(w: &Worker, run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) {
+fn each_record(w: &Worker, run: &Run<'_>, f: impl FnMut(u32, &[u8])) {
+    each_record_until(w, run, || false, f);
+}
+
+/// Passes on calls that want a reply, until the lane must pause. Returns how many are left.
+#[inline(always)]
+fn each_request(w: &Worker, run: &Run<'_>, f: impl FnMut(u32, &[u8])) -> u32 {
+    w.0.replied.set(true);
+    each_record_until(w, run, || w.must_pause(w.caller()), f)
+}
+
+#[inline(always)]
+fn each_record_until(
+    w: &Worker,
+    run: &Run<'_>,
+    stop: impl Fn() -> bool,
+    mut f: impl FnMut(u32, &[u8]),
+) -> u32 {
     let mut records = run.calls;
-    for _ in 0..run.count {
+    for done in 0..run.count {
+        if stop() {
+            return run.count - done;
+        }
         let Some((token, value)) = frame::next_record(&mut records) else {
-            return w.reject_frame();
+            w.reject_frame();
+            break;
         };
         f(token, value);
     }
+    0
 }
 
 /// Each `for_*` function takes the handler itself, as the proof that `conjure` needs.
@@ -164,7 +183,7 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) {
+    fn run(w: &Worker, run: &Run<'_>) -> u32 {
         let ran = S::enter(w, run.state, |data| {
             Self::run_all(w, data.map_err(|error| (run.count, error))?, run.calls, run.count)
                 .map_err(|(left, error)| (left, w.cannot_decode(type_name::<A>(), error)))
@@ -172,6 +191,7 @@ where
         if let Err((dropped @ 1.., error)) = ran {
             w.bounce(dropped, &error);
         }
+        0
     }
 }
 
@@ -204,13 +224,14 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) {
+    fn run(w: &Worker, run: &Run<'_>) -> u32 {
         let from = w.caller();
-        w.0.replied.set(true);
         S::enter(w, run.state, |data| {
             let data = match data {
                 Ok(data) => data,
-                Err(error) => return each_record(w, run, |token, _| w.refuse(from, token, &error)),
+                Err(error) => {
+                    return each_request(w, run, |token, _| w.refuse(from, token, &error));
+                }
             };
             let mut call = |mut argument: &[u8]| {
                 let run = |a: A::Received<'_>, left| {
@@ -218,7 +239,7 @@ where
                 };
                 A::decode(&mut argument, w.source(), run).flatten()
             };
-            each_record(w, run, |token, mut value| {
+            each_request(w, run, |token, mut value| {
                 w.answer(from, token, || {
                     let result = if RELAYED {
                         let unwrap = |((origin, len), words): ((usize, usize), &[u64]), _| {
@@ -236,8 +257,8 @@ where
                         result.map_err(|error| w.cannot_decode(type_name::<A>(), error))??,
                     )
                 });
-            });
-        });
+            })
+        })
     }
 }
 
@@ -263,15 +284,14 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) {
+    fn run(w: &Worker, run: &Run<'_>) -> u32 {
         let from = w.caller();
-        w.0.replied.set(true);
-        each_record(w, run, |token, value| {
+        each_request(w, run, |token, value| {
             w.answer(from, token, || {
                 let a = super::reply::decode_value(value, w.source())
                     .map_err(|error| w.cannot_decode(type_name::<A>(), error))?;
                 let own = w.another_handle();
-                w.start_task(async move {
+                w.start_task(Some(run.handler), async move {
                     let (w, f) = (&own, conjure::<F>());
                     let outcome = AssertUnwindSafe(async { f(w, a).await }).catch_unwind().await;
                     w.answer(from, token, || match outcome {
@@ -292,7 +312,7 @@ where
                 });
                 Ok(())
             });
-        });
+        })
     }
 }
 
@@ -304,9 +324,10 @@ impl Trampoline for Answers {
         "replies"
     }
 
-    fn run(w: &Worker, run: &Run<'_>) {
+    fn run(w: &Worker, run: &Run<'_>) -> u32 {
         each_record(w, run, |token, value| w.0.replies.answer(token, value, None));
         w.run_callbacks();
+        0
     }
 }
 
@@ -318,7 +339,7 @@ impl Trampoline for AnswersWithBlocks {
         "replies"
     }
 
-    fn run(w: &Worker, run: &Run<'_>) {
+    fn run(w: &Worker, run: &Run<'_>) -> u32 {
         each_record(w, run, |token, value| {
             let (value, indices) = value.split_last_chunk::<8>().expect("`reply` added them");
             let [first, end] = bytemuck::cast(*indices);
@@ -326,5 +347,6 @@ impl Trampoline for AnswersWithBlocks {
             w.0.replies.answer(token, value, Some(Box::new(blocks)));
         });
         w.run_callbacks();
+        0
     }
 }

@@ -97,7 +97,7 @@ impl Worker {
             }
             // SAFETY: the gate gives us the outbox, and so its lanes. This borrow ends at once.
             if !unsafe { lane.as_ref() }.continues(address) {
-                outbox.open_run(address.to, address.handler, address.state);
+                outbox.open_run(address);
             }
             // SAFETY: as above, and `outbox` is not used again.
             unsafe { lane.as_mut() }.append(encode)

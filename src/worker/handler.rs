@@ -7,6 +7,8 @@
 
 use std::arch::asm;
 use std::mem::size_of;
+use std::panic::Location;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::Worker;
 use crate::protocol::frame::{MOST_HANDLERS, Run};
@@ -14,7 +16,8 @@ use crate::sys::build_id;
 
 /// Runs the calls of one run. It must be sound for any bytes.
 pub(super) trait Trampoline {
-    fn run(w: &Worker, run: &Run<'_>);
+    /// Returns how many calls at the end of the run it has left, because their lane must pause.
+    fn run(w: &Worker, run: &Run<'_>) -> u32;
 
     /// The handler's type, for reports.
     fn name() -> &'static str;
@@ -22,8 +25,12 @@ pub(super) trait Trampoline {
 
 #[repr(C)]
 pub(super) struct Entry {
-    pub run: fn(&Worker, &Run<'_>),
+    pub run: fn(&Worker, &Run<'_>) -> u32,
     name: fn() -> &'static str,
+    /// Where this process first sent the handler, or null. Relaxed: it points to a constant.
+    site: AtomicPtr<Location<'static>>,
+    /// Makes the size a power of two, so that an id costs a shift.
+    _padding: usize,
 }
 
 /// The whole table, for threads to keep at hand.
@@ -64,8 +71,8 @@ unsafe extern "C" {
 fn table() -> &'static [Entry] {
     let start = (&raw const __start_rankwire_handlers).addr();
     let len = ((&raw const __stop_rankwire_handlers).addr() - start) / size_of::<Entry>();
-    // SAFETY: only `Handler::of` adds to the section, each time one aligned `Entry`, and nothing
-    // writes it once the program is loaded.
+    // SAFETY: only `Handler::of` adds to the section, each time one aligned `Entry`, and once the
+    // program is loaded only their atomics are written.
     unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start), len) }
 }
 
@@ -84,12 +91,12 @@ impl Handler {
         macro_rules! add_entry {
             ($($load_address:literal),+) => {{
                 let entry;
-                // SAFETY: at run time this only computes an address. The two functions make an `Entry`.
+                // SAFETY: at run time this only computes an address. The four words make an `Entry`.
                 unsafe {
                     asm!(
                         ".pushsection rankwire_handlers,\"aw\",%progbits",
                         ".balign 8",
-                        "2: .quad {run}, {name}",
+                        "2: .quad {run}, {name}, 0, 0",
                         ".popsection",
                         $($load_address,)+
                         run = sym <T as Trampoline>::run,
@@ -111,6 +118,24 @@ impl Handler {
     #[inline(always)]
     pub fn tag(self) -> usize {
         self.0 / size_of::<Entry>()
+    }
+
+    /// Remembers where the handler is sent from, unless a place is known.
+    #[inline(always)]
+    pub(super) fn note_site(self, site: &'static Location<'static>) {
+        // SAFETY: a `Handler` is the address of an `Entry` in a section that is never unmapped
+        // while its code can run.
+        let entry = unsafe { &*std::ptr::with_exposed_provenance::<Entry>(self.0) };
+        if entry.site.load(Ordering::Relaxed).is_null() {
+            std::hint::cold_path();
+            entry.site.store(std::ptr::from_ref(site).cast_mut(), Ordering::Relaxed);
+        }
+    }
+
+    /// Where this process has sent the handler from, if it has.
+    pub fn site(id: usize) -> Option<&'static Location<'static>> {
+        // SAFETY: it is null, or the `'static` reference that `note_site` stored.
+        unsafe { table().get(id)?.site.load(Ordering::Relaxed).as_ref() }
     }
 
     pub fn id(self) -> usize {

@@ -2,14 +2,15 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
+use super::activity::Running;
 use super::cargo::Source;
 use super::handler::Entry;
 use super::loans::Landed;
 use super::{Context, Stretch, Worker};
 use crate::error::Result;
 use crate::memory::Block;
-use crate::protocol::frame::{self, Run};
-use crate::protocol::packet::Flags;
+use crate::protocol::frame::{self, Run, StateKey};
+use crate::protocol::packet::{self, Flags};
 use crate::transport::Sink;
 
 /// What has come of one lane's next frame.
@@ -22,28 +23,31 @@ pub(super) struct Partial {
     pub landed: Landed,
 }
 
+/// The part of a frame that did not run, because its lane paused in the middle of a run.
+pub(super) struct Rest {
+    /// That run's key, and how many of its calls are left.
+    pub key: u64,
+    pub calls: u32,
+    /// The bytes from the first of those calls to the end of the frame.
+    pub bytes: usize,
+    /// The bytes of the runs behind it.
+    pub later_bytes: usize,
+}
+
 impl Sink for Worker {
     #[inline]
-    fn admits(&self, from: usize, flags: Flags) -> bool {
+    fn admits(&self, from: usize, flags: Flags, bytes: &[u8]) -> bool {
         if !self.0.partial.borrow().is_empty() && self.is_landing(from) {
             return false;
         }
-        let activity = &self.0.seat.activity;
-        if flags.has(Flags::ODD_PHASE) != activity.odd_phase() {
-            // The sender has left a barrier. A worker is still inside it, and must leave first. A
-            // service thread takes no part in barriers, and learns of them this way.
-            if self.index() < self.workers() {
-                return false;
-            }
-            activity.set_odd_phase(flags.has(Flags::ODD_PHASE));
-        }
-        true
+        !flags.has(Flags::EPOCH) || self.admits_epoch(bytes)
     }
 
     #[inline]
     fn take(&self, from: usize, flags: Flags, bytes: &[u8]) {
-        if flags.has(Flags::MORE) || !self.0.partial.borrow().is_empty() {
-            self.take_piece(from, flags, bytes);
+        let unusual = Flags(Flags::MORE.0 | Flags::EPOCH.0 | Flags::THROTTLE.0);
+        if flags.has(unusual) || !self.0.partial.borrow().is_empty() {
+            self.take_unusual(from, flags, bytes);
         } else {
             self.take_frame(from, flags, bytes);
         }
@@ -67,7 +71,46 @@ impl Worker {
         self.0.partial.borrow().get(&from).is_some_and(|partial| partial.is_landing)
     }
 
+    /// Whether a packet that tells its sender's epoch may be taken now.
+    ///
+    /// A newer epoch means that the sender has left a collective that this worker is still inside.
+    /// The lane can wait: all that the collective needs from it came before. A service thread takes
+    /// no part in collectives, and adopts the epoch, so that what it relays waits likewise.
     #[inline(never)]
+    fn admits_epoch(&self, packet: &[u8]) -> bool {
+        let activity = &self.0.seat.activity;
+        match packet::split_epoch(packet) {
+            Some((_, epoch)) if epoch > activity.epoch() => {
+                let is_worker = self.index() < self.workers();
+                if !is_worker {
+                    activity.set_epoch(epoch);
+                }
+                !is_worker || self.collectives_have_failed()
+            }
+            _ => true,
+        }
+    }
+
+    /// Takes any packet but one that is a whole frame and nothing else.
+    #[inline(never)]
+    fn take_unusual(&self, from: usize, flags: Flags, mut bytes: &[u8]) {
+        if flags.has(Flags::THROTTLE) {
+            return self.with_outbox(|outbox| outbox.set_throttled(from, bytes == [1]));
+        }
+        if flags.has(Flags::EPOCH) {
+            match packet::split_epoch(bytes) {
+                Some(([], _)) => return,
+                Some((frame, _)) => bytes = frame,
+                None => return self.within(Context::Handler, from, || self.reject_frame()),
+            }
+        }
+        if flags.has(Flags::MORE) || !self.0.partial.borrow().is_empty() {
+            self.take_piece(from, flags, bytes);
+        } else {
+            self.take_frame(from, flags, bytes);
+        }
+    }
+
     fn take_piece(&self, from: usize, flags: Flags, bytes: &[u8]) {
         let mut partial = self.0.partial.borrow_mut().remove(&from).unwrap_or_default();
         if flags.has(Flags::MORE) || partial.bytes.is_some() {
@@ -86,24 +129,62 @@ impl Worker {
         partial.bytes.into_iter().for_each(|frame| self.0.mail.borrow_mut().spare.give(frame));
     }
 
-    fn take_frame(&self, from: usize, flags: Flags, mut runs: &[u8]) {
+    fn take_frame(&self, from: usize, flags: Flags, frame: &[u8]) {
         if flags.has(Flags::COLLECTIVE) {
-            return self.0.mail.borrow_mut().deliver(from, runs);
+            return self.0.mail.borrow_mut().deliver(from, frame);
         }
+        let rest = if self.0.paused.is_empty() && self.0.tracer.is_none() {
+            self.run_frame(from, frame, |_| true, |entry, run| (entry.run)(self, run))
+        } else if self.is_paused(from) {
+            return self.hold_frame(from, frame, None);
+        } else {
+            self.run_part_of_frame(from, frame, &mut |_| true)
+        };
+        match rest {
+            None => self.0.seat.activity.finish_work(),
+            rest => self.hold_frame(from, frame, rest),
+        }
+    }
+
+    /// Runs those runs of a frame whose keys are `wanted`, until the lane must pause.
+    #[inline(never)]
+    pub(super) fn run_part_of_frame(
+        &self,
+        from: usize,
+        frame: &[u8],
+        wanted: &mut dyn FnMut(StateKey) -> bool,
+    ) -> Option<Rest> {
+        self.run_frame(from, frame, wanted, |entry, run| {
+            let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
+            let _traced = self.trace(Stretch::Handler { id, caller, calls });
+            (entry.run)(self, run)
+        })
+    }
+
+    #[inline(always)]
+    fn run_frame(
+        &self,
+        from: usize,
+        mut runs: &[u8],
+        mut wanted: impl FnMut(StateKey) -> bool,
+        enter: impl Fn(&Entry, &Run<'_>) -> u32,
+    ) -> Option<Rest> {
         let activity = &*self.0.seat.activity;
-        let (ran, handlers, is_traced) =
-            (&activity.run[from], self.0.handlers, self.0.tracer.is_some());
+        let (ran, handlers, mut rest) = (&activity.run[from], self.0.handlers, None);
         self.run_guarded(Context::Handler, from, || {
             while !runs.is_empty() {
                 let Some(run) = frame::next_run(&mut runs) else { return self.reject_frame() };
                 let Some(entry) = handlers.entry(run.handler) else {
                     return self.reject_frame();
                 };
-                activity.set_running(Some((run.handler, from)));
-                if is_traced {
-                    self.run_traced(entry, &run, from);
-                } else {
-                    (entry.run)(self, &run);
+                if !wanted(run.state) {
+                    continue;
+                }
+                activity.set_running(Some(Running::Handler { id: run.handler, caller: from }));
+                let left = enter(entry, &run);
+                if left > 0 {
+                    ran.add((run.count - left).into());
+                    return rest = Some(Rest::of(&run, left, runs.len()));
                 }
                 ran.add(run.count.into());
             }
@@ -112,15 +193,7 @@ impl Worker {
             self.with_outbox(|outbox| outbox.ship(from));
         }
         activity.set_running(None);
-        activity.finish_work();
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn run_traced(&self, entry: &Entry, run: &Run<'_>, from: usize) {
-        let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
-        let _traced = self.trace(Stretch::Handler { id, caller, calls });
-        (entry.run)(self, run);
+        rest
     }
 
     /// Nobody can be told which calls were in the frame that is being run, so the job ends.
@@ -152,10 +225,22 @@ impl Worker {
     }
 }
 
+impl Rest {
+    #[cold]
+    fn of(run: &Run<'_>, calls: u32, later_bytes: usize) -> Self {
+        let mut records = run.calls;
+        for _ in calls..run.count {
+            frame::next_record(&mut records);
+        }
+        let key = frame::key(run.handler, run.state);
+        Self { key, calls, bytes: records.len() + later_bytes, later_bytes }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::frame::{MOST_HANDLERS, StateKey};
+    use crate::protocol::frame::MOST_HANDLERS;
 
     #[test]
     fn a_damaged_frame_ends_the_job_and_names_its_sender() {

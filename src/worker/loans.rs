@@ -15,6 +15,15 @@ pub struct Loans(#[cfg(feature = "cuda")] pub(super) Vec<Loan>);
 #[derive(Default)]
 pub(super) struct Landed(#[cfg(feature = "cuda")] pub std::collections::VecDeque<Result<Loan>>);
 
+impl Landed {
+    pub fn is_empty(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.0.is_empty();
+        #[cfg(not(feature = "cuda"))]
+        true
+    }
+}
+
 impl Worker {
     /// Sends the pool buffers of `a`. Its call must be the next thing on the lane.
     #[inline(always)]

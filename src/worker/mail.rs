@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 
 use super::route::Spare;
-use super::{Awaited, Worker};
-use crate::error::Result;
+use super::{Awaited, Targets, Worker};
+use crate::error::{Error, Fault, Result};
 
 #[derive(Default)]
 pub(super) struct Mail {
     /// With their senders, in order of arrival.
     letters: VecDeque<(usize, Vec<u8>)>,
     pub spare: Spare,
+    /// Why letters can no longer be matched with their collectives.
+    failure: Option<Error>,
 }
 
 impl Mail {
@@ -26,7 +28,7 @@ impl Worker {
     pub(crate) fn post(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
         let mut letter = self.0.mail.borrow_mut().spare.take();
         write(&mut letter);
-        self.with_outbox(|outbox| outbox.post(to, &mut letter));
+        self.with_outbox_heard(|outbox| outbox.post(to, &mut letter));
         self.0.mail.borrow_mut().spare.give(letter);
     }
 
@@ -39,14 +41,18 @@ impl Worker {
     ) -> Result<R> {
         let mut found = None;
         self.wait(awaited, || {
-            let letters = &mut self.0.mail.borrow_mut().letters;
+            let Mail { letters, failure, .. } = &mut *self.0.mail.borrow_mut();
+            if let Some(failure) = failure {
+                found = Some(Err(failure.clone()));
+                return true;
+            }
             found = letters
                 .iter()
                 .position(|&(from, _)| wanted(from))
-                .and_then(|at| letters.remove(at));
+                .and_then(|at| letters.remove(at).map(Ok));
             found.is_some()
         })?;
-        let (from, letter) = found.expect("the wait ended");
+        let (from, letter) = found.expect("the wait ended")?;
         let result = read(from, &letter);
         self.0.mail.borrow_mut().spare.give(letter);
         Ok(result)
@@ -62,10 +68,26 @@ impl Worker {
         })
     }
 
-    /// Leaves a barrier: from now on the calls that were sent after it may run.
-    pub(crate) fn enter_next_phase(&self) {
-        let seat = &self.0.seat;
-        seat.activity.set_odd_phase(!seat.activity.odd_phase());
-        self.0.rank.station.memory.collect_returns();
+    /// Makes every collective fail from now on, on all workers, and returns `error`.
+    #[cold]
+    pub(crate) fn fail_collectives(&self, error: Error) -> Error {
+        fn hear(w: &Worker, fault: Fault) {
+            w.0.mail.borrow_mut().failure.get_or_insert(fault.into());
+        }
+        hear(self, Fault::from(&error));
+        self.send_all(Targets::Workers, hear, Fault::from(&error));
+        self.flush();
+        error
+    }
+
+    #[inline]
+    pub(super) fn collectives_have_failed(&self) -> bool {
+        self.0.mail.borrow().failure.is_some()
+    }
+
+    /// The error that `fail_collectives` was given, here or on another worker.
+    #[inline]
+    pub(crate) fn check_collectives(&self) -> Result<()> {
+        self.0.mail.borrow().failure.clone().map_or(Ok(()), Err)
     }
 }

@@ -7,8 +7,10 @@ mod buffers;
 mod call;
 mod cargo;
 mod countdown;
+mod deferred;
 mod dispatch;
 mod express;
+mod fan_out;
 mod flusher;
 mod handler;
 mod helper;
@@ -17,6 +19,8 @@ mod lease;
 mod loans;
 mod mail;
 mod outbox;
+mod patience;
+mod paused;
 #[cfg(feature = "cuda")]
 mod pooled;
 pub mod probes;
@@ -33,6 +37,7 @@ mod state_table;
 mod stats;
 mod tasks;
 mod tracer;
+mod window;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -40,14 +45,15 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub(crate) use activity::Waiting;
+pub(crate) use activity::{Activity, Running, Waiting};
 pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
 pub use buffers::Exposed;
 pub use countdown::Countdown;
 pub(crate) use flusher::Flusher;
 pub(crate) use handler::{Handler, build_identity};
-pub(crate) use progress::{Awaited, Patience};
-pub(crate) use rank::Rank;
+pub(crate) use patience::Patience;
+pub(crate) use progress::Awaited;
+pub(crate) use rank::{Rank, exit_with};
 pub use region::{Atomic, Region};
 pub use relay::Targets;
 pub use reply::Reply;
@@ -95,14 +101,19 @@ struct Core {
     partial: RefCell<HashMap<usize, intake::Partial>>,
     /// The blocks of the frame being run.
     attached: cargo::Attached,
-    /// What went wrong under a `send`, kept for the next wait.
-    deferred: RefCell<Option<Error>>,
+    paused: paused::PausedLanes,
+    deferred: deferred::Deferred,
+    /// Counts waits, wrapping, so that every few of them serve calls even if they need not wait.
+    waits: Cell<u8>,
+    /// What the accesses count for that have finished since their callbacks last ran.
+    finished_cost: Cell<usize>,
+    /// On a service thread: the calls to many that it passes to its rank's threads.
+    fan_out: RefCell<fan_out::FanOut>,
     mail: RefCell<mail::Mail>,
     replies: Rc<replies::Replies>,
     tasks: tasks::Tasks,
     states: Rc<state_table::Table>,
     departures: RefCell<Vec<countdown::Departure>>,
-    meeting: RefCell<Option<Meeting>>,
     tracer: Option<Box<tracer::Tracer>>,
 }
 
@@ -255,18 +266,6 @@ impl Worker {
             _ => ("a handler", "Use Reply::then, or call_async and await"),
         };
         Error::new(ErrorKind::Usage, format!("{} cannot wait inside {place}. {cure}.", self.name()))
-    }
-
-    /// Keeps an error for the next wait.
-    #[cold]
-    pub(crate) fn defer(&self, error: Error) {
-        self.0.deferred.borrow_mut().get_or_insert(error);
-        self.0.rank.station.bell(self.index()).ring();
-    }
-
-    #[inline]
-    pub(crate) fn take_deferred(&self) -> Result<()> {
-        self.0.deferred.borrow_mut().take().map_or(Ok(()), Err)
     }
 }
 

@@ -2,13 +2,14 @@
 //! lane what waits for it.
 
 use std::mem;
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::activity::{Activity, Counter};
 use super::cargo::Output;
 use super::express::Lanes;
 use super::handler::{Handler, Table};
-use super::route::{BATCH_BYTES, Backlogs, Route};
+use super::route::{BATCH_BYTES, Backlogs, Bound, Route};
 use crate::memory::Allocator;
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
@@ -18,7 +19,7 @@ use crate::transport::Fabric;
 /// In a job of up to so many threads, a lane keeps its frame's memory while it is empty.
 const MOST_KEPT_FRAMES: usize = 32;
 
-/// It has the last slot for its state, which no `StateKey` but `NONE` has.
+/// It has the last slot for its state, which only the keys that name no state have.
 const NO_RUN: u64 = StateKey::MOST_SLOTS as u64;
 
 /// Where a call goes, and what runs it.
@@ -27,6 +28,16 @@ pub(super) struct Address {
     pub to: usize,
     pub handler: Handler,
     pub state: StateKey,
+    /// The line of the program that makes the call, for stall reports.
+    pub site: &'static Location<'static>,
+}
+
+impl Address {
+    #[inline(always)]
+    #[track_caller]
+    pub fn new(to: usize, handler: Handler, state: StateKey) -> Self {
+        Self { to, handler, state, site: Location::caller() }
+    }
 }
 
 pub(super) struct Outbox {
@@ -84,7 +95,8 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+    pub fn open_run(&mut self, Address { to, handler, state, site }: Address) {
+        handler.note_site(site);
         if self.lanes[to].tag == NO_RUN {
             self.open_frame(to, handler, state);
         } else {
@@ -156,7 +168,7 @@ impl Outbox {
     }
 
     /// Ends the lane's open frame, and sends it or queues it. A lane with a frame is listed.
-    pub fn seal(&mut self, to: usize) {
+    pub fn seal(&mut self, to: usize, bound: Bound) {
         let keeps_frames = self.lanes.len() <= MOST_KEPT_FRAMES;
         let lane = &mut self.lanes[to];
         if lane.frame.is_empty() {
@@ -164,8 +176,7 @@ impl Outbox {
         }
         lane.close_run(&self.activity.sent[to]);
         let route = lane.route.as_deref_mut().expect("`open_run` made it");
-        let flags = Flags::default().with(Flags::ODD_PHASE, self.activity.odd_phase());
-        route.send(&mut lane.frame, flags, &mut self.backlogs);
+        route.send(&mut lane.frame, Flags::default(), bound, &mut self.backlogs);
         (lane.tag, lane.full_at) = (NO_RUN, route.first_stage());
         if !keeps_frames || lane.frame.capacity() > 2 * BATCH_BYTES {
             self.backlogs.spare.give(mem::take(&mut lane.frame));
@@ -174,13 +185,31 @@ impl Outbox {
 
     /// Sends a collective's message, behind the lane's calls, and leaves `letter` empty.
     pub fn post(&mut self, to: usize, letter: &mut Vec<u8>) {
-        self.seal(to);
+        self.seal(to, Bound::SpillLimit);
+        self.with_route(to, |route, totals| {
+            route.send(letter, Flags::COLLECTIVE, Bound::SpillLimit, totals)
+        });
+    }
+
+    /// Tells `peer` whether its lane to this thread must count as full.
+    pub fn throttle_peer(&mut self, peer: usize, throttled: bool) {
+        self.with_route(peer, |route, totals| route.throttle_peer(throttled, totals));
+    }
+
+    /// Obeys the `throttle_peer` of the thread `to`.
+    pub fn set_throttled(&mut self, to: usize, throttled: bool) {
+        self.with_route(to, |route, totals| route.set_throttled(throttled, totals));
+        self.cut_short(to);
+    }
+
+    /// Runs `f` on a lane's route, and lists the lane if it then has a backlog.
+    #[inline]
+    fn with_route(&mut self, to: usize, f: impl FnOnce(&mut Route, &mut Backlogs)) {
         if self.lanes[to].route.is_none() {
             self.open_route(to);
         }
         let route = self.lanes[to].route.as_deref_mut().expect("it was just made");
-        let flags = Flags::COLLECTIVE.with(Flags::ODD_PHASE, self.activity.odd_phase());
-        route.send(letter, flags, &mut self.backlogs);
+        f(route, &mut self.backlogs);
         if route.is_blocked() && !mem::replace(&mut route.listed, true) {
             self.listed.push(to);
             self.activity.set_unsent(true);
@@ -202,7 +231,7 @@ impl Outbox {
         let drained = self.is_blocked(to) && self.drain(to);
         let seals = !self.lanes[to].frame.is_empty() && !self.is_blocked(to);
         if seals {
-            self.seal(to);
+            self.seal(to, Bound::SpillLimit);
         }
         drained | seals
     }
@@ -228,6 +257,19 @@ impl Outbox {
     #[inline]
     pub fn is_blocked(&self, to: usize) -> bool {
         !self.backlogs.is_empty() && self.lanes[to].route.as_deref().is_some_and(Route::is_blocked)
+    }
+
+    /// Whether a body must wait before it sends more on the lane.
+    #[inline]
+    pub fn is_full(&self, to: usize) -> bool {
+        let route = self.lanes[to].route.as_deref();
+        route.is_some_and(|route| route.is_blocked() || route.is_throttled())
+    }
+
+    /// Whether more than `budget` bytes of replies wait for full lanes, and some of them for this one.
+    pub fn is_congested(&self, to: usize, budget: usize) -> bool {
+        self.backlogs.reply_bytes() > budget
+            && self.lanes[to].route.as_deref().is_some_and(Route::holds_replies)
     }
 
     /// A mark behind everything that has been sent on the lane so far.

@@ -1,48 +1,37 @@
 //! The progress loop: serve, flush, spin, sleep.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
-use std::{hint, panic, thread};
+use std::{mem, panic, thread};
 
 use super::outbox::Outbox;
-use super::{Stretch, Waiting, Worker};
+use super::patience::Lull;
+use super::{Activity, Stretch, Waiting, Worker};
 use crate::error::{ErrorKind, Result};
 use crate::sys::sync::lock;
 
-/// More than a lane holds by default, so `poll` runs all that has arrived but still returns under
-/// a flood.
-const MOST_ROUNDS: usize = 4096;
-const POLLS_PER_CLOCK_READING: u64 = 64;
-/// The processor's pause takes longer than a poll, so it is left out while a reply may be near.
-const POLLS_WITHOUT_PAUSE: u64 = 64;
-
-const LONG_YIELD: Duration = Duration::from_micros(600);
-const LONGEST_BAN: Duration = Duration::from_millis(200);
+/// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
+/// begun is finished, and runs up to a batch from each lane.
+const SERVING_TIME: Duration = Duration::from_millis(10);
+/// One in so many waits serves calls even if what it waits for is there.
+const WAITS_PER_TURN: u8 = 32;
+/// A wait is shown to the watcher once so many of its rounds have found other work.
+const BUSY_ROUNDS_UNSHOWN: u32 = 4;
 /// Bounds on the pauses between looks at a condition that may change without a call.
 const SHORTEST_RECHECK: Duration = Duration::from_micros(100);
 const LONGEST_RECHECK: Duration = Duration::from_millis(20);
 
-/// How a thread passes the time before it sleeps.
-pub(crate) struct Patience {
-    spin_time: Duration,
-    /// Other threads need this CPU, so it is yielded from the start.
-    crowded: bool,
-    no_yields_until: Cell<Option<Instant>>,
-}
-
-impl Patience {
-    pub fn new(spin_time: Duration, crowded: bool) -> Self {
-        Self { spin_time, crowded, no_yields_until: Cell::default() }
-    }
-}
-
-/// What a wait is for.
+/// What a wait is for. One that `has_value` would lose something by ending with another's error.
 #[derive(Clone, Copy)]
 pub(crate) enum Awaited {
     /// From this thread, or from a local task or countdown.
-    Reply(Option<usize>),
+    Reply {
+        from: Option<usize>,
+        has_value: bool,
+    },
     Condition,
-    Future,
+    Future {
+        has_value: bool,
+    },
     /// Room on the lane to this thread.
     Lane(usize),
     /// Room for another call to many, or another one-sided transfer.
@@ -55,31 +44,27 @@ pub(crate) enum Awaited {
     Calls,
 }
 
-impl Awaited {
-    /// Other waits must finish first, or a call or a collective would be left half done.
-    fn yields_to_deferred_errors(self) -> bool {
-        matches!(self, Self::Reply(_) | Self::Condition | Self::Future | Self::Calls)
+/// A wait that the watcher can see, until this is dropped.
+struct Shown<'a> {
+    activity: &'a Activity,
+    since: Instant,
+    /// The `block_on` that this wait is inside of.
+    outer: Option<Waiting>,
+}
+
+impl Drop for Shown<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        *lock(&self.activity.waiting) = self.outer;
     }
 }
 
-/// A stretch of time without progress.
-#[derive(Default)]
-struct Lull {
-    /// In none of which there was work. While there are none, nothing below is set.
-    polls: u64,
-    /// Read late, so that short waits never read the clock.
-    since: Option<Instant>,
-    yielding: bool,
-    sleepy: bool,
-    /// The wait is on show, for stall reports.
-    published: bool,
-    reports: u32,
-}
-
 impl Worker {
-    /// Runs the calls that have arrived, and sends their replies. In a handler it does nothing.
+    /// Runs the calls that have arrived, and sends their replies. It begins no further batch after
+    /// about 10 ms. In a handler it does nothing.
     pub fn poll(&self) {
         if self.may_wait() {
+            self.0.seat.activity.polls.add(1);
             self.serve_arrived();
             self.leave_if_job_failed();
         }
@@ -120,8 +105,11 @@ impl Worker {
     fn wait_dyn(&self, awaited: Awaited, done: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_may_wait()?;
         self.ship_all();
+        if self.is_turn_due() {
+            self.serve_once();
+        }
         let (seat, station) = (&self.0.seat, &*self.0.rank.station);
-        let mut lull = Lull::default();
+        let (mut lull, mut busy_rounds, mut shown) = (Lull::default(), 0u32, None);
         let outcome = loop {
             // Armed first, so that everything below is the last look before sleep.
             if lull.sleepy {
@@ -130,7 +118,7 @@ impl Worker {
             if let Some(failure) = station.failure() {
                 break Err(failure.clone());
             }
-            if awaited.yields_to_deferred_errors() && self.0.deferred.borrow().is_some() {
+            if self.0.deferred.is_some() && self.yields_to_deferred(awaited, &shown) {
                 break self.take_deferred();
             }
             if done() {
@@ -145,11 +133,18 @@ impl Worker {
                     self.end(&lull);
                     lull = Lull::default();
                 }
+                busy_rounds = busy_rounds.wrapping_add(1);
+                if busy_rounds == BUSY_ROUNDS_UNSHOWN {
+                    self.show(awaited, &mut shown);
+                }
             } else if lull.sleepy {
+                self.show_once(awaited, &mut lull, &mut shown);
                 self.sleep(awaited, &mut lull);
             } else {
                 seat.inbox.borrow().help_networks();
-                lull.pause(&seat.patience);
+                if lull.pause(&seat.patience) {
+                    self.show_once(awaited, &mut lull, &mut shown);
+                }
             }
         };
         self.end(&lull);
@@ -160,15 +155,59 @@ impl Worker {
     #[inline]
     fn end(&self, lull: &Lull) {
         if lull.sleepy {
-            self.stay_awake(lull.published);
+            self.0.rank.station.bell(self.index()).disarm();
         }
     }
 
+    /// Whether a wait ends with the error of an earlier `send`.
     #[cold]
-    fn stay_awake(&self, published: bool) {
-        self.0.rank.station.bell(self.index()).disarm();
-        if published {
-            lock(&self.0.seat.activity.waiting).take();
+    fn yields_to_deferred(&self, awaited: Awaited, shown: &Option<Shown<'_>>) -> bool {
+        match awaited {
+            // What it waits for may depend on the call that failed, so it does not wait for ever.
+            Awaited::Reply { has_value: true, .. } | Awaited::Future { has_value: true } => {
+                self.log_deferred();
+                let stall_time = self.0.rank.settings.stall_time;
+                shown.as_ref().is_some_and(|shown| shown.since.elapsed() >= stall_time)
+            }
+            Awaited::Reply { .. }
+            | Awaited::Future { .. }
+            | Awaited::Condition
+            | Awaited::Calls => true,
+            // These must finish first, or a call or a collective would be left half done.
+            _ => false,
+        }
+    }
+
+    #[inline]
+    fn show_once<'a>(&'a self, awaited: Awaited, lull: &mut Lull, shown: &mut Option<Shown<'a>>) {
+        if !mem::replace(&mut lull.published, true) {
+            self.show(awaited, shown);
+        }
+    }
+
+    /// Lets the watcher see the wait, or brings what it sees up to date.
+    #[cold]
+    fn show<'a>(&'a self, awaited: Awaited, shown: &mut Option<Shown<'a>>) {
+        let (activity, tasks) = (&*self.0.seat.activity, &self.0.tasks);
+        let mut waiting = lock(&activity.waiting);
+        let begin = || Shown { activity, since: Instant::now(), outer: *waiting };
+        let since = shown.get_or_insert_with(begin).since;
+        *waiting =
+            Some(Waiting { awaited, since, tasks: tasks.len(), suspended: tasks.some_handler() });
+    }
+
+    /// Counts a wait. Returns true if calls must be served now, even if it need not wait.
+    #[inline]
+    pub(super) fn is_turn_due(&self) -> bool {
+        self.0.waits.update(|waits| waits.wrapping_add(1));
+        self.0.waits.get().is_multiple_of(WAITS_PER_TURN)
+    }
+
+    /// One round of the progress loop, where the context allows.
+    #[cold]
+    pub(super) fn serve_once(&self) {
+        if self.may_wait() {
+            self.serve();
         }
     }
 
@@ -179,6 +218,9 @@ impl Worker {
         let mut busy = core.seat.inbox.borrow_mut().poll(self);
         if core.seat.activity.is_blocked() {
             busy |= self.with_outbox(Outbox::drain_all);
+        }
+        if !core.paused.is_empty() {
+            busy |= self.resume_lanes();
         }
         if core.replies.has_chores() {
             busy |= self.expire_replies() | self.run_callbacks();
@@ -192,20 +234,26 @@ impl Worker {
         busy
     }
 
-    /// A reply that has arrived counts as in time, however long this worker was away.
+    /// A reply that has arrived counts as in time, however long this worker was away, unless it is
+    /// behind slow calls.
     fn expire_replies(&self) -> bool {
         let now = Instant::now();
         let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
         if overdue {
-            repeat_while_busy(|| self.0.seat.inbox.borrow_mut().poll(self));
+            repeat_while_busy(now, || self.0.seat.inbox.borrow_mut().poll(self));
             self.0.replies.expire(now);
         }
         overdue
     }
 
-    pub(crate) fn serve_arrived(&self) {
+    /// Returns true if there was any work.
+    pub(crate) fn serve_arrived(&self) -> bool {
         self.0.seat.inbox.borrow().help_networks();
-        repeat_while_busy(|| self.serve());
+        let busy = self.serve();
+        if busy {
+            repeat_while_busy(Instant::now(), || self.serve());
+        }
+        busy
     }
 
     #[inline]
@@ -215,16 +263,16 @@ impl Worker {
 
     /// Where no error can be returned, unwinds a body whose job has failed on another worker, so
     /// that it cannot poll or send for ever. The failure that was recorded first is the one reported.
+    /// A program that cannot unwind prints it, and exits.
     #[inline]
     pub(super) fn leave_if_job_failed(&self) {
-        if self
-            .0
-            .rank
-            .station
-            .failure()
-            .is_some_and(|failure| failure.kind() != ErrorKind::Transport)
+        if let Some(failure) = self.0.rank.station.failure()
+            && failure.kind() != ErrorKind::Transport
             && !thread::panicking()
         {
+            if cfg!(panic = "abort") {
+                super::rank::exit_with(failure);
+            }
             panic::resume_unwind(Box::new("the job has failed"));
         }
     }
@@ -234,19 +282,8 @@ impl Worker {
         let now = Instant::now();
         let since = *lull.since.get_or_insert(now);
         let (waited, activity) = (now - since, &self.0.seat.activity);
-        if !std::mem::replace(&mut lull.published, true) {
-            let (meeting, tasks) = (self.0.meeting.borrow().clone(), self.0.tasks.len());
-            *lock(&activity.waiting) = Some(Waiting { awaited, since, meeting, tasks });
-        }
-        let stall_time = self.0.rank.settings.stall_time;
-        if waited >= stall_time * (lull.reports + 1) {
-            lull.reports += 1;
-            if !matches!(awaited, Awaited::Calls | Awaited::Time(_)) {
-                self.0.rank.note_stall();
-            }
-        }
         let limits = [
-            Some((stall_time * (lull.reports + 1)).saturating_sub(waited)),
+            Some(self.0.rank.settings.stall_time),
             self.0.replies.next_deadline().map(|deadline| deadline - now),
             match awaited {
                 Awaited::Condition => Some((waited / 8).clamp(SHORTEST_RECHECK, LONGEST_RECHECK)),
@@ -262,40 +299,6 @@ impl Worker {
     }
 }
 
-fn repeat_while_busy(mut round: impl FnMut() -> bool) {
-    for _ in 0..MOST_ROUNDS {
-        if !round() {
-            break;
-        }
-    }
-}
-
-impl Lull {
-    #[inline]
-    fn pause(&mut self, patience: &Patience) {
-        self.polls += 1;
-        if self.yielding || patience.crowded || self.polls.is_multiple_of(POLLS_PER_CLOCK_READING) {
-            self.take_stock(patience);
-        } else if self.polls > POLLS_WITHOUT_PAUSE {
-            hint::spin_loop();
-        }
-    }
-
-    fn take_stock(&mut self, patience: &Patience) {
-        let now = Instant::now();
-        let waited = now - *self.since.get_or_insert(now);
-        // Even if the job is not crowded, another may share this CPU without our knowing.
-        self.yielding = patience.crowded || waited >= patience.spin_time / 4;
-        let must_not_yield = patience.no_yields_until.get().is_some_and(|until| now < until);
-        self.sleepy = waited >= patience.spin_time || self.yielding && must_not_yield;
-        if self.yielding && !self.sleepy {
-            thread::yield_now();
-            // A thread that computes keeps the CPU for a whole slice, where a sleeper would have
-            // been woken ahead of it.
-            let took = now.elapsed();
-            if took >= LONG_YIELD {
-                patience.no_yields_until.set(Some(now + (took * 30).min(LONGEST_BAN)));
-            }
-        }
-    }
+fn repeat_while_busy(start: Instant, mut round: impl FnMut() -> bool) {
+    while round() && start.elapsed() < SERVING_TIME {}
 }

@@ -1,7 +1,7 @@
 //! What the threads of one rank share, and what happens when one of them fails.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 use std::time::Instant;
@@ -38,8 +38,6 @@ pub(crate) struct Rank {
     pub activities: Vec<Arc<Activity>>,
     /// Set if a timeline is kept: a moment that is about the same on all ranks.
     pub timeline_start: Option<Instant>,
-    /// A wait has stalled since the watcher last looked. Relaxed: its bell's fences order it.
-    stalled: AtomicBool,
     pub(super) flusher: OnceLock<Thread>,
     /// `None` in a job of one rank, which returns its failure instead.
     abort: Option<Abort>,
@@ -67,7 +65,6 @@ impl Rank {
                 .map(|_| Activity::new(station.shape.threads()))
                 .collect(),
             timeline_start,
-            stalled: AtomicBool::new(false),
             serial: Self::next_serial(),
             job,
             exposures: Exposures::new(&station.memory, job),
@@ -91,17 +88,6 @@ impl Rank {
         if index == 0 { own.plus(self.activities[self.station.shape.workers].tally()) } else { own }
     }
 
-    /// Asks the watcher for a stall report.
-    #[cold]
-    pub fn note_stall(&self) {
-        self.stalled.store(true, Ordering::Relaxed);
-        self.station.bell(self.station.shape.watcher_index()).ring();
-    }
-
-    pub fn take_stall(&self) -> bool {
-        self.stalled.swap(false, Ordering::Relaxed)
-    }
-
     /// Ends the job because the thread `id` met an error that nobody can handle.
     #[cold]
     pub fn fail(&self, id: usize, cause: BoxError) {
@@ -109,7 +95,7 @@ impl Rank {
         let error = Error::wrap(ErrorKind::Failed, context, cause);
         // The caller gets the error only once the other workers stop, which may take long.
         if self.stop(&error) && self.station.shape.workers > 1 {
-            report!(error, "{error}");
+            report!(error, "{error:?}");
         }
     }
 
@@ -129,14 +115,26 @@ impl Rank {
         lock(&self.panic).take()
     }
 
-    fn stop(&self, error: &Error) -> bool {
+    /// Aborts a job of several ranks, or fails a job of one. Returns whether this is the first failure.
+    pub fn stop(&self, error: &Error) -> bool {
         if let Some(abort) = &self.abort {
-            // One write, so that the lines of several ranks do not mix, and without the lock of
-            // standard error, which a waiting worker may hold.
-            let line = format!("rankwire: aborting the job: {error}\n");
-            let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+            announce_abort(error);
             abort();
         }
         self.station.fail(error.clone())
     }
+}
+
+/// Ends the process of a failed job of one rank, when its workers cannot be made to return.
+#[cold]
+pub(crate) fn exit_with(error: &Error) -> ! {
+    announce_abort(error);
+    std::process::exit(1)
+}
+
+/// One write, so that the lines of several ranks do not mix, and without the lock of standard error,
+/// which a waiting worker may hold.
+fn announce_abort(error: &Error) {
+    let line = format!("rankwire: aborting the job: {error:?}\n");
+    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
 }

@@ -73,7 +73,7 @@ impl<T: Pod> Region<T> {
     /// Copies `items` into the region at `offset`. They are there when the reply comes.
     pub fn put(self, w: &Worker, offset: usize, items: &[T]) -> Reply<()> {
         let bytes = bytemuck::cast_slice(items);
-        self.begin(w, Direction::Write, offset, items.len(), |path, at| match path {
+        self.begin(w, offset, items.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready_number(self.check(access.write(at, bytes)))),
             Path::Leased(target)
                 if let Ok(block) = w.0.seat.allocator.copy_of(Purpose::Transit, bytes) =>
@@ -92,7 +92,7 @@ impl<T: Pod> Region<T> {
     /// As [`put`](Self::put), straight from a buffer, which saves a copy over verbs. The buffer
     /// comes back once it has been read.
     pub fn put_buffer(self, w: &Worker, offset: usize, buffer: Buffer<T>) -> Reply<Buffer<T>> {
-        self.begin(w, Direction::Write, offset, buffer.len(), |path, at| match path {
+        self.begin(w, offset, buffer.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready(
                 self.check(access.write(at, bytemuck::cast_slice(&buffer))).map(|()| buffer),
             )),
@@ -113,6 +113,7 @@ impl<T: Pod> Region<T> {
     ///
     /// Inside a host the items land at once. Between hosts they travel with the call, and land just
     /// before it runs. So do not put to the same place again before the reply has come.
+    #[track_caller]
     pub fn put_and_call<A, R, F>(
         self,
         w: &Worker,
@@ -127,13 +128,14 @@ impl<T: Pod> Region<T> {
         F: Fn(&Worker, A) -> R + Copy + Send + Sync + 'static,
     {
         let bytes = bytemuck::cast_slice(items);
-        let start = || match (self.locate(offset, items.len())?, self.shared_access(w)?) {
-            (at, Some(access)) => {
-                self.check(access.write(at, bytes))?;
-                drop(access);
-                Ok(w.call(self.owner, move |w, a: A| f(w, a), a))
-            }
-            (at, None) => {
+        let put = || {
+            let (at, access) = (self.locate(offset, items.len())?, self.shared_access(w)?);
+            let written = access.map(|access| self.check(access.write(at, bytes))).transpose()?;
+            Ok((at, written.is_some()))
+        };
+        match put() {
+            Ok((_, true)) => w.call(self.owner, move |w, a: A| f(w, a), a),
+            Ok((at, false)) => {
                 let land =
                     move |w: &Worker,
                           _: &mut (),
@@ -146,21 +148,21 @@ impl<T: Pod> Region<T> {
                         )?;
                         Ok(f(w, a))
                     };
-                Ok(w.call_in::<Stateless, View<'_, _, [u8]>, R, _>(
+                w.call_in::<Stateless, View<'_, _, [u8]>, R, _>(
                     self.owner,
                     StateKey::NONE,
                     land,
                     View((self, at, a), bytes),
-                ))
+                )
             }
-        };
-        start().unwrap_or_else(|error| w.ready(Err(error)))
+            Err(error) => w.ready(Err(error)),
+        }
     }
 
     /// Copies a range of items into a new buffer.
     pub fn get(self, w: &Worker, range: impl RangeBounds<usize>) -> Reply<Buffer<T>> {
         let (offset, len) = self.resolve(range);
-        self.begin(w, Direction::Read, offset, len, |path, at| match path {
+        self.begin(w, offset, len, |path, at| match path {
             Path::Shared(access) => {
                 Ok(w.ready(self.copy_out(w, &access, at, len, Purpose::Buffers)))
             }
@@ -199,11 +201,11 @@ impl<T: Pod> Region<T> {
     fn begin<R: 'static>(
         self,
         w: &Worker,
-        direction: Direction,
         offset: usize,
         len: usize,
         start: impl FnOnce(Path<'_>, usize) -> Result<Reply<R>>,
     ) -> Reply<R> {
+        w.bound_finished_accesses(len.saturating_mul(size_of::<T>()));
         let failed = |error| w.ready(Err(error));
         let found = self.locate(offset, len).and_then(|at| Ok((at, self.shared_access(w)?)));
         let (at, bytes) = match found {
@@ -221,11 +223,7 @@ impl<T: Pod> Region<T> {
                 .filter(|lease| bytes > 0 && at + bytes <= lease.window.len)
         };
         // RDMA takes none of the owner's memory, so several go at once whatever their size.
-        let weight = match (lease(), direction) {
-            (Some(_), _) => bytes.min(2 << 20),
-            (None, Direction::Read) => w.weight_of_answer(bytes),
-            (None, Direction::Write) => bytes,
-        };
+        let weight = if lease().is_some() { bytes.min(2 << 20) } else { bytes };
         w.within_window(weight, || {
             // Looked up again: a lease that was held during the wait would hold up its release.
             let lease = lease();
@@ -319,7 +317,7 @@ impl Region<u8> {
     /// Copies a range of a whole region of this rank's to the same offsets of `target`.
     pub(super) fn copy_to(self, w: &Worker, range: Range<usize>, target: Self) -> Reply<()> {
         let exposures = &w.0.rank.exposures;
-        target.begin(w, Direction::Write, range.start, range.len(), |path, _| {
+        target.begin(w, range.start, range.len(), |path, _| {
             let source = self.check(exposures.access(self.id))?;
             match path {
                 Path::Shared(into) => {
@@ -404,6 +402,7 @@ impl<T: Atomic> Region<T> {
 
     #[inline]
     fn change(self, w: &Worker, index: usize, change: Change<T>) -> Reply<T> {
+        w.bound_finished_accesses(size_of::<T>());
         match self.locate(index, 1).and_then(|at| Ok((at, self.shared_access(w)?))) {
             Ok((at, Some(access))) => w.ready_number(self.check(change.apply(&access, at))),
             Ok((at, None)) => {

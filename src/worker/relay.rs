@@ -3,20 +3,35 @@
 //! The sender calls its own service thread. The service threads pass the call down a binomial tree
 //! of ranks, call their own rank's targets, and pass the replies back up. No worker relays, so one
 //! that computes delays only its own copy.
+//!
+//! A service thread keeps a call until all its targets have answered. That is bounded by the
+//! senders' windows, which shrink as the job grows.
 
 use std::any::type_name;
 use std::ops::Range;
+use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
+use super::call::Pace;
 use super::cargo::{Output, Source};
-use super::dispatch::{self, Relayed, Scope, Stateless};
+use super::dispatch::{self, Scope, Stateless};
+use super::fan_out::Delivery;
 use super::handler::Handler;
 use super::outbox::Address;
-use super::{Arg, Context, Reply, State, View, Wire, Worker};
+use super::reply::decode_value;
+use super::window::WINDOW_BYTES;
+use super::{Arg, Context, Reply, State, Wire, Worker};
 use crate::error::{BoxError, Result};
 use crate::protocol::codec::{self, Bytes, CodecError};
 use crate::protocol::frame::StateKey;
+
+/// The most that all senders' windows together may make one service thread keep.
+const MAX_RELAYED_BYTES: usize = 128 << 20;
+/// About what a service thread needs for a call, besides its argument and results.
+const OVERHEAD_BYTES: usize = 2 << 10;
+/// Stands for the results of a call to many, if they have no fixed size and none has come yet.
+const UNKNOWN_RESULT_BYTES: usize = 256 << 10;
 
 /// The threads that a call to many goes to. The sender is not left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,8 +131,14 @@ impl Worker {
             }
             Targets::Services => workers..workers + 1,
         };
-        let handler =
-            dispatch::for_calls::<S, A, R, _, true>(move |w, data, a| Ok(f(w, data, a))).id();
+        let handler = dispatch::for_calls::<S, A, R, _, true>(move |w, data, a| Ok(f(w, data, a)));
+        handler.note_site(Location::caller());
+        let handler = handler.id();
+        let results = match self.0.replies.last_measured() {
+            _ if !std::mem::needs_drop::<R>() => size_of::<R>() * indices.len() * self.ranks(),
+            Some((last, bytes)) if last == handler => bytes,
+            _ => UNKNOWN_RESULT_BYTES,
+        };
         let order = Order {
             origin: self.id(),
             handler,
@@ -131,14 +152,23 @@ impl Worker {
         let encode = |out: &mut Output<'_>| {
             encoded.and_then(|()| codec::encode(&(order, Bytes(argument)), out.bytes))
         };
-        let address = Address {
-            to: self.service_of(self.rank()),
-            handler: dispatch::for_async(relay),
-            state: StateKey::NONE,
-        };
-        self.within_window(bytes, || {
-            self.request(address, type_name::<A>(), encode, decode_results::<R>)
+        let service = self.service_of(self.rank());
+        let address = Address::new(service, dispatch::for_async(relay), StateKey::NONE);
+        self.within_window(self.relay_weight(bytes).max(results), || {
+            let reply =
+                self.request(address, Pace::Wait, type_name::<A>(), encode, decode_results::<R>);
+            if std::mem::needs_drop::<R>() {
+                self.0.replies.measure(&reply.slot, handler);
+            }
+            reply
         })
+    }
+
+    /// What an argument of so many bytes counts for in the window, so that the windows of all
+    /// threads fit in what one service thread may keep.
+    fn relay_weight(&self, bytes: usize) -> usize {
+        let share = MAX_RELAYED_BYTES.min(self.0.rank.settings.spill_limit / 2) / self.reach();
+        (bytes + OVERHEAD_BYTES).saturating_mul(WINDOW_BYTES.div_ceil(share.max(1)))
     }
 }
 
@@ -161,42 +191,40 @@ fn decode_results<R: Wire>(bytes: &[u8], _: Source<'_>) -> Result<Vec<R>, CodecE
     Ok(results)
 }
 
-/// Everything is sent before the first `await`, which keeps one origin's calls in order.
+/// Everything is sent or queued before the first `await`, which keeps one origin's calls in order.
 async fn relay(w: &Worker, (order, argument): (Order, Bytes)) -> Result<Results, BoxError> {
     let first_rank = w.rank_of(order.origin);
     let branch = |offsets: Range<usize>| {
         let service = w.service_of((first_rank + offsets.start) % w.ranks());
-        w.call_async(service, relay, (Order { offsets, ..order.clone() }, argument.clone()))
+        let address = Address::new(service, dispatch::for_async(relay), StateKey::NONE);
+        let encode = |out: &mut Output<'_>| {
+            codec::encode(&Order { offsets, ..order.clone() }, out.bytes)?;
+            codec::encode(&argument, out.bytes)
+        };
+        w.request(address, Pace::Relay, "relayed call", encode, decode_value::<Results>)
     };
     let branches: Vec<_> = halves(order.offsets.clone()).map(branch).collect();
 
     let handler = Handler::with_id(order.handler).ok_or("a relayed call names no handler")?;
-    let words = bytemuck::pod_collect_to_vec(&argument.0);
-    let leaf = |index| {
-        let address = Address {
-            to: w.shape().id(w.rank(), index),
-            handler,
-            state: StateKey::from_bits(order.state),
-        };
-        let relayed: Relayed<'_> = View((order.origin, argument.0.len()), &words[..]);
-        w.request(address, "relayed call", |out| relayed.encode(out), |bytes, _| Ok(bytes.to_vec()))
-    };
-    let leaves: Vec<_> = order.indices.clone().map(leaf).collect();
-    drop((argument, words));
+    let (state, count) = (StateKey::from_bits(order.state), order.indices.len());
+    let delivery = Delivery::new(order.origin, handler, state, order.indices, &argument.0);
+    drop(argument);
 
-    let count = leaves.len();
+    // An error waits for the other targets too, or it would free the window while memory is held.
     let wrapped = if w.rank() < first_rank { count } else { 0 };
-    let mut results = Results { count, wrapped, values: Bytes::default() };
-    for leaf in leaves {
-        results.values.0.extend(leaf.await?);
-    }
+    let mut outcome =
+        w.fan_out(delivery).await.map(|values| Results { count, wrapped, values: Bytes(values) });
     for branch in branches.into_iter().rev() {
-        let Results { count, wrapped, values } = branch.await?;
-        results.count += count;
-        results.wrapped += wrapped;
-        results.values.0.extend(values.0);
+        let theirs = branch.await;
+        outcome = outcome.and_then(|mut results| {
+            let Results { count, wrapped, values } = theirs?;
+            results.count += count;
+            results.wrapped += wrapped;
+            results.values.0.extend(values.0);
+            Ok(results)
+        });
     }
-    Ok(results)
+    Ok(outcome?)
 }
 
 /// Splits all but the first of `range` into its upper half, the upper half of the rest, and so on.

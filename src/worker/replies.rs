@@ -10,6 +10,7 @@ use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
+use super::activity::Running;
 use super::cargo::Attached;
 use super::{Context, Core, Worker};
 use crate::error::{Error, ErrorKind};
@@ -51,6 +52,8 @@ pub(super) struct Slot {
     deadline: Cell<Option<Instant>>,
     /// What it adds to `Replies::in_flight` until its answer comes.
     cost: Cell<usize>,
+    /// The label under which the size of its answer is noted. Only a slot with a cost has one.
+    label: Cell<Option<usize>>,
 }
 
 impl Slot {
@@ -106,6 +109,8 @@ pub(super) struct Replies {
     chores: Cell<bool>,
     /// The cost of unanswered operations that no lane's back-pressure bounds.
     in_flight: Cell<usize>,
+    /// The label of the last measured answer, and its size.
+    last_measured: Cell<Option<(usize, usize)>>,
     pub allocator: Allocator,
     /// Stands in for the blocks of an answer that has none.
     pub no_blocks: Attached,
@@ -113,7 +118,8 @@ pub(super) struct Replies {
 
 impl Replies {
     pub fn new(worker: Weak<Core>, allocator: Allocator) -> Rc<Self> {
-        let (all, free, deadlines, callbacks, chores, in_flight, no_blocks) = Default::default();
+        let (all, free, deadlines, callbacks, chores, in_flight, last_measured, no_blocks) =
+            Default::default();
         Rc::new(Self {
             worker,
             all,
@@ -122,6 +128,7 @@ impl Replies {
             callbacks,
             chores,
             in_flight,
+            last_measured,
             allocator,
             no_blocks,
         })
@@ -164,6 +171,19 @@ impl Replies {
         }
     }
 
+    /// Asks for the size of a charged slot's answer to be noted under `label`.
+    pub fn measure(&self, slot: &Slot, label: usize) {
+        if slot.expected.get() {
+            slot.label.set(Some(label));
+        } else if slot.is_settled() {
+            self.last_measured.set(Some((label, slot.bytes().len())));
+        }
+    }
+
+    pub fn last_measured(&self) -> Option<(usize, usize)> {
+        self.last_measured.get()
+    }
+
     pub fn in_flight(&self) -> usize {
         self.in_flight.get()
     }
@@ -185,6 +205,9 @@ impl Replies {
         let slot = self.slot(token);
         slot.expected.set(false);
         self.in_flight.update(|total| total - slot.cost.take());
+        if let Some(label) = slot.label.take() {
+            self.last_measured.set(Some((label, bytes.len())));
+        }
         if !slot.held.get() {
             self.free.borrow_mut().push(slot);
         } else if !slot.settled.get() {
@@ -304,7 +327,9 @@ impl Worker {
         let ready = callbacks.borrow().len();
         for _ in 0..ready {
             let (callback, source) = callbacks.borrow_mut().pop_front().expect("counted");
-            self.run_guarded(Context::Handler, source.unwrap_or(self.id()), || callback(self));
+            self.0.seat.activity.while_running(Running::Callback, || {
+                self.run_guarded(Context::Handler, source.unwrap_or(self.id()), || callback(self))
+            });
             self.0.seat.activity.finish_work();
         }
         chores.set(!callbacks.borrow().is_empty() || !deadlines.borrow().is_empty());

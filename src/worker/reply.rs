@@ -76,9 +76,12 @@ impl<R> Reply<R> {
 
 impl<R: 'static> Reply<R> {
     /// Runs this worker's calls until the result comes. In a handler, it is an error at once.
+    ///
+    /// The error of an earlier [`send`](Worker::send) ends the wait only if `R` holds nothing that
+    /// would be lost, as with `()`.
     #[inline]
     pub fn wait(self) -> Result<R> {
-        let awaited = Awaited::Reply(self.source());
+        let awaited = Awaited::Reply { from: self.source(), has_value: size_of::<R>() > 0 };
         self.wait_as(awaited)
     }
 
@@ -116,8 +119,9 @@ impl<R: 'static> Reply<R> {
         table.set_waiter(&slot, Waiter::Callback(Box::new(move |w| f(w, self.take()))));
     }
 
+    /// The result, which must have come.
     #[inline(always)]
-    fn take(&self) -> Result<R> {
+    pub(super) fn take(&self) -> Result<R> {
         match self.slot.take() {
             None => self.decode_with(&self.table.no_blocks),
             Some(outcome) => self.result_of(outcome),
@@ -155,6 +159,15 @@ impl<R: 'static> Future for Reply<R> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<R>> {
         match self.table.worker() {
+            // Code that awaits only finished accesses would otherwise never let a call run.
+            Some(w) if self.slot.is_settled() && self.source().is_none() && w.is_turn_due() => {
+                if w.0.context.get() == Context::Task {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                w.serve_once();
+                Poll::Ready(self.take())
+            }
             _ if self.slot.is_settled() => Poll::Ready(self.take()),
             None => Poll::Ready(self.check_settled().and_then(|()| self.take())),
             Some(w) if matches!(w.0.context.get(), Context::Awaiting | Context::Task) => {
@@ -166,7 +179,8 @@ impl<R: 'static> Future for Reply<R> {
                 let turn_ends = Instant::now() + Duration::from_micros(200);
                 let done = || self.slot.is_settled() || Instant::now() >= turn_ends;
                 w.wait(Awaited::Time(turn_ends), done)?;
-                w.take_deferred()?;
+                w.0.seat.activity.polls.add(1);
+                w.take_deferred_unless_lost::<R>()?;
                 cx.waker().wake_by_ref();
                 Poll::Pending
             }

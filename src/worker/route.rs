@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::activity::Activity;
 use super::cargo::Hold;
 use crate::memory::{Allocator, Block, Purpose};
-use crate::protocol::packet::Flags;
+use crate::protocol::packet::{EPOCH_BYTES, Flags};
 use crate::transport::{Carries, Link};
 
 /// A frame is full near this size, at which it still stays in the sender's first-level cache.
@@ -24,23 +24,48 @@ enum Load {
     Block(Block),
 }
 
+/// What bounds a frame while it waits for a full lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Bound {
+    SpillLimit,
+    /// The budget for replies, past which the calls that ask for more are paused.
+    Replies,
+    /// The window of the thread that began the call to many.
+    Window,
+}
+
 struct Queued {
     load: Load,
     flags: Flags,
-    len: usize,
+    /// What it counts for against the spill limit.
+    spill_bytes: usize,
+    reply_bytes: usize,
     /// This is a frame, or stands for one, and is no mere attachment.
     is_frame: bool,
+}
+
+impl Queued {
+    fn control(flags: Flags, bytes: &[u8]) -> Self {
+        let load = Load::Bytes(bytes.to_vec(), 0);
+        Self { load, flags, spill_bytes: 0, reply_bytes: 0, is_frame: false }
+    }
 }
 
 /// The sending side of one lane.
 pub(super) struct Route {
     link: Box<dyn Link>,
     largest_packet: usize,
+    /// The size at which a frame is full. It is 0 while the lane is throttled, so that every call
+    /// comes to the check for a full lane.
+    batch_bytes: usize,
+    /// The epoch that the target was last told.
+    epoch: u64,
     /// How much of a batch the open frame may fill so far.
     granted: usize,
     backlog: VecDeque<Queued>,
     /// The largest entry since the backlog was last empty.
     largest_queued: usize,
+    reply_bytes: usize,
     pub hold: Option<Box<Hold>>,
     pub frames_sent: u64,
     pub frames_departed: u64,
@@ -52,6 +77,8 @@ pub(super) struct Backlogs {
     pub spare: Spare,
     entries: usize,
     letters: usize,
+    throttled_lanes: usize,
+    reply_bytes: usize,
     bytes: usize,
     /// The sum of each lane's largest entry.
     exempt: usize,
@@ -60,7 +87,17 @@ pub(super) struct Backlogs {
 
 impl Backlogs {
     pub fn new(activity: Arc<Activity>) -> Self {
-        Self { spare: Spare::default(), entries: 0, letters: 0, bytes: 0, exempt: 0, activity }
+        let (spare, [entries, letters, throttled_lanes, reply_bytes, bytes, exempt]) =
+            Default::default();
+        Self { spare, entries, letters, throttled_lanes, reply_bytes, bytes, exempt, activity }
+    }
+
+    fn publish(&self) {
+        self.activity.set_blocked(self.entries + self.throttled_lanes > 0);
+    }
+
+    pub fn reply_bytes(&self) -> usize {
+        self.reply_bytes
     }
 
     #[inline]
@@ -73,7 +110,7 @@ impl Backlogs {
         self.letters > 0
     }
 
-    /// Each lane's largest entry does not count, so that a single call or reply may have any size.
+    /// Each lane's largest entry does not count, so that a single call may have any size.
     pub fn exceed(&self, limit: usize) -> bool {
         self.bytes.saturating_sub(self.exempt) > limit
     }
@@ -95,9 +132,12 @@ impl Route {
         Box::new(Self {
             link,
             largest_packet,
+            batch_bytes: batch_bytes(largest_packet),
+            epoch: 0,
             granted: 0,
             backlog,
             largest_queued: 0,
+            reply_bytes: 0,
             hold,
             frames_sent: 0,
             frames_departed: 0,
@@ -105,16 +145,10 @@ impl Route {
         })
     }
 
-    /// A little under a packet, so that the call that fills a frame mostly fits in the same one.
-    #[inline]
-    fn batch_bytes(&self) -> usize {
-        self.largest_packet.min(BATCH_BYTES) / 16 * 15
-    }
-
     /// The room that a new frame gets at first.
     #[inline]
     pub fn first_stage(&mut self) -> usize {
-        self.granted = self.batch_bytes().min(STAGE_BYTES);
+        self.granted = self.batch_bytes.min(STAGE_BYTES);
         self.granted
     }
 
@@ -122,9 +156,9 @@ impl Route {
     /// if it has had a whole batch, its blocks included.
     #[inline]
     pub fn next_stage(&mut self, len: usize, full_at: usize) -> Option<usize> {
-        let (before, batch) = (self.granted, self.batch_bytes());
+        let (before, batch) = (self.granted, self.batch_bytes);
         let blocks = self.hold.iter().flat_map(|hold| &hold.blocks).map(Block::size).sum::<usize>();
-        if before == batch || len + blocks >= batch {
+        if before >= batch || len + blocks >= batch {
             return None;
         }
         self.granted = batch.min(before.max(len + blocks) + STAGE_BYTES);
@@ -137,7 +171,7 @@ impl Route {
     }
 
     pub fn skip_stages(&mut self) {
-        self.granted = self.batch_bytes();
+        self.granted = self.batch_bytes;
     }
 
     #[inline]
@@ -146,7 +180,31 @@ impl Route {
     }
 
     pub fn backlog_bytes(&self) -> usize {
-        self.backlog.iter().map(|queued| queued.len).sum()
+        self.backlog.iter().map(|queued| queued.spill_bytes).sum()
+    }
+
+    pub fn holds_replies(&self) -> bool {
+        self.reply_bytes > 0
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.batch_bytes == 0
+    }
+
+    pub fn set_throttled(&mut self, throttled: bool, totals: &mut Backlogs) {
+        totals.throttled_lanes += usize::from(throttled);
+        totals.throttled_lanes -= usize::from(self.is_throttled());
+        self.batch_bytes = if throttled { 0 } else { batch_bytes(self.largest_packet) };
+        totals.publish();
+    }
+
+    /// Throttles the opposite lane, or lets it go on. The message passes the whole backlog.
+    pub fn throttle_peer(&mut self, throttled: bool, totals: &mut Backlogs) {
+        let earlier = self.backlog.iter().take_while(|queued| queued.flags.has(Flags::THROTTLE));
+        self.backlog.insert(earlier.count(), Queued::control(Flags::THROTTLE, &[throttled.into()]));
+        totals.entries += 1;
+        totals.publish();
+        self.drain(totals);
     }
 
     #[inline]
@@ -156,37 +214,69 @@ impl Route {
 
     /// Sends or queues a frame, behind the blocks in the hold, and leaves `frame` empty.
     #[inline]
-    pub fn send(&mut self, frame: &mut Vec<u8>, flags: Flags, totals: &mut Backlogs) {
+    pub fn send(&mut self, frame: &mut Vec<u8>, flags: Flags, bound: Bound, totals: &mut Backlogs) {
         let len = frame.len();
         let is_alone =
             self.backlog.is_empty() && self.hold.as_ref().is_none_or(|hold| hold.blocks.is_empty());
-        if is_alone && len <= self.largest_packet && self.link.push(flags, frame) {
+        let has_left = if self.epoch == totals.activity.epoch() {
+            is_alone && len <= self.largest_packet && self.link.push(flags, frame)
+        } else {
+            self.tell_epoch(frame, flags, is_alone, totals)
+        };
+        if has_left {
             self.frames_departed += 1;
             frame.clear();
         } else {
-            self.queue(std::mem::take(frame), flags, totals);
+            self.queue(std::mem::take(frame), flags, bound, totals);
         }
         self.frames_sent += 1;
         totals.activity.batches.add(1);
         totals.activity.bytes_copied.add(len as u64);
     }
 
+    /// Sends the thread's new epoch in one packet with `frame`, and returns true. If that cannot be
+    /// done at once, it queues a packet with the epoch alone, to go before any part of the frame.
     #[inline(never)]
-    fn queue(&mut self, frame: Vec<u8>, flags: Flags, totals: &mut Backlogs) {
+    fn tell_epoch(
+        &mut self,
+        frame: &mut Vec<u8>,
+        flags: Flags,
+        is_alone: bool,
+        totals: &mut Backlogs,
+    ) -> bool {
+        self.epoch = totals.activity.epoch();
+        let (len, epoch) = (frame.len(), self.epoch.to_le_bytes());
+        if is_alone && len + EPOCH_BYTES <= self.largest_packet {
+            frame.extend(epoch);
+            if self.link.push(flags.with(Flags::EPOCH, true), frame) {
+                return true;
+            }
+            frame.truncate(len);
+        }
+        self.backlog.push_back(Queued::control(Flags::EPOCH, &epoch));
+        totals.entries += 1;
+        false
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, frame: Vec<u8>, flags: Flags, bound: Bound, totals: &mut Backlogs) {
         let whole = self.hold.as_ref().and_then(|hold| hold.copy_if_large(&frame));
+        let under = |counted: Bound, bytes: usize| if bound == counted { bytes } else { 0 };
         let attached = self.hold.iter_mut().flat_map(|hold| hold.blocks.drain(..)).map(|block| {
             // The memory limit bounds the program's own buffers, so they are no spill.
             let is_buffer = block.purpose() == Purpose::Buffers;
             let Activity { bytes_moved, bytes_copied, .. } = &*totals.activity;
             if is_buffer { bytes_moved } else { bytes_copied }.add(block.len() as u64);
             Queued {
-                len: if is_buffer { 0 } else { block.len() },
+                spill_bytes: if is_buffer { 0 } else { under(Bound::SpillLimit, block.len()) },
+                reply_bytes: under(Bound::Replies, block.size()),
                 load: Load::Block(block),
                 flags: flags.with(Flags::MORE, true),
                 is_frame: false,
             }
         });
-        let len = frame.len();
+        let (spill_bytes, reply_bytes) =
+            (under(Bound::SpillLimit, frame.len()), under(Bound::Replies, frame.len()));
         let load = match whole {
             Some(block) => {
                 totals.spare.give(frame);
@@ -194,23 +284,27 @@ impl Route {
             }
             None => Load::Bytes(frame, 0),
         };
-        for queued in attached.chain([Queued { load, flags, len, is_frame: true }]) {
+        let last = Queued { load, flags, spill_bytes, reply_bytes, is_frame: true };
+        for queued in attached.chain([last]) {
             totals.entries += 1;
-            totals.bytes += queued.len;
-            totals.exempt += queued.len.saturating_sub(self.largest_queued);
-            self.largest_queued = self.largest_queued.max(queued.len);
+            totals.bytes += queued.spill_bytes;
+            totals.exempt += queued.spill_bytes.saturating_sub(self.largest_queued);
+            self.largest_queued = self.largest_queued.max(queued.spill_bytes);
+            totals.reply_bytes += queued.reply_bytes;
+            self.reply_bytes += queued.reply_bytes;
             self.backlog.push_back(queued);
         }
         totals.letters += usize::from(flags.has(Flags::COLLECTIVE));
-        totals.activity.set_blocked(true);
+        totals.publish();
         self.drain(totals);
     }
 
-    /// Sends as much of the backlog as there is room for. Returns whether any left.
+    /// Sends as much of the backlog as there is room for. Returns true if it sent anything.
     pub fn drain(&mut self, totals: &mut Backlogs) -> bool {
         let mut moved = false;
-        while let Some(Queued { load, flags, len, is_frame }) = self.backlog.pop_front() {
-            let left_over = match load {
+        while let Some(queued) = self.backlog.pop_front() {
+            let flags = queued.flags;
+            let left_over = match queued.load {
                 Load::Block(block) => self.link.push_block(flags, block).err().map(Load::Block),
                 Load::Bytes(frame, offset) => {
                     let reached = self.push_pieces(&frame, offset, flags);
@@ -225,17 +319,19 @@ impl Route {
                 }
             };
             if let Some(load) = left_over {
-                self.backlog.push_front(Queued { load, flags, len, is_frame });
+                self.backlog.push_front(Queued { load, ..queued });
                 return moved;
             }
             moved = true;
-            self.frames_departed += u64::from(is_frame);
+            self.frames_departed += u64::from(queued.is_frame);
             totals.entries -= 1;
-            totals.bytes -= len;
+            totals.bytes -= queued.spill_bytes;
+            totals.reply_bytes -= queued.reply_bytes;
+            self.reply_bytes -= queued.reply_bytes;
             totals.letters -= usize::from(flags.has(Flags::COLLECTIVE));
         }
         totals.exempt -= std::mem::take(&mut self.largest_queued);
-        totals.activity.set_blocked(totals.entries > 0);
+        totals.publish();
         moved
     }
 
@@ -249,6 +345,11 @@ impl Route {
             offset = (end < frame.len()).then_some(end)?;
         }
     }
+}
+
+/// A little under a packet, so that the call that fills a frame mostly fits in the same one.
+fn batch_bytes(largest_packet: usize) -> usize {
+    largest_packet.min(BATCH_BYTES) / 16 * 15
 }
 
 /// Emptied buffers. The last one given is the first taken, while it is still in the cache.

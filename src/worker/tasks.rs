@@ -9,6 +9,7 @@ use std::task::{self, Poll, Wake, Waker};
 use crossbeam_queue::SegQueue;
 use slab::Slab;
 
+use super::activity::Running;
 use super::{Awaited, Context, Reply, Worker};
 use crate::error::Result;
 use crate::transport::Station;
@@ -18,6 +19,8 @@ struct Task {
     future: Option<Pin<Box<dyn Future<Output = ()>>>>,
     alarm: Arc<Alarm>,
     caller: usize,
+    /// Its id, if this is an async handler.
+    handler: Option<usize>,
 }
 
 pub(super) struct Tasks {
@@ -77,6 +80,12 @@ impl Tasks {
         self.live.get()
     }
 
+    /// The id of some suspended handler. Only the first few tasks are tried, since every long wait asks.
+    pub fn some_handler(&self) -> Option<usize> {
+        let all = self.all.borrow();
+        (0..16).find_map(|key| all.get(key)?.handler)
+    }
+
     /// Drops every task, unfinished.
     pub fn abandon(&self) {
         drop(self.all.take());
@@ -102,7 +111,7 @@ impl Worker {
         let waker = Waker::from(alarm.clone());
         waker.wake_by_ref();
         let mut output = None;
-        self.wait(Awaited::Future, || {
+        self.wait(Awaited::Future { has_value: size_of::<F::Output>() > 0 }, || {
             let poll = || future.as_mut().poll(&mut task::Context::from_waker(&waker));
             // Relaxed: a hint, which the bell's fences keep from being stale before a sleep.
             if alarm.raised.load(Ordering::Relaxed)
@@ -138,7 +147,7 @@ impl Worker {
     ) -> Reply<R> {
         let (promise, reply) = self.promise();
         let own = self.another_handle();
-        let key = self.add_task(async move {
+        let key = self.add_task(None, async move {
             let result = f(&own).await;
             own.fulfil(promise, result);
         });
@@ -147,41 +156,55 @@ impl Worker {
     }
 
     /// Adds a task and polls it at once, so that it starts in the order of its call.
-    pub(super) fn start_task(&self, future: impl Future<Output = ()> + 'static) {
-        self.poll_task(self.add_task(future));
+    pub(super) fn start_task(
+        &self,
+        handler: Option<usize>,
+        future: impl Future<Output = ()> + 'static,
+    ) {
+        self.poll_task(self.add_task(handler, future));
     }
 
-    fn add_task(&self, future: impl Future<Output = ()> + 'static) -> usize {
+    fn add_task(
+        &self,
+        handler: Option<usize>,
+        future: impl Future<Output = ()> + 'static,
+    ) -> usize {
         let tasks = &self.0.tasks;
         self.0.seat.activity.start_work();
         tasks.live.set(tasks.len() + 1);
         let mut all = tasks.all.borrow_mut();
         let alarm = tasks.alarm(Some(all.vacant_key()));
-        all.insert(Task { future: Some(Box::pin(future)), alarm, caller: self.caller() })
+        all.insert(Task { future: Some(Box::pin(future)), alarm, caller: self.caller(), handler })
     }
 
     /// Polls the tasks that are ready now. Returns whether there were any.
     pub(super) fn run_tasks(&self) -> bool {
         let keys = &self.0.tasks.ready.keys;
         let ready = keys.len();
-        std::iter::from_fn(|| keys.pop()).take(ready).for_each(|key| self.poll_task(key));
+        for key in std::iter::from_fn(|| keys.pop()).take(ready) {
+            let caller = |task: &Task| task.handler.map(|_| task.caller);
+            let caller = self.0.tasks.all.borrow().get(key).and_then(caller);
+            match caller.filter(|&caller| self.must_pause(caller)) {
+                Some(caller) => self.hold_task(caller, key),
+                None => self.poll_task(key),
+            }
+        }
         if ready > 0 {
             self.flush();
         }
         ready > 0
     }
 
-    fn poll_task(&self, key: usize) {
-        let tasks = &self.0.tasks;
+    pub(super) fn poll_task(&self, key: usize) {
+        let (tasks, activity) = (&self.0.tasks, &self.0.seat.activity);
         // A waker may outlive its task. At worst it then wakes the key's next task for nothing.
-        let taken = tasks
-            .all
-            .borrow_mut()
-            .get_mut(key)
-            .and_then(|task| Some((task.future.take()?, task.alarm.clone(), task.caller)));
-        let Some((mut future, alarm, caller)) = taken else { return };
+        let take = |task: &mut Task| {
+            Some((task.future.take()?, task.alarm.clone(), task.caller, task.handler))
+        };
+        let taken = tasks.all.borrow_mut().get_mut(key).and_then(take);
+        let Some((mut future, alarm, caller, handler)) = taken else { return };
         alarm.lower();
-        self.run_guarded(Context::Task, caller, || {
+        let poll = || {
             if future.as_mut().poll(&mut task::Context::from_waker(&alarm.into())).is_pending() {
                 tasks.all.borrow_mut()[key].future = Some(future);
                 return;
@@ -189,8 +212,10 @@ impl Worker {
             drop(future);
             tasks.all.borrow_mut().remove(key);
             tasks.live.set(tasks.len() - 1);
-            self.0.seat.activity.finish_work();
-        });
+            activity.finish_work();
+        };
+        let running = handler.map_or(Running::Task, |id| Running::Handler { id, caller });
+        activity.while_running(running, || self.run_guarded(Context::Task, caller, poll));
     }
 
     pub(crate) fn has_tasks(&self) -> bool {

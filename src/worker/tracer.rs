@@ -1,5 +1,6 @@
 //! Stretches of a thread's time, as `tracing` spans and as events of the timeline.
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,6 +22,8 @@ pub(crate) struct Meeting {
     pub team: u64,
     /// `None` for all workers.
     pub members: Option<Arc<[usize]>>,
+    /// The line of the program that entered it, if any did.
+    pub site: Option<&'static Location<'static>>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,9 +76,11 @@ pub(crate) struct Traced<'a> {
     span: Option<EnteredSpan>,
 }
 
-/// Marks a worker as inside a collective, until dropped.
+/// Marks a worker as inside a collective, until dropped. If all workers take part, the drop also
+/// begins the next epoch, so nothing that it waits for may be sent once another has left.
 pub(crate) struct Attendance<'a> {
     w: &'a Worker,
+    ends_epoch: bool,
     _traced: Option<Box<Traced<'a>>>,
 }
 
@@ -88,22 +93,28 @@ impl Worker {
     /// `None` inside another collective, of which this one is then a part.
     #[inline]
     pub(crate) fn attend(&self, meeting: impl FnOnce() -> Meeting) -> Option<Attendance<'_>> {
-        let mut current = self.0.meeting.borrow_mut();
-        if current.is_some() {
+        let activity = &self.0.seat.activity;
+        if activity.is_in_collective() {
             return None;
         }
-        let name = current.insert(meeting()).name;
-        drop(current);
-        self.0.seat.activity.set_in_collective(true);
-        Some(Attendance { w: self, _traced: self.trace(Stretch::Collective(name)) })
+        let meeting = meeting();
+        let ends_epoch =
+            meeting.members.as_ref().is_none_or(|members| members.len() == self.size());
+        let name = lock(&activity.meeting).insert(meeting).name;
+        activity.collectives.add(1);
+        activity.set_in_collective(true);
+        Some(Attendance { w: self, ends_epoch, _traced: self.trace(Stretch::Collective(name)) })
     }
 }
 
 impl Drop for Attendance<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.w.0.meeting.take();
-        self.w.0.seat.activity.set_in_collective(false);
+        let activity = &self.w.0.seat.activity;
+        activity.set_in_collective(false);
+        if self.ends_epoch && !self.w.collectives_have_failed() {
+            activity.set_epoch(activity.epoch() + 1);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ crate::cases![
     among_teams,
     collectives_keep_serving_calls,
     different_collectives_are_an_error_that_names_both,
+    a_wrong_team_of_the_same_members_is_everyones_error,
     one_workers_bad_input_is_everyones_error,
 ];
 
@@ -122,6 +123,32 @@ fn different_collectives_are_an_error_that_names_both(w: &Worker) -> Outcome {
     // All are still in step, and still agree on the names of states.
     let state = w.state(w.id())?;
     assert_eq!(state.call(w, far(w), |_, id, ()| *id, ()).wait()?, far(w));
+    Ok(())
+}
+
+fn a_wrong_team_of_the_same_members_is_everyones_error(w: &Worker) -> Outcome {
+    let (team, add) = (w.split(0, w.id())?, |a: usize, b| a + b);
+    let first = if far(w) == 0 { w.all_reduce(1000, add) } else { team.all_reduce(w, 1000, add) };
+    assert_error(first, ErrorKind::Mismatch, &["another team"]);
+    assert_eq!((team.all_reduce(w, 1, add)?, w.all_reduce(2, add)?), (w.size(), 2 * w.size()));
+    Ok(())
+}
+
+/// The last worker uses `w` where the others use their team. The job cannot end well.
+pub fn a_wrong_team_of_other_members_gives_no_wrong_sum(w: &Worker) -> Outcome {
+    let (team, add) = (w.split(usize::from(w.id() >= 2), w.id())?, |a: usize, b| a + b);
+    let first = if far(w) == 0 { w.all_reduce(1000, add) } else { team.all_reduce(w, 1000, add) };
+    let sums = [
+        (first, (w.id() < 2).then_some(2000)),
+        (team.all_reduce(w, 1, add), (w.id() < 2).then_some(2)),
+        (w.all_reduce(1, add), None),
+    ];
+    for (sum, right) in sums {
+        match sum {
+            Ok(sum) => assert_eq!(Some(sum), right),
+            error => assert_error(error, ErrorKind::Mismatch, &["another team"]),
+        }
+    }
     Ok(())
 }
 

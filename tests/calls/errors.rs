@@ -9,13 +9,14 @@ use serde::ser::SerializeTuple;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::common::suite::far;
-use crate::common::{Outcome, assert_error};
+use crate::common::{LAYERS, Outcome, assert_error, layered_error};
 
 crate::cases![
     a_serialize_that_fails_panics_or_sends,
     a_value_that_cannot_be_decoded,
     a_stale_or_forged_state,
     a_panic_in_a_call_is_the_callers_error,
+    the_error_of_an_async_handler_keeps_its_causes,
     waiting_in_a_handler_or_a_borrow_is_an_error,
     an_id_out_of_range_panics,
 ];
@@ -221,6 +222,12 @@ fn a_panic_in_a_call_is_the_callers_error(w: &Worker) -> Outcome {
     let [before, bad, after] = [0, 1, 2].map(|number| ran.call(w, far(w), touchy, number));
     assert_error(bad.wait(), ErrorKind::Handler, &[&format!("worker {}", far(w)), "not that one"]);
     assert_eq!((before.wait()?, after.wait()?, ran.into_inner(w)?), (0, 2, 3));
+    Ok(())
+}
+
+fn the_error_of_an_async_handler_keeps_its_causes(w: &Worker) -> Outcome {
+    let reply = w.call_async::<(), (), _>(far(w), async |_, ()| Err(layered_error()), ());
+    assert_error(reply.wait(), ErrorKind::Handler, &[LAYERS]);
     Ok(())
 }
 

@@ -1,17 +1,20 @@
 //! Calls and collectives: one body of cases, run over every transport.
 
+mod bounds;
 mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
 mod delivery;
+mod epochs;
 mod errors;
 mod futures_and_tasks;
 mod pressure;
 mod services;
+mod waits;
 
 use common::suite::{Case, run_cases};
 use common::with_time_limit;
-use rankwire::Config;
+use rankwire::{Config, ErrorKind};
 
 /// Each needs at least four workers, and two in each rank.
 const ALL: &[&[Case]] = &[
@@ -21,11 +24,30 @@ const ALL: &[&[Case]] = &[
     futures_and_tasks::CASES,
     services::CASES,
     collectives::CASES,
+    epochs::CASES,
+    waits::CASES,
 ];
 
 #[test]
 fn standalone() {
     with_time_limit(|| run_cases(Config::new().standalone().workers(4), ALL));
+}
+
+#[test]
+fn bounds_in_one_rank() {
+    with_time_limit(|| run_cases(bounds::config().standalone().workers(4), &[bounds::CASES]));
+}
+
+#[test]
+fn a_wrong_team_of_other_members_in_one_rank() {
+    for workers in [4, 5, 6, 8] {
+        with_time_limit(move || {
+            let body = collectives::a_wrong_team_of_other_members_gives_no_wrong_sum;
+            let outcome = rankwire::run(Config::new().standalone().workers(workers), body);
+            common::assert_error(outcome, ErrorKind::Mismatch, &["no later collective can run"]);
+            Ok(())
+        });
+    }
 }
 
 #[test]
@@ -52,6 +74,40 @@ mod ranks {
     #[test]
     fn over_mpi() {
         with_default_and_smallest_lanes(&job(3, 2), ALL, &Config::new().transport(Transport::Mpi));
+    }
+
+    #[test]
+    fn bounds_over_shm_and_mpi() {
+        for transport in [Transport::Shm, Transport::Mpi] {
+            let config = bounds::config().transport(transport);
+            with_default_and_smallest_lanes(&job(2, 2), &[bounds::CASES], &config);
+        }
+    }
+
+    #[test]
+    fn resident_memory_over_shm_and_mpi() {
+        for transport in [Transport::Shm, Transport::Mpi] {
+            for case in bounds::RESIDENT {
+                job(2, 1).main(|| run_cases(Config::new().transport(transport), &[&[*case]]));
+            }
+        }
+    }
+
+    #[test]
+    fn resident_memory_of_many_workers() {
+        job(1, 64).run(bounds::small_calls_to_many_cost_no_memory_for_each_pair);
+    }
+
+    #[test]
+    fn a_wrong_team_of_other_members_over_shm_and_mpi() {
+        for transport in ["shm", "mpi"] {
+            job(3, 2)
+                .env("RANKWIRE_TRANSPORT", transport)
+                .expect_failure()
+                .expect_output("failed: worker")
+                .expect_output("no later collective can run")
+                .run(collectives::a_wrong_team_of_other_members_gives_no_wrong_sum);
+        }
     }
 
     #[test]
@@ -89,6 +145,7 @@ mod lab {
             let job =
                 job(2, 2).env("RANKWIRE_LOG", "info").expect_output("reaches ranks [1] over verbs");
             with_default_and_smallest_lanes(&job, ALL, &Config::new().transport(Transport::Verbs));
+            job.main(|| run_cases(bounds::config().transport(Transport::Verbs), &[bounds::CASES]));
         });
     }
 
@@ -118,7 +175,7 @@ mod lab {
                         if idle == Idle::Spin {
                             common::assert_error(
                                 Runtime::init(config.clone()),
-                                rankwire::ErrorKind::Config,
+                                ErrorKind::Config,
                                 &["RANKWIRE_IDLE=spin needs a CPU"],
                             );
                         }

@@ -111,3 +111,23 @@ pub fn with_time_limit(body: impl FnOnce() -> Outcome + Send + 'static) {
         .expect("the test hung or panicked")
         .unwrap();
 }
+
+/// The messages of [`layered_error`] and of its causes.
+pub const LAYERS: &str = "setting up: reading the mesh: no such file";
+
+/// An error with two causes, none of which its own message quotes.
+pub fn layered_error() -> rankwire::BoxError {
+    #[derive(Debug)]
+    struct Layer(&'static str, Option<Box<Layer>>);
+    impl std::fmt::Display for Layer {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str(self.0)
+        }
+    }
+    impl std::error::Error for Layer {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            self.1.as_deref().map(|cause| cause as _)
+        }
+    }
+    LAYERS.rsplit(": ").fold(None, |cause, text| Some(Box::new(Layer(text, cause)))).unwrap()
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwire::testing::Job;
 use rankwire::{Config, Runtime};
 
-use crate::common::launcher_rank;
+use crate::common::{LAYERS, launcher_rank, layered_error};
 
 fn failing(text: &str) -> Job {
     Job::new(3).workers(2).time_limit(Duration::from_secs(30)).expect_failure().expect_output(text)
@@ -27,6 +27,13 @@ fn one_workers_failure_ends_the_job_while_the_others_wait() {
         w.send(w.service_of(1), |_, ()| panic!("in a service"), ());
         Ok(())
     });
+}
+
+#[test]
+fn a_bodys_error_is_printed_with_all_its_causes() {
+    failing(&format!("failed: {LAYERS}\n")).run(|_| Err(layered_error()));
+    let alone = rankwire::run(Config::new().standalone(), |_| Err::<(), _>(layered_error()));
+    assert_eq!(format!("{:?}", alone.unwrap_err()), format!("worker 0 (rank 0) failed: {LAYERS}"));
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod hosts;
 mod inside_mpi;
 mod reports;
 mod soak;
+mod stalls;
 mod startup;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;

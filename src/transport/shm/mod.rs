@@ -216,7 +216,7 @@ fn offer(
     flags: Flags,
     bytes: &[u8],
 ) -> bool {
-    let admitted = sink.admits(from, flags);
+    let admitted = sink.admits(from, flags, bytes);
     if admitted && flags.has(Flags::BLOCK) {
         std::hint::cold_path();
         let ticket = bytemuck::pod_read_unaligned(&bytes[..size_of::<Ticket>()]);

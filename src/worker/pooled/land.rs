@@ -23,7 +23,7 @@ impl Worker {
     pub(super) fn expect(&self, notices: Vec<Notice>) {
         let (w, from) = (self.another_handle(), self.caller());
         self.0.partial.borrow_mut().entry(from).or_default().is_landing = true;
-        self.start_task(async move {
+        self.start_task(None, async move {
             let landed = match w.land(from, &notices).await {
                 Ok(loans) => loans.into_iter().map(Ok).collect(),
                 Err(error) => {

@@ -16,6 +16,7 @@ use crate::worker::call::Pace;
 use crate::worker::cargo::{Output, Source};
 use crate::worker::dispatch::Stateless;
 use crate::worker::loans::Loans;
+use crate::worker::route::Bound;
 use crate::worker::{Awaited, Value, Worker};
 
 /// A lane is full for pool buffers when so many wait to be fetched.
@@ -58,10 +59,16 @@ impl Worker {
         let notices: Vec<_> = loans.into_iter().map(dock).collect();
         // No handler runs from here to the call, so nothing can come between the two.
         let expect = |w: &Worker, _: &mut (), notices| w.expect(notices);
-        self.send_in::<Stateless, Vec<Notice>, _>(to, StateKey::NONE, expect, notices, Pace::Spill);
+        self.send_in::<Stateless, Vec<Notice>, _>(
+            to,
+            StateKey::PRELUDE,
+            expect,
+            notices,
+            Pace::Spill,
+        );
         self.with_outbox(|outbox| {
             // The notice ends its frame, and the call has the next to itself.
-            outbox.seal(to);
+            outbox.seal(to, Bound::SpillLimit);
             outbox.cut_short(to);
         });
     }

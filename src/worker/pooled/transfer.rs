@@ -16,7 +16,10 @@ use super::outgoing::Cargo;
 use super::staging::{BERTH_BYTES, MARGIN};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::gpu::Loan;
+use crate::protocol::frame::StateKey;
 use crate::sys::sync::lock;
+use crate::worker::call::Pace;
+use crate::worker::dispatch::Stateless;
 use crate::worker::{Region, Worker};
 
 /// How many chunks of one buffer are under way at once.
@@ -38,14 +41,16 @@ impl Worker {
         // No reply could bring the result, since the lane from the service thread may be shut.
         let (done, outcome) = oneshot::channel();
         let key = lock(&self.0.rank.dock.orders).insert(Order { rank, notice, into, done });
-        self.send(self.service_of(self.rank()), carry_out, key);
+        // For the same reason, the order must pass any calls that wait for their replies to leave.
+        let service = self.service_of(self.rank());
+        self.send_in::<Stateless, usize, _>(service, StateKey::URGENT, carry_out, key, Pace::Spill);
         self.flush();
         let failed = |_| Error::new(ErrorKind::Failed, "the job failed during a transfer");
         outcome.await.map_err(failed)?
     }
 }
 
-fn carry_out(w: &Worker, key: usize) {
+fn carry_out(w: &Worker, _: &mut (), key: usize) {
     let Order { rank, notice, into, done } = lock(&w.0.rank.dock.orders).remove(key);
     drop(w.spawn(async move |w| {
         let outcome = pull(w, w.service_of(rank), notice, into).await;

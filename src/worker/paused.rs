@@ -1,0 +1,220 @@
+//! Lanes whose calls wait, because this thread holds too many replies that have not left.
+//!
+//! A call of a few bytes can have a reply of any size, so back-pressure on calls does not bound
+//! replies. Past a budget, a lane whose sender is behind with its replies pauses at its next call
+//! that wants one, and that sender's suspended handlers are not resumed.
+//!
+//! The lane is still read: its replies and collectives are delivered, and the rest is held here.
+//! So two threads that pause each other both get rid of their replies, and go on. What is held is
+//! bounded in turn by throttling the sender, to which the lane then counts as full.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+
+use super::Worker;
+use super::cargo::Attached;
+use super::intake::Rest;
+use crate::config::Size;
+use crate::memory::Purpose;
+use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
+
+/// The most that the budget for replies can be.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+/// A sender is throttled when so much of its lane is held, and released at half of it.
+const THROTTLE_BYTES: usize = 256 << 10;
+/// So many of a lane's largest frames do not count against the spill limit, since they can be under
+/// way before the sender is throttled.
+const EXEMPT_FRAMES: usize = 16;
+
+#[derive(Default)]
+pub(super) struct PausedLanes {
+    /// By sender.
+    lanes: RefCell<BTreeMap<usize, Lane>>,
+    /// There may be some.
+    any: Cell<bool>,
+    /// What counts against the spill limit, over all lanes.
+    spill_bytes: Cell<usize>,
+    /// A lane is being run to its end, whatever that costs.
+    is_draining: Cell<bool>,
+}
+
+#[derive(Default)]
+struct Lane {
+    frames: VecDeque<HeldFrame>,
+    /// The keys of the sender's handlers that were woken.
+    tasks: VecDeque<usize>,
+    bytes: usize,
+    largest_frame: usize,
+    is_throttled: bool,
+}
+
+struct HeldFrame {
+    bytes: Vec<u8>,
+    /// Where the next run begins. The urgent ones behind it have run.
+    start: usize,
+    attached: Attached,
+    /// Its memory, with and without the program's own buffers.
+    size: usize,
+    spill_bytes: usize,
+}
+
+impl PausedLanes {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        !self.any.get()
+    }
+
+    fn with_lane<R>(&self, from: usize, f: impl FnOnce(&mut Lane) -> R) -> R {
+        self.any.set(true);
+        f(self.lanes.borrow_mut().entry(from).or_default())
+    }
+}
+
+impl HeldFrame {
+    fn skip_to(&mut self, Rest { key, calls, bytes, later_bytes }: Rest) {
+        let len = self.bytes.len();
+        self.start =
+            frame::reopen_run(&mut self.bytes[..len - later_bytes], len - bytes, key, calls);
+    }
+}
+
+impl Worker {
+    /// Whether the replies to `caller` must leave before more are made.
+    #[inline]
+    pub(super) fn must_pause(&self, caller: usize) -> bool {
+        self.0.seat.activity.is_blocked() && self.is_congested(caller)
+    }
+
+    #[cold]
+    fn is_congested(&self, caller: usize) -> bool {
+        let budget = MAX_REPLY_BYTES.min(self.0.rank.settings.spill_limit / 4);
+        // A call that waited with the buffers of a GPU pool could keep another lane shut for ever.
+        self.with_outbox(|outbox| outbox.is_congested(caller, budget))
+            && !self.0.paused.is_draining.get()
+            && self.0.attached.landed.borrow().is_empty()
+    }
+
+    pub(super) fn is_paused(&self, from: usize) -> bool {
+        self.0.paused.lanes.borrow().get(&from).is_some_and(|lane| !lane.frames.is_empty())
+    }
+
+    /// Keeps a woken handler of `caller` for when its lane resumes.
+    pub(super) fn hold_task(&self, caller: usize, key: usize) {
+        self.0.paused.with_lane(caller, |lane| lane.tasks.push_back(key));
+    }
+
+    /// Runs what is urgent in the frame that has just come, or in its `rest`, and holds the remainder.
+    #[cold]
+    pub(super) fn hold_frame(&self, from: usize, frame: &[u8], rest: Option<Rest>) {
+        let unseen = frame.len() - rest.as_ref().map_or(frame.len(), |rest| rest.later_bytes);
+        let (mut has_calls, mut has_prelude) = (rest.is_some(), false);
+        self.run_part_of_frame(from, &frame[unseen..], &mut |key| {
+            has_calls |= key != StateKey::URGENT;
+            has_prelude |= key == StateKey::PRELUDE;
+            key == StateKey::URGENT
+        });
+        if !has_calls {
+            return self.0.seat.activity.finish_work();
+        }
+
+        // Whole words are left out, so that views stay aligned.
+        let done = rest.as_ref().map_or(0, |rest| frame.len() - rest.bytes - RUN_HEADER_BYTES);
+        let (bytes, attached) = (frame[done / 8 * 8..].to_vec(), Attached::default());
+        attached.swap(&self.0.attached);
+        let spill_bytes = size_of::<HeldFrame>() + bytes.len() + attached.bytes(Purpose::Transit);
+        let size = spill_bytes + attached.bytes(Purpose::Buffers);
+        let mut held = HeldFrame { bytes, start: 0, attached, size, spill_bytes };
+        rest.into_iter().for_each(|rest| held.skip_to(rest));
+
+        let paused = &self.0.paused;
+        paused.spill_bytes.update(|total| total + spill_bytes);
+        paused.with_lane(from, |lane| {
+            (lane.bytes, lane.largest_frame) =
+                (lane.bytes + size, lane.largest_frame.max(spill_bytes));
+            lane.frames.push_back(held);
+        });
+        if has_prelude {
+            paused.is_draining.set(true);
+            while self.resume_frame(from) {}
+            paused.is_draining.set(false);
+        }
+        self.adjust_throttle(from);
+        self.check_held_bytes();
+    }
+
+    /// Goes on with each lane whose replies have left. Returns true if anything ran.
+    #[inline(never)]
+    pub(super) fn resume_lanes(&self) -> bool {
+        let paused = &self.0.paused;
+        let (mut ran, mut next) = (false, 0);
+        while let Some(from) = { paused.lanes.borrow().range(next..).next().map(|(&id, _)| id) } {
+            while !self.must_pause(from)
+                && let Some(key) = paused.with_lane(from, |lane| lane.tasks.pop_front())
+            {
+                self.poll_task(key);
+                ran = true;
+            }
+            ran |= !self.must_pause(from) && self.resume_frame(from);
+            self.adjust_throttle(from);
+            next = from + 1;
+        }
+        let mut lanes = paused.lanes.borrow_mut();
+        lanes.retain(|_, lane| !lane.frames.is_empty() || !lane.tasks.is_empty());
+        paused.any.set(!lanes.is_empty());
+        ran
+    }
+
+    /// Runs a lane's oldest frame, until it ends or must pause again. Returns false if there is none.
+    fn resume_frame(&self, from: usize) -> bool {
+        let paused = &self.0.paused;
+        let Some(mut held) = paused.with_lane(from, |lane| lane.frames.pop_front()) else {
+            return false;
+        };
+        self.0.attached.swap(&held.attached);
+        let rest = self
+            .run_part_of_frame(from, &held.bytes[held.start..], &mut |key| key != StateKey::URGENT);
+        self.0.attached.swap(&held.attached);
+        if let Some(rest) = rest {
+            held.skip_to(rest);
+            paused.with_lane(from, |lane| lane.frames.push_front(held));
+        } else {
+            paused.spill_bytes.update(|total| total - held.spill_bytes);
+            paused.with_lane(from, |lane| lane.bytes -= held.size);
+            self.0.seat.activity.finish_work();
+        }
+        true
+    }
+
+    fn adjust_throttle(&self, from: usize) {
+        self.0.paused.with_lane(from, |lane| {
+            let threshold = if lane.is_throttled { THROTTLE_BYTES / 2 } else { THROTTLE_BYTES };
+            if lane.is_throttled != (lane.bytes > threshold) {
+                lane.is_throttled = !lane.is_throttled;
+                self.with_outbox(|outbox| outbox.throttle_peer(from, lane.is_throttled));
+            }
+        });
+    }
+
+    /// Ends the job if handlers, which no throttle stops, have sent more than the spill limit.
+    fn check_held_bytes(&self) {
+        let (held, limit) = (self.0.paused.spill_bytes.get(), self.0.rank.settings.spill_limit);
+        if held <= limit {
+            return;
+        }
+        let lanes = self.0.paused.lanes.borrow();
+        let exempt = |lane: &Lane| THROTTLE_BYTES + EXEMPT_FRAMES * lane.largest_frame;
+        if held > limit + lanes.values().map(exempt).sum::<usize>()
+            && let Some((&from, lane)) = lanes.iter().max_by_key(|(_, lane)| lane.bytes)
+        {
+            let message = format!(
+                "{} of calls from {} wait until it has taken its replies, and the spill limit is {}. \
+                 Handlers and tasks never wait for a lane: send from the body, use try_send, or \
+                 raise RANKWIRE_SPILL_LIMIT.",
+                Size(lane.bytes),
+                self.shape().name(from),
+                Size(limit),
+            );
+            self.0.rank.fail(self.id(), message.into());
+        }
+    }
+}
