@@ -1,21 +1,25 @@
 //! Sends a file from rank 0 to all ranks, and compares checksums:
 //! `mpirun -n 4 target/release/examples/replicate FILE`
 
+#[path = "common/source.rs"]
+mod source;
 #[path = "common/terminal.rs"]
 mod terminal;
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};
-use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rankwire::{BoxError, Config, Group, GroupConfig, Worker};
+use source::Source;
 
-const USAGE: &str = "Usage: mpirun -n RANKS replicate FILE   (only rank 0's host needs the file)";
+const USAGE: &str = "\
+Usage: mpirun -n RANKS replicate FILE
+
+Only rank 0's host needs the file, and - is standard input.";
 /// The file goes in messages of this size, so it may be larger than memory. An empty one ends it.
 const MESSAGE_BYTES: usize = 32 << 20;
 /// Messages that are queued while a rank reads or hashes another.
@@ -34,19 +38,20 @@ impl Digest {
     }
 }
 
-fn send(w: &Worker, group: &Group<u8>, path: &Path) -> Result<Digest, BoxError> {
-    let unreadable = |error: io::Error| format!("cannot read {}: {error}", path.display());
-    let mut file = File::open(path).map_err(unreadable)?;
+fn send(w: &Worker, group: &Group<u8>, source: &Source) -> Result<Digest, BoxError> {
+    let mut file = source.open()?;
     let terminal = terminal::watched().unwrap_or_else(ProgressDrawTarget::hidden);
-    let bar =
-        ProgressBar::with_draw_target(Some(file.metadata().map_err(unreadable)?.len()), terminal);
-    bar.set_style(ProgressStyle::with_template("{bar:40} {bytes}/{total_bytes} {bytes_per_sec}")?);
+    let bar = ProgressBar::with_draw_target(source.size(), terminal);
+    bar.set_style(ProgressStyle::with_template(match source.size() {
+        Some(_) => "{bar:40} {bytes}/{total_bytes} {bytes_per_sec}",
+        None => "{bytes} {bytes_per_sec}",
+    })?);
 
     let (mut digest, mut queued) = (Digest::default(), VecDeque::new());
     loop {
         let mut message = w.buffer_unfilled(MESSAGE_BYTES)?;
         let len = io::copy(&mut (&mut file).take(MESSAGE_BYTES as u64), &mut &mut message[..])
-            .map_err(unreadable)?;
+            .map_err(|error| source.unreadable(&error))?;
         message.truncate(len as usize);
         digest.add(&message);
         queued.push_back(group.send(w, message));
@@ -71,10 +76,10 @@ fn receive(w: &Worker, group: &Group<u8>) -> Result<Digest, BoxError> {
     Ok(digest)
 }
 
-fn replicate(w: &Worker, path: &Path) -> Result<(), BoxError> {
+fn replicate(w: &Worker, source: &Source) -> Result<(), BoxError> {
     let group = w.group(GroupConfig::new(0..w.ranks()))?;
     let start = Instant::now();
-    let digest = if w.rank() == 0 { send(w, &group, path)? } else { receive(w, &group)? };
+    let digest = if w.rank() == 0 { send(w, &group, source)? } else { receive(w, &group)? };
     if let Some(all) = w.gather(0, (digest.bytes, digest.hasher.finish()))? {
         if let Some(rank) = all.iter().position(|&other| other != all[0]) {
             return Err(format!(
@@ -104,7 +109,8 @@ fn main() -> ExitCode {
         println!("{USAGE}");
         return ExitCode::SUCCESS;
     }
-    match rankwire::run(Config::new().workers(1), |w| replicate(w, path.as_ref())) {
+    let source = Source::from(path.clone());
+    match rankwire::run(Config::new().workers(1), |w| replicate(w, &source)) {
         Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("replicate: {error}");

@@ -1,32 +1,41 @@
 //! Counts the words of some files: `mpirun -n 3 target/release/examples/wordcount FILE...`
 
+#[path = "common/source.rs"]
+mod source;
+#[path = "common/text.rs"]
+#[allow(dead_code, reason = "the larger examples use the rest")]
+mod text;
+#[path = "common/zlib.rs"]
+mod zlib;
+
 use std::collections::HashMap;
-use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, BufWriter, Write};
+use std::ops::Range;
 use std::process::ExitCode;
 
 use rankwire::{BoxError, Config, View, Worker};
+use source::Source;
+use text::BYTE_ORDER_MARK;
 
 const USAGE: &str = "\
 Usage: mpirun -n RANKS wordcount FILE...
 
 Prints a line of count, tab and word for each word, most frequent first. A word is a run of bytes
-between spaces, tabs, line ends, vertical tabs and form feeds. Every host must have the files.";
+between spaces, tabs, line ends, vertical tabs and form feeds. The files are plain or gzip, and
+every host must have them. - is standard input.";
 
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// Workers take turns at pieces of this size, so one large file keeps them all busy.
 const PIECE_BYTES: u64 = 1 << 20;
 
 type Counts = HashMap<Vec<u8>, u64>;
 
 fn main() -> ExitCode {
-    let files: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
-    if files.iter().any(|file| file == Path::new("--help") || file == Path::new("-h")) {
+    if std::env::args_os().skip(1).any(|argument| argument == "--help" || argument == "-h") {
         println!("{USAGE}");
         return ExitCode::SUCCESS;
     }
+    let files: Vec<_> = std::env::args_os().skip(1).map(Source::from).collect();
     if files.is_empty() {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
@@ -40,12 +49,9 @@ fn main() -> ExitCode {
     }
 }
 
-fn count(w: &Worker, files: &[PathBuf]) -> Result<(), BoxError> {
-    let unreadable =
-        |file: &Path, error: io::Error| format!("cannot read {}: {error}", file.display());
-    let measure = |file: &PathBuf| size_of_file(file).map_err(|error| unreadable(file, error));
-    let sizes = (w.id() == 0).then(|| files.iter().map(measure).collect()).transpose()?;
-    let sizes: Vec<Option<u64>> = w.broadcast(0, sizes)?;
+fn count(w: &Worker, files: &[Source]) -> Result<(), BoxError> {
+    let pieces = (w.id() == 0).then(|| files.iter().map(count_pieces).collect()).transpose()?;
+    let pieces: Vec<Option<u64>> = w.broadcast(0, pieces)?;
 
     let counts = w.state(Counts::new())?;
     let add = |word: &[u8]| {
@@ -63,18 +69,17 @@ fn count(w: &Worker, files: &[PathBuf]) -> Result<(), BoxError> {
         );
     };
     let mut turns = (0..w.size()).cycle();
-    for (file, size) in files.iter().zip(sizes) {
-        let pieces: Vec<_> = match size {
-            Some(size) => (0..size)
-                .step_by(PIECE_BYTES as usize)
-                .map(|start| (start, start + PIECE_BYTES))
-                .zip(&mut turns)
-                .collect(),
-            // Only worker 0 is sure to have a pipe or standard input.
-            None => vec![((0, u64::MAX), 0)],
-        };
-        for ((start, end), _) in pieces.into_iter().filter(|&(_, reader)| reader == w.id()) {
-            read_words(file, start, end, add).map_err(|error| unreadable(file, error))?;
+    for (file, pieces) in files.iter().zip(pieces) {
+        // Only worker 0 is sure to have a pipe or standard input.
+        let readers: Vec<_> = pieces.map_or(vec![0], |n| (&mut turns).take(n as usize).collect());
+        for nth in (0..readers.len()).filter(|&nth| readers[nth] == w.id()) {
+            let start = nth as u64 * PIECE_BYTES;
+            let end = if nth + 1 == readers.len() { u64::MAX } else { start + PIECE_BYTES };
+            let input = match start {
+                0 => text::open(file)?.bytes,
+                _ => text::open_at(file, start - 1)?,
+            };
+            read_words(input, start..end, add).map_err(|error| file.unreadable(&error))?;
         }
     }
 
@@ -87,30 +92,28 @@ fn count(w: &Worker, files: &[PathBuf]) -> Result<(), BoxError> {
     Ok(())
 }
 
-/// `None` for what can only be read from start to end: a pipe, or a file of `/proc`.
-fn size_of_file(file: &Path) -> io::Result<Option<u64>> {
-    let metadata = fs::metadata(file)?;
-    Ok(Some(metadata.len()).filter(|&size| metadata.is_file() && size > 0))
+/// A gzip file is one piece. `None` for a pipe, which cannot be opened twice.
+fn count_pieces(file: &Source) -> Result<Option<u64>, String> {
+    let text = file.size().map(|_| text::open(file)).transpose()?;
+    Ok(text.map(|text| text.size.map_or(1, |size| size.div_ceil(PIECE_BYTES))))
 }
 
-/// Passes on the words that begin at the offsets `start..end`.
-fn read_words(file: &Path, start: u64, end: u64, mut add: impl FnMut(&[u8])) -> io::Result<()> {
-    let mut file = File::open(file)?;
-    let mut head = Vec::new();
-    let mut offset = 0;
-    if start == 0 {
-        (&mut file).take(BYTE_ORDER_MARK.len() as u64).read_to_end(&mut head)?;
-        if head == BYTE_ORDER_MARK {
-            offset = head.drain(..).len() as u64;
-        }
-    } else {
-        offset = file.seek(SeekFrom::Start(start - 1))?;
+/// Passes on the words that begin at the offsets `start..end`. `input` is at the byte before them,
+/// if there is one.
+fn read_words(
+    mut input: impl BufRead,
+    Range { start, end }: Range<u64>,
+    mut add: impl FnMut(&[u8]),
+) -> io::Result<()> {
+    let mut offset = start.saturating_sub(1);
+    if start == 0 && input.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
+        input.consume(BYTE_ORDER_MARK.len());
+        offset = BYTE_ORDER_MARK.len() as u64;
     }
 
     // A word that includes the byte before `start` belongs to the piece before.
     let mut is_ours = start == 0;
     let mut word = Vec::new();
-    let mut input = BufReader::with_capacity(64 << 10, head.chain(file));
     loop {
         let bytes = input.fill_buf()?;
         let space = bytes.iter().position(|byte| b" \t\n\x0b\x0c\r".contains(byte));

@@ -1,17 +1,19 @@
 //! Breadth-first search and connected components: `mpirun -n 4 target/release/examples/bfs [FILE]`
 
+mod adjacency;
 #[path = "../common/mod.rs"]
 mod common;
+mod edge_list;
 mod graph;
 mod input;
 mod validate;
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use common::source::Source;
 use common::{Agreed, Outcome, say, sum};
 use graph::{Graph, NONE, Visit};
 use rankwire::Worker;
@@ -23,12 +25,17 @@ use rankwire::containers::Array;
 #[derive(Parser)]
 #[command(name = "bfs")]
 struct Options {
-    /// An edge list or a Matrix Market file, which every host has [default: a Kronecker graph]
+    /// An edge list or a Matrix Market file, plain or gzip, which every host has, or - for standard
+    /// input [default: a Kronecker graph]
     ///
     /// An edge is a line with two ids, separated by blanks, a comma, a semicolon or a bar. Further
     /// columns, lines that start with # or %, and a first line of column names are ignored.
     #[arg(conflicts_with_all = ["scale", "edge_factor", "seed"])]
-    file: Option<PathBuf>,
+    file: Option<Source>,
+
+    /// Take the first two columns as edges, even if the file looks like an adjacency list
+    #[arg(long, requires = "file")]
+    edge_list: bool,
 
     /// The id to search from [default: the one with the most edges]
     #[arg(long)]
@@ -58,7 +65,7 @@ fn main() -> ExitCode {
 
 fn analyse(w: &Worker, options: &Options) -> Outcome {
     let edges = match &options.file {
-        Some(file) => input::read(w, file)?,
+        Some(file) => input::read(w, file, options.edge_list)?,
         None => input::kronecker(w, options.scale, options.edge_factor, options.seed)?,
     };
     let graph = Graph::build(w, edges)?;

@@ -1,34 +1,22 @@
 //! A text file whose lines are shared out among the workers, by the offsets at which they start.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, Read};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use rankwire::{Wire, Worker};
 
+use super::source::Source;
+use super::text::{self, BYTE_ORDER_MARK, Text};
 use super::{Outcome, agree, share};
 
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-/// How other kinds of file start, and the cure for each.
-const NOT_TEXT: [(&[u8], &str); 8] = [
-    (b"\x1f\x8b", "is compressed: unpack it with gunzip"),
-    (b"BZh", "is compressed: unpack it with bunzip2"),
-    (b"\xfd7zXZ", "is compressed: unpack it with unxz"),
-    (b"\x28\xb5\x2f\xfd", "is compressed: unpack it with unzstd"),
-    (b"PK\x03\x04", "is a zip archive or a workbook: unpack it, or save it as text"),
-    (b"\xff\xfe", "is UTF-16: save it as UTF-8"),
-    (b"\xfe\xff", "is UTF-16: save it as UTF-8"),
-    (b"version https://git-lfs", "is a Git LFS pointer: run `git lfs pull`"),
-];
+/// How far to read past a malformed line, in search of damage that explains it.
+const DAMAGE_SEARCH_BYTES: u64 = 256 << 20;
 
 /// A reader that is always at some line, or at the end.
 pub struct Lines {
-    path: PathBuf,
-    input: BufReader<File>,
-    /// `None` for a pipe.
-    size: Option<u64>,
+    source: Source,
+    text: Text,
     /// With its line end. It is empty only at the end.
     raw: Vec<u8>,
     offset: u64,
@@ -41,17 +29,18 @@ pub struct Lines {
 
 impl Lines {
     /// Collective. Worker 0 reads the start of the file with `read_header`, and all get the result
-    /// and the offsets of their share of the rest. Each worker is then at its first line. A pipe is
-    /// worker 0's alone, and the others get no reader.
+    /// and the offsets of their share of the rest. Each worker is then at its first line. A pipe or a
+    /// gzip file is worker 0's alone, and the others get no reader.
     pub fn split<H: Wire>(
         w: &Worker,
-        path: &Path,
+        source: &Source,
         read_header: impl FnOnce(&mut Self) -> Result<H, String>,
     ) -> Outcome<(H, Option<Self>, Range<u64>)> {
         let start = || {
-            let mut lines = Self::open(path)?;
-            lines.check_start()?;
-            Ok(((read_header(&mut lines)?, lines.offset, lines.size), lines))
+            let mut lines = Self::new(source, text::open(source)?);
+            let header = lines.read_line().and_then(|()| read_header(&mut lines));
+            let header = header.map_err(|error| lines.cause_of(error))?;
+            Ok(((header, lines.offset, lines.text.size), lines))
         };
         let (found, first) = agree(w, (w.id() == 0).then(start).transpose())?.unzip();
         let (header, body, size) = w.broadcast(0, found)?;
@@ -59,9 +48,9 @@ impl Lines {
 
         let offsets = share(w, body..size);
         let join = || {
-            let mut lines = Self::open(path)?;
-            if lines.size != Some(size) {
-                return Err(format!("{} differs in size between the hosts", path.display()));
+            let mut lines = Self::new(source, text::open(source)?);
+            if lines.text.size != Some(size) {
+                return Err(format!("{source} differs in size between the hosts"));
             }
             lines.seek(offsets.start).map(|()| lines)
         };
@@ -73,43 +62,32 @@ impl Lines {
         if offsets.end == u64::MAX { u64::MAX } else { offsets.end - offsets.start }
     }
 
-    fn open(path: &Path) -> Result<Self, String> {
-        let file = File::open(path).map_err(|error| unreadable(path, &error))?;
-        let metadata = file.metadata().map_err(|error| unreadable(path, &error))?;
-        Ok(Self {
-            path: path.to_owned(),
-            input: BufReader::with_capacity(64 << 10, file),
-            size: metadata.is_file().then_some(metadata.len()),
+    fn new(source: &Source, text: Text) -> Self {
+        Self {
+            source: source.clone(),
+            text,
             raw: Vec::new(),
             offset: 0,
             origin: 0,
             passed: 0,
             is_guessing: false,
-        })
-    }
-
-    fn check_start(&mut self) -> Result<(), String> {
-        self.read_line()?;
-        match NOT_TEXT.iter().find(|(start, _)| self.raw.starts_with(start)) {
-            Some((_, cure)) => Err(format!("{} {cure}", self.path.display())),
-            None => self.check_line(),
         }
     }
 
     /// Goes to the first line that starts at `offset` or later.
     pub fn seek(&mut self, offset: u64) -> Result<(), String> {
-        let mut jump = || {
-            let before = self.input.seek(io::SeekFrom::Start(offset.saturating_sub(1)))?;
-            Ok(before + if offset > 0 { self.input.skip_until(b'\n')? as u64 } else { 0 })
-        };
-        self.offset = jump().map_err(|error| unreadable(&self.path, &error))?;
+        self.offset = offset.saturating_sub(1);
+        self.text.bytes = text::open_at(&self.source, self.offset)?;
+        if offset > 0 {
+            let skipped = self.text.bytes.skip_until(b'\n');
+            self.offset += skipped.map_err(|error| self.source.unreadable(&error))? as u64;
+        }
         (self.origin, self.passed) = (self.offset, 0);
-        self.read_line()?;
-        self.check_line()
+        self.read_line()
     }
 
     pub fn can_seek(&self) -> bool {
-        self.size.is_some()
+        self.text.size.is_some()
     }
 
     /// Where the current line starts.
@@ -128,6 +106,12 @@ impl Lines {
         self.raw.starts_with(b"\t")
     }
 
+    /// The empty cells at the end of the current line, in a table with tabs.
+    pub fn trailing_tabs(&self) -> usize {
+        let blanks = &self.raw[self.raw.trim_ascii_end().len()..];
+        blanks.iter().filter(|&&byte| byte == b'\t').count()
+    }
+
     /// The current line, unless it starts at `end` or later.
     pub fn before(&self, end: u64) -> Option<&[u8]> {
         self.current().filter(|_| self.offset < end)
@@ -136,18 +120,14 @@ impl Lines {
     pub fn advance(&mut self) -> Result<(), String> {
         self.offset += self.raw.len() as u64;
         self.passed += 1;
-        self.read_line()?;
-        self.check_line()
+        self.read_line()
     }
 
     fn read_line(&mut self) -> Result<(), String> {
         self.raw.clear();
-        let read = self.input.read_until(b'\n', &mut self.raw);
-        read.map(drop).map_err(|error| unreadable(&self.path, &error))
-    }
-
-    /// Lines that end in a carriage return alone would vanish into a comment or a name.
-    fn check_line(&self) -> Result<(), String> {
+        let read = self.text.bytes.read_until(b'\n', &mut self.raw);
+        read.map_err(|error| self.source.unreadable(&error))?;
+        // Lines that end in a carriage return alone would vanish into a comment or a name.
         if self.current().is_some_and(|line| line.contains(&b'\r')) {
             return Err(self.error("a carriage return lies inside it. Convert it with mac2unix"));
         }
@@ -158,26 +138,32 @@ impl Lines {
     /// worker's share counted.
     #[cold]
     pub fn error(&self, what: impl Display) -> String {
-        let count_lines = || {
-            let mut start = BufReader::new(File::open(&self.path)?.take(self.origin));
-            let mut count = 0;
-            while start.skip_until(b'\n')? > 0 {
-                count += 1;
-            }
-            Ok(count)
-        };
-        match if self.origin == 0 || self.is_guessing { Ok(0) } else { count_lines() } {
+        match if self.origin == 0 || self.is_guessing { Ok(0) } else { self.lines_before_origin() }
+        {
             Ok(earlier) => {
                 let number = earlier + self.passed + u64::from(!self.raw.is_empty());
-                format!("{}, line {}: {what}", self.path.display(), number.max(1))
+                format!("{}, line {}: {what}", self.source, number.max(1))
             }
-            Err(error) => unreadable(&self.path, &error),
+            Err(error) => error,
         }
     }
-}
 
-fn unreadable(path: &Path, error: &io::Error) -> String {
-    format!("cannot read {}: {error}", path.display())
+    fn lines_before_origin(&self) -> Result<u64, String> {
+        let (mut start, mut count) = (text::open_at(&self.source, 0)?.take(self.origin), 0);
+        while start.skip_until(b'\n').map_err(|error| self.source.unreadable(&error))? > 0 {
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    /// What to report for an error that ends the reading. Damaged gzip data gives malformed lines
+    /// before its checksum fails, and then the damage is the cause.
+    #[cold]
+    pub fn cause_of(&mut self, error: String) -> String {
+        let limit = if self.text.is_compressed { DAMAGE_SEARCH_BYTES } else { 0 };
+        let rest = io::copy(&mut (&mut self.text.bytes).take(limit), &mut io::sink());
+        rest.map_or_else(|damage| self.source.unreadable(&damage), |_| error)
+    }
 }
 
 /// The start of some bytes, fit for a message.

@@ -2,7 +2,10 @@
 #![allow(dead_code, reason = "each example uses a part")]
 
 pub mod lines;
+pub mod source;
 mod terminal;
+mod text;
+mod zlib;
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};

@@ -1,11 +1,11 @@
 //! Sequences, from FASTA and FASTQ files or from a generator. Each worker gets a share of them.
 
 use std::ops::Range;
-use std::path::Path;
 
 use rankwire::Worker;
 
 use crate::common::lines::{Lines, quote};
+use crate::common::source::Source;
 use crate::common::{Agreed, Outcome, Progress, agree, mix, random_for, share};
 use crate::window::{Window, is_sequence};
 
@@ -31,11 +31,11 @@ pub fn generate(w: &Worker, reads: u64, seed: u64, window: &mut Window<'_>) {
     }
 }
 
-pub fn read(w: &Worker, path: &Path, window: &mut Window<'_>) -> Outcome {
-    let (is_fastq, lines, offsets) = Lines::split(w, path, detect_fastq)?;
+pub fn read(w: &Worker, source: &Source, window: &mut Window<'_>) -> Outcome {
+    let (is_fastq, lines, offsets) = Lines::split(w, source, detect_fastq)?;
     let Some(mut lines) = lines else { return agree(w, Ok(())) };
     if w.id() == 0 && lines.current().is_none() {
-        eprintln!("kmers: warning: {} has no sequences", path.display());
+        eprintln!("kmers: warning: {source} has no sequences");
     }
     if is_fastq && lines.can_seek() {
         find_first_record(w, &mut lines, &offsets)?;
@@ -47,7 +47,7 @@ pub fn read(w: &Worker, path: &Path, window: &mut Window<'_>) -> Outcome {
         true => read_fastq(&mut lines, offsets.end, Some(window), advanced),
         false => read_fasta(&mut lines, offsets.end, window, advanced),
     };
-    agree(w, read)
+    agree(w, read.map_err(|error| lines.cause_of(error)))
 }
 
 fn detect_fastq(lines: &mut Lines) -> Result<bool, String> {

@@ -5,11 +5,11 @@ mod common;
 mod input;
 mod window;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use common::source::Source;
 use common::{Outcome, check, say};
 use rankwire::Worker;
 use rankwire::containers::Counter;
@@ -22,9 +22,10 @@ use window::{Window, spell};
 #[derive(Parser)]
 #[command(name = "kmers")]
 struct Options {
-    /// FASTA or FASTQ files, which every host has [default: generated reads]
+    /// FASTA or FASTQ files, plain or gzip, which every host has, or - for standard input
+    /// [default: generated reads]
     #[arg(conflicts_with_all = ["reads", "seed"])]
-    files: Vec<PathBuf>,
+    files: Vec<Source>,
 
     /// The bases in a k-mer, up to 32
     #[arg(short, default_value_t = 21, value_parser = value_parser!(u8).range(1..=32))]

@@ -1,7 +1,8 @@
 //! The examples, as their users run them.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
@@ -64,6 +65,23 @@ fn replicate_gives_every_rank_the_file() {
     }
     let output = run_example("replicate", 2, &["/no/such/file".into()]);
     assert!(!output.status.success() && text_of(&output).contains("cannot read /no/such/file"));
+}
+
+#[test]
+fn replicate_sends_standard_input_and_leaves_gzip_packed() {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("replicate.gz");
+    let pack = time_limited(60, "gzip").arg("-c").arg("/usr/share/common-licenses/BSD").output();
+    let packed = stdout_of(pack.unwrap());
+    fs::write(&file, &packed).unwrap();
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&packed);
+    let expected = format!("with the checksum {:016x}", hasher.finish());
+    for argument in [&file, Path::new("-")] {
+        let mut command = mpirun();
+        command.args(["-n", "2"]).arg(example("replicate")).arg(argument);
+        let output = command.stdin(File::open(&file).unwrap()).output().unwrap();
+        assert!(text_of(&output).contains(&expected), "{}", text_of(&output));
+    }
 }
 
 fn assert_counts_agree(files: &[PathBuf]) {

@@ -129,7 +129,6 @@ fn refuses_what_is_no_graph() {
     for (text, complaint) in [
         (b"1 2\n18446744073709551616 1".to_vec(), "line 2: expected two vertex ids"),
         (b"# note\r1 2\r".to_vec(), "line 1: a carriage return"),
-        (b"\x1f\x8b\x08\0\r\0".to_vec(), "unpack it with gunzip"),
         (b"\xff\xfe1\0 \x002\0".to_vec(), "is UTF-16"),
         (b"id,source,target\n0,1,2\n".to_vec(), "line 1: an edge's ends must be the first two"),
         (b"id,source_id,target_id\n0,1,2\n".to_vec(), "line 1: an edge's ends must be the first"),
@@ -147,4 +146,89 @@ fn refuses_what_is_no_graph() {
     }
     ONE_RANK.assert_refuses("bfs", &["/no/such/file"], "cannot read /no/such/file");
     ONE_RANK.assert_refuses("bfs", &["--scale=2", "--root=4"], "no vertex 4");
+}
+
+#[test]
+fn refuses_adjacency_lists_by_name() {
+    const METIS: &str = "looks like a METIS adjacency list";
+    const LIST: &str = "an adjacency list";
+    // A ring, with a row for each vertex from its two neighbours.
+    let ring = |head: &str, row: fn(u64, u64, u64) -> String| {
+        let rows = (1..=60).map(|id| row(id, (id + 58) % 60 + 1, id % 60 + 1) + "\n");
+        format!("{head}{}", rows.collect::<String>())
+    };
+    for (text, complaint) in [
+        (ring("60 60\n", |_, a, b| format!("{a} {b}")), METIS),
+        (ring("% a ring\r\n60 60\r\n", |_, a, b| format!(" {a} {b} \r\n% next\r")), METIS),
+        (ring("60 60\n", |_, a, b| format!("{} {}", a - 1, b - 1)), METIS),
+        (ring("62 60\n", |_, a, b| format!("{a}\t{b}")) + "\n\n", METIS),
+        (ring("60 60 001\n", |_, a, b| format!("{a} 70 {b} 70")), METIS),
+        (ring("60 60 10\n", |_, a, b| format!("99 {a} {b}")), METIS),
+        (ring("60 60 111 2\n", |_, a, b| format!("1 8 9 {a} 5 {b} 5")), METIS),
+        ("3 2\n2\n1 3\n2\n".to_owned(), "an adjacency list, such as METIS"),
+        ("9 12\n2 4\n1 3 5\n2 6\n".to_owned(), "an adjacency list, such as METIS"),
+        (ring("", |id, a, b| format!("{id} {a} {b}")), LIST),
+        (ring("node,first,second\n", |id, a, b| format!("{id},{a},{b}")), LIST),
+        (ring("", |id, _, b| format!("{id} {b} {} {}", b % 60 + 1, (b + 1) % 60 + 1)), LIST),
+        (ring("", |id, a, b| format!("{id}: {a} {b}")), LIST),
+        (ring("", |id, a, b| format!("{id}\t{a},{b}")), LIST),
+        ("0 1 2 3\n1 2\n2 3\n".to_owned(), LIST),
+        ("0\t1\t2\t\n1\t2\t\n".to_owned(), LIST),
+        ("0 1 0.5 2 0.5\n1 2 0.25\n".to_owned(), LIST),
+    ] {
+        ONE_RANK.assert_refuses("bfs", &[&file("adjacency.txt", text)], complaint);
+    }
+    let path = file("ring.graph", ring("60 60\n", |_, a, b| format!("{a} {b}")));
+    Shape(2, 2).assert_refuses("bfs", &[&path], METIS);
+}
+
+#[test]
+fn refuses_dimacs_by_name() {
+    for text in [
+        "c a path made from three vertices\np sp 3 2\na 1 2 5\na 2 3 7\n",
+        "c\n\nc FILE: path.col\np edge 3 2\ne 1 2\ne 2 3\n",
+        "p sp 3 2\na 1 2 5\na 2 3 7\n",
+        "p tw 3 2\n1 2\n2 3\n",
+        "e 1 2\ne 2 3\n",
+    ] {
+        ONE_RANK.assert_refuses("bfs", &[&file("dimacs.txt", text)], "this is a DIMACS file");
+    }
+}
+
+#[test]
+fn takes_edge_lists_that_resemble_adjacency_lists() {
+    let cycle = [(1, 2), (2, 3), (3, 4), (4, 1)];
+    let counted = [(3, 2), (1, 2), (2, 3)];
+    let triangle = [(2, 3), (1, 3), (1, 2)];
+    for (text, edges) in [
+        ("1 2 5\n3 2 1\n7 9 2\n2 4 3\n", &EDGES[..]),
+        ("1 2 1 1700000000\n3 2 1 1700000005\n7 9 1 1700000007\n2 4 1 1700000009\n", &EDGES),
+        ("1,2,5\n3,2,\n7,9,2\n2,4,\n", &EDGES),
+        ("1\t2\t5\n3\t2\t\n7\t9\t2\n2\t4\t\n", &EDGES),
+        ("source target weight\n1 2 5\n3 2\n7 9 2\n2 4\n", &EDGES),
+        ("c d\n1 2\n3 2\n7 9\n2 4\n", &EDGES),
+        ("1 2 1\n2 3 1\n3 4 1\n4 1 1\n", &cycle),
+        ("1 2 4 2001\n2 3 1 2002\n3 4 1 2003\n4 1 2 2004\n", &cycle),
+        ("3 2\n1 2\n2 3\n\n", &counted),
+        ("2 3\n1 3\n1 2\n", &triangle),
+    ] {
+        let answer = ONE_RANK.answer("bfs", &[&file("edges.graph", text), "--list"]);
+        assert_eq!(answer, sequential(edges, 0, None), "{text}");
+    }
+    let ragged = file("ragged.txt", "1 2 5\n3 2\n7 9 2\n2 4\n");
+    ONE_RANK.assert_refuses("bfs", &[&ragged], "pass --edge-list");
+    let answer = ONE_RANK.answer("bfs", &[&ragged, "--list", "--edge-list"]);
+    assert_eq!(answer, sequential(&EDGES, 0, None));
+}
+
+#[test]
+fn takes_no_error_value_of_a_spreadsheet_for_a_comment() {
+    for (before, row) in [(0, "#N/A,5"), (3, "#N/A"), (1, "#REF!\t#REF!"), (2, "#NV;7")] {
+        let text = format!("{}{row}\n3,4\n", "1,2\n".repeat(before));
+        let complaint = format!("line {}: expected two vertex ids", before + 1);
+        ONE_RANK.assert_refuses("bfs", &[&file("sheet.csv", text)], &complaint);
+    }
+    let text = "#FROM TO\n#####\n# N/A\n#Note!\n1 2 #N/A\n#5 6\n3 2\n7 9\n2 4\n";
+    let answer = ONE_RANK.answer("bfs", &[&file("sheet.csv", text), "--list"]);
+    assert_eq!(answer, sequential(&EDGES, 0, None));
 }

@@ -110,5 +110,4 @@ fn names_the_first_malformed_line() {
     ] {
         ONE_RANK.assert_refuses("kmers", &[&file("malformed.seq", text)], complaint);
     }
-    ONE_RANK.assert_refuses("kmers", &[&file("reads.fq.gz", b"\x1f\x8b\x08")], "with gunzip");
 }

@@ -2,6 +2,7 @@
 
 mod bfs;
 mod hex;
+mod input;
 mod kmers;
 
 use std::io::Write;
