@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Distribution, Layout};
-use super::{fetch, repeat_with_back_pressure, summary};
+use super::{barrier_and_check, fetch, repeat_with_back_pressure, summary};
 use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
 
 /// A fixed number of cells, spread over all workers by a [`Layout`].
@@ -27,7 +27,8 @@ use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
 /// # Panics
 ///
 /// Methods that take an index panic if it is out of range. Those that reach this worker's own cells
-/// panic as [`State::with`] does: inside one of this array's handlers or visits, or once it has ended.
+/// panic as [`State::with`] does: inside one of this array's handlers or visits. If the array has
+/// ended or is of another job, `with_local` panics, and in another job so does `local_indices`.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Array<T> {
@@ -58,6 +59,7 @@ impl<T: 'static> Array<T> {
     /// Collective. Each worker calls `make` with the index of each of its own cells, in order.
     ///
     /// All get an error if they differ in `len` or `layout`, or if one cannot allocate its cells.
+    #[track_caller]
     pub fn new(
         w: &Worker,
         len: usize,
@@ -115,6 +117,10 @@ impl<T: 'static> Array<T> {
         A: Wire,
         F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
     {
+        // Before `locate`, which would judge the index by the other job's length.
+        if self.state.is_foreign(w) {
+            return self.state.refuse_send(w);
+        }
         let (owner, offset) = self.locate(index);
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
@@ -132,6 +138,9 @@ impl<T: 'static> Array<T> {
         R: Value,
         F: Fn(&Worker, usize, &mut T, A) -> R + Copy + Send + Sync + 'static,
     {
+        if self.state.is_foreign(w) {
+            return self.state.refuse_call(w);
+        }
         let (owner, offset) = self.locate(index);
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
@@ -156,6 +165,7 @@ impl<T: 'static> Array<T> {
     where
         T: Wire + Clone,
     {
+        self.state.check_job(w)?;
         let read = |_: &Worker, part: &mut Part<T>, ((), offsets): ((), &[usize])| {
             let cells = &part.cells[..];
             offsets.iter().map(|&offset| cells[offset].clone()).collect::<Vec<T>>()
@@ -167,7 +177,11 @@ impl<T: 'static> Array<T> {
     }
 
     /// The indices of this worker's own cells, in order. A service thread has none.
+    #[track_caller]
     pub fn local_indices(self, w: &Worker) -> impl ExactSizeIterator<Item = usize> + use<T> {
+        if let Err(error) = self.state.check_job(w) {
+            panic!("{error}");
+        }
         let none = (0..0).step_by(1);
         if w.id() < w.size() { self.distribution.indices_of(w.id()) } else { none }
     }
@@ -184,6 +198,7 @@ impl<T: 'static> Array<T> {
     /// `f` may send but not wait. Between cells, this worker runs its calls and waits for full
     /// lanes, so no more piles up than one cell's calls.
     pub fn for_each_local(self, w: &Worker, mut f: impl FnMut(usize, &mut T)) -> Result<()> {
+        self.state.check(w)?;
         let mut places = self.local_indices(w).enumerate();
         repeat_with_back_pressure(w, self.state, |part| {
             places.next().map(|(offset, index)| f(index, &mut part.cells[offset])).is_some()
@@ -192,13 +207,14 @@ impl<T: 'static> Array<T> {
 
     /// Collective. After a barrier, combines `map(index, cell)` of all cells, and gives every worker
     /// the result. `combine` must be associative, and for the cyclic layout also commutative.
+    #[track_caller]
     pub fn reduce<R: Wire>(
         self,
         w: &Worker,
         mut map: impl FnMut(usize, &T) -> R,
         combine: impl Fn(R, R) -> R,
     ) -> Result<Option<R>> {
-        w.barrier()?;
+        barrier_and_check(w, self.state)?;
         let fold =
             |part: &mut Part<T>| part.iter().map(|(index, cell)| map(index, cell)).reduce(&combine);
         summary::reduce(w, self.state.with(w, fold), &combine)
@@ -206,6 +222,7 @@ impl<T: 'static> Array<T> {
 
     /// Collective. After a barrier, gives every worker the `k` greatest values with their indices,
     /// the greatest first. Among equal values, the lesser index wins.
+    #[track_caller]
     pub fn top_k(
         self,
         w: &Worker,
@@ -215,7 +232,7 @@ impl<T: 'static> Array<T> {
     where
         T: Wire + Clone,
     {
-        w.barrier()?;
+        barrier_and_check(w, self.state)?;
         let own = self.state.with(w, |part| {
             let best = summary::first_k(part.iter(), k, |a, b| {
                 summary::ranking((&a.0, a.1), (&b.0, b.1), &compare)
@@ -227,11 +244,13 @@ impl<T: 'static> Array<T> {
 
     /// Collective. After a barrier, ends the array and returns this worker's own cells. Without
     /// this, they are kept until the runtime finishes.
+    #[track_caller]
     pub fn into_local(self, w: &Worker) -> Result<Vec<T>> {
         Ok(self.state.into_inner(w)?.cells)
     }
 }
 
+#[track_caller]
 fn agree(w: &Worker, len: usize, layout: Layout) -> Result<Distribution> {
     let own = ((len, layout), w.id());
     let key = |&((len, layout), id): &((usize, Layout), usize)| (len, layout as u8, id);

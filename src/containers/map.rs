@@ -9,7 +9,7 @@ use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
 use super::table::{Table, WARM_KEYS};
-use super::{fetch, repeat_with_back_pressure, summary};
+use super::{barrier_and_check, fetch, repeat_with_back_pressure, summary};
 use crate::{Ref, Reply, Result, State, Value, Wire, Worker};
 
 const KEYS_PER_CALL: usize = 4 * WARM_KEYS;
@@ -37,7 +37,7 @@ impl<K: Wire + Hash + Eq> Key for K {}
 /// # Panics
 ///
 /// Methods that reach this worker's own entries panic as [`State::with`] does: inside one of this
-/// map's handlers or visits, or once it has ended.
+/// map's handlers or visits. If the map has ended or is of another job, `local_len` panics.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Map<K, V> {
@@ -49,6 +49,7 @@ pub type Counter<K> = Map<K, u64>;
 
 impl<K: Key, V: 'static> Map<K, V> {
     /// Collective. An empty map.
+    #[track_caller]
     pub fn new(w: &Worker) -> Result<Self> {
         Ok(Self { state: w.state(Table::new())? })
     }
@@ -118,6 +119,7 @@ impl<K: Key, V: 'static> Map<K, V> {
     where
         V: Wire + Clone,
     {
+        self.state.check_job(w)?;
         let read = |_: &Worker, table: &mut Table<K, V>, keys: Vec<K>| {
             let mut values = Vec::with_capacity(keys.len());
             for keys in keys.chunks(WARM_KEYS) {
@@ -152,8 +154,9 @@ impl<K: Key, V: 'static> Map<K, V> {
     }
 
     /// Collective. After a barrier, the number of entries on all workers together.
+    #[track_caller]
     pub fn len(self, w: &Worker) -> Result<usize> {
-        w.barrier()?;
+        barrier_and_check(w, self.state)?;
         w.all_reduce(self.local_len(w), |a, b| a + b)
     }
 
@@ -165,6 +168,7 @@ impl<K: Key, V: 'static> Map<K, V> {
     pub fn for_each_local(self, w: &Worker, mut f: impl FnMut(&K, &mut V)) -> Result<()> {
         // First, so that a visit from a handler cannot end the body's.
         w.catch_up()?;
+        self.state.check(w)?;
         let mut cursor = self.state.with(w, Table::start_visit);
         let visited = repeat_with_back_pressure(w, self.state, |table| {
             table.advance(&mut cursor).map(|(key, value)| f(key, value)).is_some()
@@ -175,13 +179,14 @@ impl<K: Key, V: 'static> Map<K, V> {
 
     /// Collective. After a barrier, combines `map(key, value)` of all entries, and gives every worker
     /// the result. `combine` must be associative and commutative.
+    #[track_caller]
     pub fn reduce<R: Wire>(
         self,
         w: &Worker,
         mut map: impl FnMut(&K, &V) -> R,
         combine: impl Fn(R, R) -> R,
     ) -> Result<Option<R>> {
-        w.barrier()?;
+        barrier_and_check(w, self.state)?;
         let fold = |table: &mut Table<K, V>| {
             table.iter().map(|(key, value)| map(key, value)).reduce(&combine)
         };
@@ -190,6 +195,7 @@ impl<K: Key, V: 'static> Map<K, V> {
 
     /// Collective. After a barrier, gives every worker the entries with the `k` greatest values, the
     /// greatest first. Among equal values, the lesser key wins.
+    #[track_caller]
     pub fn top_k(
         self,
         w: &Worker,
@@ -200,7 +206,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         K: Ord + Clone,
         V: Wire + Clone,
     {
-        w.barrier()?;
+        barrier_and_check(w, self.state)?;
         let own = self.state.with(w, |table| {
             let best = summary::first_k(table.iter(), k, |&a, &b| summary::ranking(a, b, &compare));
             best.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect()
@@ -210,6 +216,7 @@ impl<K: Key, V: 'static> Map<K, V> {
 
     /// Collective. After a barrier, ends the map and returns this worker's own entries. Without
     /// this, they are kept until the runtime finishes.
+    #[track_caller]
     pub fn into_local(self, w: &Worker) -> Result<impl Iterator<Item = (K, V)> + use<K, V>> {
         Ok(self.state.into_inner(w)?.into_entries())
     }
@@ -261,11 +268,13 @@ impl<K: Key> Map<K, u64> {
     }
 
     /// Collective. After a barrier, the sum of all counts.
+    #[track_caller]
     pub fn total(self, w: &Worker) -> Result<u64> {
         Ok(self.reduce(w, |_, &count| count, u64::saturating_add)?.unwrap_or(0))
     }
 
     /// Collective. The [`top_k`](Self::top_k) by count.
+    #[track_caller]
     pub fn most_common(self, w: &Worker, k: usize) -> Result<Vec<(K, u64)>>
     where
         K: Ord + Clone,

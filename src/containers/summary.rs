@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use crate::{Result, Wire, Worker};
 
 /// Combines the values of the workers that have one.
+#[track_caller]
 pub(super) fn reduce<R: Wire>(
     w: &Worker,
     own: Option<R>,
@@ -53,6 +54,7 @@ pub(super) fn ranking<K: Ord, V>(
 }
 
 /// The `k` best of each worker's own best.
+#[track_caller]
 pub(super) fn top_k<K: Wire + Ord, V: Wire>(
     w: &Worker,
     own: Vec<(K, V)>,

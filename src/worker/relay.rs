@@ -215,7 +215,7 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        w.send_all_in::<Self, A, F>(targets, self.key, f, a);
+        w.send_all_in::<Self, A, F>(targets, self.key_in(w), f, a);
     }
 
     /// As [`Worker::call_all`], and each handler also gets its target's value.
@@ -226,7 +226,7 @@ impl<T: 'static> State<T> {
         R: Wire,
         F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
-        w.call_all_in::<Self, A, R, F>(targets, self.key, f, a)
+        w.call_all_in::<Self, A, R, F>(targets, self.key_in(w), f, a)
     }
 }
 

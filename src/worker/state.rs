@@ -17,11 +17,14 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::StateKey;
 use crate::sys::erased::Erased;
 
+/// A serialised handle has its key in these low bits, and its job's tag in the other 20.
+const KEY_BITS: u32 = 44;
+
 /// The name of a `T` that every worker has one of, made by [`Worker::state`].
 ///
 /// The handle is `Copy`, and can be sent in a call. The values stay on their threads, so they need
 /// no lock and need not be `Send`. The target checks the handle: a call to a state that is gone, or
-/// has another type, is an error.
+/// has another type, is an error. So is any use in another job than the one that made it.
 ///
 /// ```
 /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
@@ -32,7 +35,9 @@ use crate::sys::erased::Erased;
 /// # Ok(()) }).unwrap();
 /// ```
 pub struct State<T> {
-    pub(super) key: StateKey,
+    key: StateKey,
+    /// The tag of the job that made it.
+    job: u32,
     _type: PhantomData<fn() -> T>,
 }
 
@@ -45,6 +50,9 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
+        if self.is_foreign(w) {
+            return self.refuse_send(w);
+        }
         w.send_in::<Self, A, F>(to, self.key, f, a, Pace::Wait);
     }
 
@@ -56,6 +64,10 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
+        if self.is_foreign(w) {
+            self.refuse_send(w);
+            return Ok(());
+        }
         if w.is_full(to) || w.has_lent_enough::<A>(to) {
             return Err(a);
         }
@@ -72,13 +84,17 @@ impl<T: 'static> State<T> {
         R: Value,
         F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
     {
+        if self.is_foreign(w) {
+            return self.refuse_call(w);
+        }
         w.call_in::<Self, A, R, _>(to, self.key, move |w, value, a| Ok(f(w, value, a)), a)
     }
 
     /// Borrows this worker's own value. No handler runs meanwhile, so `f` may send but not wait.
     ///
     /// # Panics
-    /// If the state is gone, or is already borrowed by a `with` or by its own handler.
+    /// If the state is gone, is of another job, or is already borrowed by a `with` or by its own
+    /// handler.
     #[inline]
     #[track_caller]
     pub fn with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> R {
@@ -92,7 +108,45 @@ impl<T: 'static> State<T> {
 
     #[inline]
     pub(crate) fn try_with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> Result<R> {
+        self.check_job(w)?;
         Self::enter(w, self.key, |value| value.map(f))
+    }
+
+    /// Whether another job made this handle. The sender checks that, since an id that was computed
+    /// for the other job may name no worker of this one.
+    #[inline(always)]
+    pub(crate) fn is_foreign(self, w: &Worker) -> bool {
+        self.job != w.0.seat.job_tag
+    }
+
+    #[inline]
+    pub(crate) fn check_job(self, w: &Worker) -> Result<()> {
+        if self.is_foreign(w) { Err(self.refusal(w)) } else { Ok(()) }
+    }
+
+    /// Fails a one-way call to a foreign handle, at this worker's next wait.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn refuse_send(self, w: &Worker) {
+        w.defer(self.refusal(w));
+    }
+
+    /// Fails a call to a foreign handle.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn refuse_call<R: 'static>(self, w: &Worker) -> Reply<R> {
+        w.ready(Err(self.refusal(w)))
+    }
+
+    /// The key in `w`'s job. For a foreign handle it is `NONE`, which every target refuses.
+    #[inline]
+    pub(super) fn key_in(self, w: &Worker) -> StateKey {
+        if self.is_foreign(w) { StateKey::NONE } else { self.key }
+    }
+
+    #[inline(always)]
+    fn of_this_job(w: &Worker, key: StateKey) -> Self {
+        Self { key, job: w.0.seat.job_tag, _type: PhantomData }
     }
 
     /// Gives the state a name that is the same on every worker that makes the same calls.
@@ -106,9 +160,9 @@ impl<T: 'static> State<T> {
             return Err(Error::new(ErrorKind::Usage, message));
         }
         ledger.generation = ledger.generation.wrapping_add(1);
-        let key = StateKey::new(ledger.slots.vacant_key(), ledger.generation);
+        let key = StateKey::new(ledger.slots.vacant_key(), ledger.generation ^ ledger.mask);
         ledger.slots.insert((key, on_service));
-        Ok(Self { key, _type: PhantomData })
+        Ok(Self::of_this_job(w, key))
     }
 
     /// Takes back the last `reserve`, as if it had not happened.
@@ -144,15 +198,12 @@ impl<T: 'static> State<T> {
     }
 
     pub(crate) fn check(self, w: &Worker) -> Result<()> {
+        self.check_job(w)?;
         self.find(w).map(drop).ok_or_else(|| self.refusal(w))
     }
 
     pub(crate) fn is_on_service(self, w: &Worker) -> bool {
         w.0.seat.ledger.borrow().slots.get(self.key.slot()) == Some(&(self.key, true))
-    }
-
-    pub(crate) fn bits(self) -> u64 {
-        self.key.bits()
     }
 
     #[inline(always)]
@@ -167,18 +218,22 @@ impl<T: 'static> State<T> {
     #[cold]
     #[inline(never)]
     fn refusal(self, w: &Worker) -> Error {
-        refusal(w, self.key, type_name::<T>(), self.find(w).is_some())
+        refusal(w, self.key_in(w), type_name::<T>(), self.find(w).is_some())
     }
 }
 
 fn refusal(w: &Worker, key: StateKey, type_name: &str, was_found: bool) -> Error {
     let why = match w.0.states.0.borrow().get(key.slot()) {
+        _ if key == StateKey::NONE => {
+            "the handle is of another job. Save a state's or a container's values, not its handle, \
+             and make it again in this job"
+        }
         _ if was_found => "it is already borrowed, by `with` or by its own handler",
         Some(Some((tenant, _))) if *tenant == key => "the state of that name has another type",
         _ if w.index() == w.workers() => {
             "a service thread has only what rank_state made, until into_inner"
         }
-        _ => "it was taken by into_inner, or made in another job or on another thread",
+        _ => "it was taken by into_inner, or made on another thread or in another job",
     };
     Error::new(ErrorKind::State, format!("{} cannot use this State<{type_name}>: {why}", w.name()))
 }
@@ -188,7 +243,7 @@ impl<T: 'static> Scope for State<T> {
 
     #[inline(always)]
     fn enter<R>(w: &Worker, key: StateKey, f: impl FnOnce(Result<&mut T>) -> R) -> R {
-        let state = Self { key, _type: PhantomData };
+        let state = Self::of_this_job(w, key);
         let cell = state.find(w);
         let mut value = cell.as_ref().and_then(|cell| cell.try_borrow_mut().ok());
         f(value.as_deref_mut().ok_or_else(|| state.refusal(w)))
@@ -199,16 +254,29 @@ impl<T: 'static> Scope for State<T> {
 pub(super) struct Ledger {
     /// Each with whether the service threads have a value too.
     slots: Slab<(StateKey, bool)>,
+    /// Counts the states. It starts just below the wrap, so that every job crosses that.
     generation: u32,
+    /// Bits of the job's number that each key's generation is XORed with. They keep apart the keys
+    /// of two jobs that happen to have the same tag.
+    mask: u32,
 }
 
 impl Ledger {
-    /// The first job of a process starts just below the wrap, and later ones far from each other.
     pub fn new(job: u64) -> Self {
-        Self {
-            slots: Slab::new(),
-            generation: (u32::MAX - 2).wrapping_add((job as u32).wrapping_mul(0x09e3_779b)),
-        }
+        Self { slots: Slab::new(), generation: u32::MAX - 2, mask: job as u32 }
+    }
+
+    /// The bits of a job's number that its handles carry.
+    pub fn tag_of(job: u64) -> u32 {
+        (job >> KEY_BITS) as u32
+    }
+}
+
+impl<T> State<T> {
+    /// The serialised form.
+    #[inline]
+    pub(crate) fn bits(self) -> u64 {
+        u64::from(self.job) << KEY_BITS | self.key.bits()
     }
 }
 
@@ -222,7 +290,7 @@ impl<T> Copy for State<T> {}
 
 impl<T> PartialEq for State<T> {
     fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
+        self.bits() == other.bits()
     }
 }
 
@@ -230,27 +298,28 @@ impl<T> Eq for State<T> {}
 
 impl<T> Hash for State<T> {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.key.hash(hasher);
+        self.bits().hash(hasher);
     }
 }
 
 impl<T> fmt::Debug for State<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "State<{}>({:#x})", type_name::<T>(), self.key.bits())
+        write!(f, "State<{}>({:#x})", type_name::<T>(), self.bits())
     }
 }
 
 impl<T> Serialize for State<T> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.key.bits().serialize(serializer)
+        self.bits().serialize(serializer)
     }
 }
 
 impl<'de, T> Deserialize<'de> for State<T> {
     #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        u64::deserialize(deserializer)
-            .map(|bits| Self { key: StateKey::from_bits(bits), _type: PhantomData })
+        let bits = u64::deserialize(deserializer)?;
+        let key = StateKey::from_bits(bits & ((1 << KEY_BITS) - 1));
+        Ok(Self { key, job: (bits >> KEY_BITS) as u32, _type: PhantomData })
     }
 }

@@ -197,7 +197,7 @@ fn a_stale_or_forged_state(w: &Worker) -> Outcome {
         ErrorKind::State,
         &["another type"],
     );
-    for bits in [bits + 1, bits + (1 << 16), bits | 1 << 60, u64::MAX] {
+    for bits in [bits + 1, bits + (1 << 16), bits ^ 1 << 60, u64::MAX] {
         assert_error(forge::<u32>(bits).call(w, far(w), read, ()).wait(), ErrorKind::State, &[]);
     }
     assert_error(

@@ -1,10 +1,12 @@
 //! The containers against sequential models, and the examples that are built on the library.
 
 mod array;
+mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
 #[cfg(feature = "mpi")]
 mod examples;
+mod foreign;
 mod map;
 mod visits;
 

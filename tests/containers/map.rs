@@ -79,7 +79,7 @@ fn a_counter_follows_its_model(w: &Worker) -> Outcome {
     for k in [300, 1, 0, usize::MAX] {
         assert_eq!(counter.most_common(w, k)?, ranked[..k.min(ranked.len())]);
     }
-    assert_eq!(counter.total(w)?, ranked.iter().map(|(_, count)| count).sum());
+    assert_eq!(counter.total(w)?, ranked.iter().map(|(_, count)| count).sum::<u64>());
 
     counter.add(w, 0, u64::MAX);
     counter.increment(w, 0);
