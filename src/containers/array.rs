@@ -117,8 +117,8 @@ impl<T: 'static> Array<T> {
         A: Wire,
         F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
     {
-        // Before `locate`, which would judge the index by the other job's length.
-        if self.state.is_foreign(w) {
+        // `locate` would panic, with the other job's length.
+        if index >= self.len() && self.state.is_foreign(w) {
             return self.state.refuse_send(w);
         }
         let (owner, offset) = self.locate(index);

@@ -70,8 +70,8 @@ impl Worker {
     /// The only way to make one. `core.express` must be that of `core.seat.outbox`.
     #[inline]
     pub(super) fn of(core: Rc<Core>) -> Self {
-        let express = core.express;
-        Self(core, express)
+        let (express, job) = (core.express, super::state::JobTag::of(core.rank.job));
+        Self(core, express, job)
     }
 
     /// Ids below this can be called.

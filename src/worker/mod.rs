@@ -78,7 +78,7 @@ use crate::protocol::shape::Shape;
 /// # Panics
 ///
 /// Methods that take an id or a rank panic if it is out of range.
-pub struct Worker(Rc<Core>, express::Express);
+pub struct Worker(Rc<Core>, express::Express, state::JobTag);
 
 /// What a thread has while it acts as a worker.
 struct Core {

@@ -32,7 +32,6 @@ pub(crate) struct Seat {
     pub(super) patience: Patience,
     pub(super) allocator: Allocator,
     pub(super) ledger: RefCell<Ledger>,
-    pub(super) job_tag: u32,
     pub detector: Cell<Detector>,
     /// Counts this worker's splits into teams and its large broadcasts, to name them.
     pub splits: Cell<u32>,
@@ -56,7 +55,6 @@ impl Seat {
             patience,
             allocator: rank.station.allocator(index),
             ledger: RefCell::new(Ledger::new(rank.job)),
-            job_tag: Ledger::tag_of(rank.job),
             detector: Cell::default(),
             splits: Cell::default(),
             groups: Cell::default(),

@@ -20,6 +20,19 @@ use crate::sys::erased::Erased;
 /// A serialised handle has its key in these low bits, and its job's tag in the other 20.
 const KEY_BITS: u32 = 44;
 
+/// The bits of a job's number that its handles carry. A `Worker` holds its own by value, so that
+/// the compiler can move the comparison out of a loop of sends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct JobTag(u32);
+
+impl JobTag {
+    /// The tag of a job's number, or of a serialised handle.
+    #[inline]
+    pub fn of(bits: u64) -> Self {
+        Self((bits >> KEY_BITS) as u32)
+    }
+}
+
 /// The name of a `T` that every worker has one of, made by [`Worker::state`].
 ///
 /// The handle is `Copy`, and can be sent in a call. The values stay on their threads, so they need
@@ -36,8 +49,7 @@ const KEY_BITS: u32 = 44;
 /// ```
 pub struct State<T> {
     key: StateKey,
-    /// The tag of the job that made it.
-    job: u32,
+    job: JobTag,
     _type: PhantomData<fn() -> T>,
 }
 
@@ -50,10 +62,12 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        if self.is_foreign(w) {
+        // Otherwise the target refuses a foreign handle, so that a loop of sends has no new branch.
+        let key = self.key_in(w);
+        if to >= w.reach() && self.is_foreign(w) {
             return self.refuse_send(w);
         }
-        w.send_in::<Self, A, F>(to, self.key, f, a, Pace::Wait);
+        w.send_in::<Self, A, F>(to, key, f, a, Pace::Wait);
     }
 
     /// As [`Worker::try_send`], and the handler also gets the target's value.
@@ -112,11 +126,11 @@ impl<T: 'static> State<T> {
         Self::enter(w, self.key, |value| value.map(f))
     }
 
-    /// Whether another job made this handle. The sender checks that, since an id that was computed
-    /// for the other job may name no worker of this one.
+    /// Whether another job made this handle. An id that was computed for that job may name no
+    /// worker of this one, so ask this before a check of the id panics.
     #[inline(always)]
     pub(crate) fn is_foreign(self, w: &Worker) -> bool {
-        self.job != w.0.seat.job_tag
+        self.job != w.2
     }
 
     #[inline]
@@ -139,14 +153,14 @@ impl<T: 'static> State<T> {
     }
 
     /// The key in `w`'s job. For a foreign handle it is `NONE`, which every target refuses.
-    #[inline]
+    #[inline(always)]
     pub(super) fn key_in(self, w: &Worker) -> StateKey {
         if self.is_foreign(w) { StateKey::NONE } else { self.key }
     }
 
     #[inline(always)]
     fn of_this_job(w: &Worker, key: StateKey) -> Self {
-        Self { key, job: w.0.seat.job_tag, _type: PhantomData }
+        Self { key, job: w.2, _type: PhantomData }
     }
 
     /// Gives the state a name that is the same on every worker that makes the same calls.
@@ -265,18 +279,13 @@ impl Ledger {
     pub fn new(job: u64) -> Self {
         Self { slots: Slab::new(), generation: u32::MAX - 2, mask: job as u32 }
     }
-
-    /// The bits of a job's number that its handles carry.
-    pub fn tag_of(job: u64) -> u32 {
-        (job >> KEY_BITS) as u32
-    }
 }
 
 impl<T> State<T> {
     /// The serialised form.
     #[inline]
     pub(crate) fn bits(self) -> u64 {
-        u64::from(self.job) << KEY_BITS | self.key.bits()
+        u64::from(self.job.0) << KEY_BITS | self.key.bits()
     }
 }
 
@@ -320,6 +329,6 @@ impl<'de, T> Deserialize<'de> for State<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bits = u64::deserialize(deserializer)?;
         let key = StateKey::from_bits(bits & ((1 << KEY_BITS) - 1));
-        Ok(Self { key, job: (bits >> KEY_BITS) as u32, _type: PhantomData })
+        Ok(Self { key, job: JobTag::of(bits), _type: PhantomData })
     }
 }

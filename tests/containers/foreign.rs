@@ -83,7 +83,7 @@ fn assert_all_are_refused(w: &Worker, old: Handles) -> Outcome {
         &|| map.insert(w, 1, 1),
         &|| map.remove(w, &1),
         &|| counter.increment(w, 1),
-        &|| counter.increment_many(w, 0..10),
+        &|| counter.increment_many(w, [1, 1]),
     ];
     for send in one_way {
         send();
