@@ -164,7 +164,7 @@ fn run(options: &Options) -> Result<(), BoxError> {
     if let [token, first] = &options.produce[..] {
         return produce(options, token, first.parse()?);
     }
-    // Unpinned, since the producers would inherit the one core of the worker that starts them.
+    // Unpinned, since the producers would inherit the CPUs of the worker that starts them.
     rankwire::run(Config::new().workers(2).pin(false), |w| load(w, options))?;
     Ok(())
 }

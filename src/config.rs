@@ -109,6 +109,16 @@ impl Config {
         self.set("memory_limit", bytes)
     }
 
+    /// The stack of each worker, service thread and helper that the runtime starts
+    /// (`RANKWIRE_STACK_BYTES`, from 256 KiB). By default it is the largest of the calling thread's,
+    /// `ulimit -s`, `RUST_MIN_STACK` and 8 MiB, where `unlimited` counts as 1 GiB.
+    ///
+    /// Worker 0 runs on the calling thread and keeps that thread's stack, as does every worker under
+    /// [`attach`](crate::Runtime::attach). Start-up warns if the calling thread's is smaller.
+    pub fn stack_bytes(self, bytes: usize) -> Self {
+        self.set("stack_bytes", bytes)
+    }
+
     /// How long a batch may wait for more calls (`RANKWIRE_FLUSH_INTERVAL`, default 1 ms).
     pub fn flush_interval(self, interval: Duration) -> Self {
         self.set("flush_interval", nanoseconds(interval))

@@ -68,6 +68,8 @@ pub use worker::{
 pub mod internals {
     pub use crate::config::{Setting, Size};
     pub use crate::runtime::survey::*;
+    #[cfg(feature = "mpi")]
+    pub use crate::sys::singleton::prepare_mpi;
     pub use crate::worker::probes::{decode_all, sample_frame};
 }
 

@@ -6,7 +6,7 @@ mod common;
 
 use std::panic;
 use std::rc::Rc;
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
 use allocator::ALLOCATIONS;
@@ -131,6 +131,93 @@ fn attached_threads_keep_their_states_and_finish_drops_them() {
         runtime.finish()?;
         assert_eq!(Arc::strong_count(&witness), 1);
         Ok(())
+    });
+}
+
+/// Panics with its number when dropped, if it has one.
+struct Bomb(Option<u8>);
+
+impl Drop for Bomb {
+    fn drop(&mut self) {
+        if let Some(number) = self.0 {
+            panic::resume_unwind(Box::new(number));
+        }
+    }
+}
+
+#[track_caller]
+fn assert_panics_with<T>(number: u8, work: impl FnOnce() -> T) {
+    let panic = panic::catch_unwind(panic::AssertUnwindSafe(work)).err().expect("no panic");
+    assert_eq!(panic.downcast_ref(), Some(&number));
+}
+
+#[test]
+fn a_panic_in_a_states_drop_continues_in_the_caller_and_spares_the_other_states() {
+    with_time_limit(|| {
+        for id in 0..3 {
+            let witness = Arc::new(());
+            assert_panics_with(1, || {
+                rankwire::run(config(3), |w| {
+                    w.state(Bomb((w.id() == id).then_some(1)))?;
+                    w.state(Bomb((w.id() == id).then_some(2)))?;
+                    Ok(w.state(witness.clone())?)
+                })
+            });
+            assert_eq!(Arc::strong_count(&witness), 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_panic_in_a_states_drop_on_the_service_thread_continues_in_the_caller() {
+    with_time_limit(|| {
+        assert_panics_with(3, || {
+            rankwire::run(config(1), |w| {
+                let shared = w.rank_state(|| Bomb(None))?;
+                // The service thread gets a value that no other thread holds.
+                let arm = |_: &Worker, own: &mut Arc<Bomb>, ()| *own = Arc::new(Bomb(Some(3)));
+                Ok(shared.call(w, w.service_of(0), arm, ()).wait()?)
+            })
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_panic_in_a_states_drop_when_an_attached_thread_ends_continues_in_finish() {
+    with_time_limit(|| {
+        let runtime = Runtime::init(config(1))?;
+        let attach = || runtime.attach(0, |w| Ok(w.state(Bomb(Some(4)))?));
+        std::thread::scope(|scope| scope.spawn(attach).join().unwrap())?;
+        assert_panics_with(4, || runtime.finish());
+        Ok(())
+    });
+}
+
+#[test]
+#[expect(unsafe_code, reason = "it lends a borrow to a long-lived thread, as rayon does")]
+fn a_long_lived_thread_drops_a_finished_runtimes_states_when_it_next_attaches() {
+    with_time_limit(|| {
+        let ((lend, lent), (give_back, given_back)) = (mpsc::channel(), mpsc::channel());
+        std::thread::spawn(move || {
+            let witness = Rc::new(());
+            for runtime in lent {
+                Runtime::attach(runtime, 0, |w| Ok(w.state(witness.clone())?)).unwrap();
+                give_back.send(Rc::strong_count(&witness) - 1).unwrap();
+            }
+        });
+        let states_after_attaching = |runtime: &Runtime| {
+            // SAFETY: the thread answers, or ends, only after its last use of the runtime.
+            lend.send(unsafe { &*std::ptr::from_ref(runtime) }).unwrap();
+            given_back.recv().unwrap()
+        };
+        let (first, second) = (Runtime::init(config(1))?, Runtime::init(config(1))?);
+        assert_eq!(states_after_attaching(&first), 1);
+        assert_eq!(states_after_attaching(&second), 2, "the first is still live");
+        first.finish()?;
+        assert_eq!(states_after_attaching(&second), 2, "both are the second's");
+        Ok(second.finish()?)
     });
 }
 

@@ -23,6 +23,7 @@ pub(crate) struct Settings {
     pub lane_bytes: Option<usize>,
     pub spill_limit: usize,
     pub memory_limit: Option<usize>,
+    pub stack_bytes: Option<usize>,
     pub flush_interval: Duration,
     pub spin_time: Duration,
     pub stall_time: Duration,
@@ -49,6 +50,7 @@ impl Default for Settings {
             lane_bytes: None,
             spill_limit: 1 << 30,
             memory_limit: None,
+            stack_bytes: None,
             flush_interval: Duration::from_millis(1),
             spin_time: Duration::from_micros(100),
             stall_time: Duration::from_secs(60),
@@ -89,6 +91,7 @@ const SETTERS: &[(&str, &str, Setter)] = setters! {
     lane_bytes = "(by the size of the job)": |text| size(text, 4096..=1 << 30).map(Some),
     spill_limit = "1 GiB": |text| size(text, 1 << 20..=1 << 44),
     memory_limit = "(the host's memory)": |text| size(text, 2 << 20..=1 << 44).map(Some),
+    stack_bytes = "(as worker 0's)": |text| size(text, 256 << 10..=1 << 40).map(Some),
     flush_interval = "1ms": |text| time(text, Duration::from_micros(50)),
     spin_time = "100us": |text| time(text, Duration::ZERO),
     stall_time = "1min": |text| time(text, Duration::from_millis(10)),
@@ -271,6 +274,7 @@ mod tests {
             .lane_bytes(8192)
             .spill_limit(1 << 21)
             .memory_limit(1 << 22)
+            .stack_bytes(1 << 23)
             .flush_interval(time)
             .spin_time(time * 2)
             .stall_time(Duration::MAX)
@@ -290,6 +294,7 @@ mod tests {
             (s.lane_bytes, s.spill_limit, s.memory_limit),
             (Some(8192), 1 << 21, Some(1 << 22))
         );
+        assert_eq!(s.stack_bytes, Some(1 << 23));
         assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
         assert_eq!((s.stall_time.as_secs(), s.stall_limit), (365 * 86_400, Some(time * 3)));
         assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));

@@ -1,5 +1,6 @@
 //! The life of a job: start-up, runs, shutdown.
 
+mod openmp;
 #[cfg(feature = "mpi")]
 mod paths;
 mod placement;
@@ -16,6 +17,7 @@ mod vigil;
 mod world;
 
 use std::marker::PhantomData;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, panic, thread};
 
@@ -28,11 +30,12 @@ use crate::config::Config;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::log::{Origin, report};
 use crate::sys::crew::Crew;
+use crate::sys::helpers::Helpers;
 #[cfg(feature = "mpi")]
 use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
 use crate::sys::sync::lock;
-use crate::worker::{Rank, Seat, Stretch, Worker, drop_thread_states};
+use crate::worker::{Rank, Seat, StateCleanup, Stretch, Worker};
 
 /// Starts the job, runs `body` on every worker of this rank, and ends the job. Returns the
 /// workers' results, by index.
@@ -78,6 +81,8 @@ struct Live {
     seats: Vec<Mutex<Option<Seat>>>,
     threads: Threads,
     crew: Crew,
+    helpers: Arc<Helpers>,
+    cleanup: Arc<StateCleanup>,
     timeline: Option<timeline::Destination>,
 }
 
@@ -89,6 +94,7 @@ impl Runtime {
     pub fn init(config: Config) -> Result<Self> {
         #[cfg(feature = "mpi")]
         if !config.is_standalone() {
+            crate::sys::singleton::prepare_mpi();
             let _vigil = vigil::Vigil::at_start(&config);
             return Self::start(World::of(Comm::world()?), &config);
         }
@@ -115,22 +121,34 @@ impl Runtime {
     fn start(world: World, config: &Config) -> Result<Self> {
         let _named = Origin::thread(world.rank, None);
         let started = startup::connect(&world, config).and_then(|connected| {
-            let own_threads = Threads::start(&connected).and_then(|(threads, seats)| {
+            let cleanup = Arc::new(StateCleanup::new(connected.rank.clone()));
+            let own_threads = Threads::start(&connected, &cleanup).and_then(|(threads, seats)| {
                 let mut crew = Crew::default();
-                (1..seats.len()).try_for_each(|index| crew.add(&format!("rankwire-{index}")))?;
+                for index in 1..seats.len() {
+                    crew.add(&format!("rankwire-{index}"), connected.stack_bytes)?;
+                }
                 Ok((threads, seats, crew))
             });
             let own_threads =
                 world.agree(own_threads).inspect_err(|_| connected.rank.fabric.stop_networks())?;
-            Ok((connected, own_threads))
+            Ok((connected, cleanup, own_threads))
         });
         match started {
-            Ok((startup::Connected { rank, placement, timeline }, (threads, seats, crew))) => {
+            Ok((connected, cleanup, (threads, seats, crew))) => {
+                let startup::Connected { rank, placement, timeline, helpers, .. } = connected;
                 let seats = seats.into_iter().map(|seat| Mutex::new(Some(seat))).collect();
-                Ok(Self {
-                    live: Some(Live { world, rank, placement, seats, threads, crew, timeline }),
-                    _home: PhantomData,
-                })
+                let live = Live {
+                    world,
+                    rank,
+                    placement,
+                    seats,
+                    threads,
+                    crew,
+                    helpers,
+                    cleanup,
+                    timeline,
+                };
+                Ok(Self { live: Some(live), _home: PhantomData })
             }
             // All ranks are here together, so none waits for another.
             Err(error) => {
@@ -162,7 +180,9 @@ impl Runtime {
     /// own. Together, one `attach` for each index does what one [`run`](Self::run) does.
     ///
     /// A state stays with the thread that made it, so it survives if the same thread comes back
-    /// with the same index.
+    /// with the same index. Only that thread can drop it, so [`finish`](Self::finish) does not: the
+    /// thread does when it ends, or when it next becomes a worker after `finish`. To free a state
+    /// sooner, take it with [`into_inner`](crate::State::into_inner) in the last `attach`.
     pub fn attach<T>(
         &self,
         index: usize,
@@ -179,7 +199,11 @@ impl Runtime {
         result
     }
 
-    /// Waits for all ranks and all calls, then drops the states and frees everything.
+    /// Waits for all ranks and all calls, then drops the states and frees everything. States that
+    /// other threads made under [`attach`](Self::attach) stay with those threads.
+    ///
+    /// If the `Drop` of a state panics, a job of several ranks is aborted. In a job of one, the other
+    /// states are dropped, and then the panic continues here.
     pub fn finish(mut self) -> Result<()> {
         self.live.take().map_or(Ok(()), Live::finish)
     }
@@ -217,6 +241,7 @@ impl Live {
             return Err(self.rank.station.failure().cloned().unwrap_or_else(taken));
         };
         let _pinned = BorrowedThread::pin(&self.placement.workers[index].cpus);
+        let _helpers = self.helpers.enter();
         let (value, seat) = seat.occupy(&self.rank, |w| {
             let traced = (end == Operation::EndOfBody).then(|| w.trace(Stretch::Body));
             let value = body(w)?;
@@ -237,21 +262,22 @@ impl Live {
 
     fn finish(self) -> Result<()> {
         // As a collective of the workers, so that a rank that leaves early is noticed and named.
-        let outcome = match self.rank.station.failure() {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.rank.station.failure() {
             Some(failure) if self.world.ranks == 1 => Err(failure.clone()),
             _ => self.on_every_worker(Operation::Finish, |_| Ok(())).map(drop),
-        };
-        let Self { world, rank, seats, threads, crew, timeline, .. } = self;
+        }));
+        let Self { world, rank, seats, threads, crew, cleanup, timeline, .. } = self;
         let _named = Origin::thread(world.rank, None);
         #[cfg(feature = "mpi")]
         let _vigil = (world.ranks > 1).then(|| vigil::Vigil::at_end(&rank.settings));
+        // The calling thread comes last, so that it is the one to drop each `rank_state`.
+        crew.run(&|index| {
+            if index != 0 {
+                cleanup.drop_own_states();
+            }
+        });
         drop((crew, threads, seats));
-        let serial = rank.serial;
-        if let Err(panic) = panic::catch_unwind(|| drop_thread_states(serial)) {
-            // The other ranks may be waiting for this one, inside MPI.
-            rank.fail(rank.station.shape.id(world.rank, 0), "the Drop of a state panicked".into());
-            panic::resume_unwind(panic);
-        }
+        cleanup.drop_own_states();
         #[cfg(feature = "mpi")]
         if let Some((comm, networks)) = world.comm.as_ref().zip(rank.fabric.networks.as_ref()) {
             paths::drain(comm, networks);
@@ -263,6 +289,14 @@ impl Live {
         let write = |start| timeline::write(&world, &rank, start, timeline);
         let written = rank.timeline_start.map_or(Ok(()), write);
         world.close();
+        let (outcome, panic) = match outcome {
+            Ok(outcome) => (outcome, rank.take_panic().or_else(|| cleanup.take_panic())),
+            Err(panic) => (Ok(()), Some(panic)),
+        };
+        // A second panic while the caller unwinds would abort the process.
+        if let Some(panic) = panic.filter(|_| !thread::panicking()) {
+            panic::resume_unwind(panic);
+        }
         outcome.and(written)
     }
 }

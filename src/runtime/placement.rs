@@ -2,6 +2,10 @@
 
 use crate::sys::topology::Cpu;
 
+/// The CPUs that a spinning service thread keeps from the workers: one to spin on, and one for the
+/// threads that it wakes.
+const MAX_RESERVED_CPUS: usize = 2;
+
 /// Where one thread runs, and where its memory lies.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Spot {
@@ -15,9 +19,11 @@ pub(super) struct Placement {
     pub workers: Vec<Spot>,
     /// One for each service thread. The first is also for the rank's other threads.
     pub services: Vec<Spot>,
+    /// The CPUs of the helper threads: all of the rank's. Empty if they are not pinned.
+    pub helpers: Vec<usize>,
     /// Workers outnumber the CPUs that they share.
     pub crowded: bool,
-    /// Every service thread has a CPU that no other thread of the rank has.
+    /// The rank has a CPU for each service thread, besides one for each worker.
     pub services_are_alone: bool,
 }
 
@@ -27,6 +33,7 @@ impl Placement {
         Self {
             workers: vec![Spot::default(); workers],
             services: vec![Spot::default(); services],
+            helpers: Vec::new(),
             crowded: sharing_ranks * workers > cpus,
             services_are_alone: sharing_ranks * (workers + services) <= cpus,
         }
@@ -49,6 +56,7 @@ impl Placement {
             return Self {
                 workers: (0..workers).map(|nth| spot(nth, workers)).collect(),
                 services: (0..services).map(|nth| spot(nth, services)).collect(),
+                helpers: ids(cpus),
                 crowded: true,
                 services_are_alone: false,
             };
@@ -59,33 +67,51 @@ impl Placement {
         } else {
             part(cpus, turn, sharing_ranks).to_vec()
         };
-        let firsts: Vec<_> = share.chunk_by(|a, b| a.core == b.core).map(|core| core[0]).collect();
-        let candidates = if workers <= firsts.len() { &firsts } else { &share };
-        let taken: Vec<_> = (0..workers).map(|nth| part(candidates, nth, workers)[0]).collect();
+        let mut units: Vec<_> = share.chunk_by(|a, b| a.core == b.core).collect();
+        if workers > units.len() {
+            units = share.chunks(1).collect();
+        }
+        // All workers get the same number of cores, and keep those in the zone of their first.
+        let shares: Vec<_> = (0..workers)
+            .map(|nth| part(&units, nth, workers)[..units.len() / workers].concat())
+            .collect();
+        let firsts: Vec<_> = shares.iter().map(|share| share[0]).collect();
 
-        // Service threads get whole spare cores if there are enough, and else any spare CPUs.
-        let spare_by = |key: fn(&Cpu) -> usize| -> Vec<Cpu> {
-            share
-                .iter()
-                .filter(|cpu| !taken.iter().any(|worker| key(worker) == key(cpu)))
-                .copied()
-                .collect()
+        // Service threads get the cores that are in no worker's share, if there are enough. Failing
+        // that they get whole cores, or else any CPUs, that leave each worker its first CPU.
+        let spare_by = |taken: &[Cpu], key: fn(&Cpu) -> usize| -> Vec<Cpu> {
+            let is_spare = |cpu: &&Cpu| !taken.iter().any(|taken| key(taken) == key(cpu));
+            share.iter().filter(is_spare).copied().collect()
         };
-        let spare = [spare_by(|cpu| cpu.core), spare_by(|cpu| cpu.id)]
-            .into_iter()
-            .find(|spare| spare.len() >= services);
+        let spare = [
+            spare_by(&shares.concat(), |cpu| cpu.core),
+            spare_by(&firsts, |cpu| cpu.core),
+            spare_by(&firsts, |cpu| cpu.id),
+        ];
+        let spare = spare.into_iter().find(|spare| spare.len() >= services);
         let service = |nth| match &spare {
             Some(spare) => in_zone(part(spare, nth, services), part(spare, nth, services)[0].zone),
             None => in_zone(&share, share[nth * share.len() / services].zone),
         };
         Self {
-            workers: taken
-                .iter()
-                .map(|cpu| Spot { cpus: vec![cpu.id], zone: Some(cpu.zone) })
-                .collect(),
+            workers: shares.iter().map(|share| in_zone(share, share[0].zone)).collect(),
             services: (0..services).map(service).collect(),
+            helpers: ids(&share),
             crowded: false,
             services_are_alone: spare.is_some(),
+        }
+    }
+
+    /// Takes the service threads' CPUs out of the workers' shares, for service threads that spin.
+    pub fn reserve_service_cpus(&mut self) {
+        if !self.services_are_alone {
+            return;
+        }
+        for Spot { cpus, .. } in &mut self.services {
+            cpus.drain(..cpus.len().saturating_sub(MAX_RESERVED_CPUS));
+            for worker in &mut self.workers {
+                worker.cpus.retain(|cpu| !cpus.contains(cpu));
+            }
         }
     }
 
@@ -98,6 +124,10 @@ impl Placement {
 /// The `nth` of `parts` nearly equal parts.
 fn part<T>(items: &[T], nth: usize, parts: usize) -> &[T] {
     &items[nth * items.len() / parts..(nth + 1) * items.len() / parts]
+}
+
+fn ids(cpus: &[Cpu]) -> Vec<usize> {
+    cpus.iter().map(|cpu| cpu.id).collect()
 }
 
 fn in_zone(cpus: &[Cpu], zone: usize) -> Spot {
@@ -125,14 +155,52 @@ mod tests {
     #[test]
     fn ranks_get_their_own_cores_and_service_threads_the_spare_ones() {
         let second = Placement::pinned(2, 1, &host(), 1, 2);
-        assert_eq!(cpus(&second.workers), [[4], [6]]);
+        assert_eq!(cpus(&second.workers), [[4, 12, 5, 13], [6, 14, 7, 15]]);
+        assert_eq!(second.helpers, [4, 12, 5, 13, 6, 14, 7, 15]);
         assert_eq!(cpus(&second.services), [[5, 13, 7, 15]]);
         assert!(second.services_are_alone && !second.crowded);
 
         let whole = Placement::pinned(8, 2, &host(), 0, 1);
-        assert_eq!(cpus(&whole.workers).concat(), [0, 1, 2, 3, 4, 5, 6, 7]);
+        assert_eq!(cpus(&whole.workers), Vec::from_iter((0..8).map(|core| [core, core + 8])));
         assert_eq!(cpus(&whole.services), [[8, 9, 10, 11], [12, 13, 14, 15]]);
         assert_eq!(whole.services[1].zone, Some(1));
+    }
+
+    #[test]
+    fn a_worker_has_its_share_of_one_zone() {
+        let zone: Vec<_> = (0..16).map(|id| Cpu { id, core: id, zone: 0 }).collect();
+        let mut lone = Placement::pinned(1, 1, &zone, 0, 1);
+        assert_eq!(cpus(&lone.workers), [Vec::from_iter(0..16)]);
+        lone.reserve_service_cpus();
+        assert_eq!(cpus(&lone.workers), [Vec::from_iter(0..14)]);
+
+        let full = Placement::pinned(15, 1, &zone, 0, 1);
+        assert_eq!(cpus(&full.workers), Vec::from_iter((0..15).map(|id| [id])));
+        assert_eq!(cpus(&full.services), [[15]]);
+
+        let across_zones = Placement::pinned(1, 1, &host(), 0, 1);
+        assert_eq!(cpus(&across_zones.workers), [[0, 8, 1, 9, 2, 10, 3, 11]]);
+    }
+
+    #[test]
+    fn service_threads_may_spin_wherever_every_thread_has_a_cpu() {
+        for allowed in 1..=16 {
+            for (workers, services) in
+                (1..=16).flat_map(|workers| (1..=4).map(move |services| (workers, services)))
+            {
+                let mut rank = Placement::pinned(workers, services, &host()[..allowed], 0, 1);
+                rank.reserve_service_cpus();
+                assert_eq!(rank.services_are_alone, workers + services <= allowed);
+                let all = [cpus(&rank.workers), cpus(&rank.services)].concat();
+                assert!(all.iter().all(|cpus| !cpus.is_empty()));
+                assert!(!rank.services_are_alone || are_distinct(all.concat()), "{rank:?}");
+            }
+        }
+    }
+
+    fn are_distinct(mut ids: Vec<usize>) -> bool {
+        ids.sort_unstable();
+        ids.is_sorted_by(|a, b| a < b)
     }
 
     #[test]
@@ -153,9 +221,8 @@ mod tests {
                 }
                 assert!(all.iter().all(|rank| rank.crowded == (ranks * workers > allowed)));
                 if ranks * workers <= allowed {
-                    let used: std::collections::BTreeSet<_> =
-                        all.iter().flat_map(|rank| cpus(&rank.workers)).collect();
-                    assert_eq!(used.len(), ranks * workers);
+                    let used = all.iter().flat_map(|rank| cpus(&rank.workers).concat());
+                    assert!(are_distinct(used.collect()));
                 }
             }
         }

@@ -6,16 +6,18 @@ use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::openmp;
 use super::placement::Placement;
 use super::timeline::Destination;
 use super::world::{World, host_name};
-use crate::config::{Config, Settings, Size, Transport};
+use crate::config::{Config, Idle, Settings, Size, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::memory::{HostMemory, Limits};
 use crate::protocol::shape::Shape;
+use crate::sys::helpers::{Helpers, MAX_HELPERS};
 use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
-use crate::sys::{sched, topology};
+use crate::sys::{sched, stack, topology};
 use crate::transport::shm::{Layout, Segment};
 use crate::transport::{self, Fabric, Station};
 use crate::worker::{Rank, build_identity};
@@ -39,6 +41,9 @@ pub(super) struct Connected {
     pub rank: Arc<Rank>,
     pub placement: Placement,
     pub timeline: Option<Destination>,
+    /// The stack of each thread that runs the program's code.
+    pub stack_bytes: usize,
+    pub helpers: Arc<Helpers>,
 }
 
 pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
@@ -110,9 +115,27 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
     let job = world.all_gather(RandomState::new().hash_one(SystemTime::now()))[0];
     // The ranks leave that collective together, as nearly as they can without a common clock.
     let start = everyone[0].timeline.then(Instant::now);
+    let stack_bytes = choose_stack(world, &settings);
+    let helpers = Helpers::new(placement.helpers.clone(), stack_bytes);
     let fabric = Fabric::new(station, networks);
     let rank = Rank::new(fabric, settings, local_rank, job, start, world.aborter());
-    Ok(Connected { rank, placement, timeline })
+    Ok(Connected { rank, placement, timeline, stack_bytes, helpers })
+}
+
+fn choose_stack(world: &World, settings: &Settings) -> usize {
+    let Some(bytes) = settings.stack_bytes else {
+        return stack::default_bytes(settings.workers + MAX_HELPERS);
+    };
+    if let Some(own) = stack::of_this_thread().filter(|&own| own < bytes && world.rank == 0) {
+        report!(
+            warn,
+            "RANKWIRE_STACK_BYTES is {}, but worker 0 runs on the calling thread, whose stack is {}. \
+             Raise ulimit -s, or start the runtime on a thread with a larger stack.",
+            Size(bytes),
+            Size(own),
+        );
+    }
+    bytes
 }
 
 fn compare_settings(everyone: &[Introduction]) -> Result<()> {
@@ -131,6 +154,7 @@ fn compare_settings(everyone: &[Introduction]) -> Result<()> {
     Ok(())
 }
 
+/// Collective. Decides where this rank's threads run.
 fn place(
     world: &World,
     everyone: &[Introduction],
@@ -142,6 +166,7 @@ fn place(
     let overlaps = |rank: &&usize| everyone[**rank].cpus.iter().any(|cpu| allowed.contains(cpu));
     let sharing: Vec<_> = on_host.iter().filter(overlaps).copied().collect();
     let (workers, services) = (settings.workers, settings.service_threads);
+    openmp::warn_of_binding(world, sharing.len() * workers, allowed);
     // Ranks whose sets overlap without being equal have no fair shares.
     if !pin || sharing.is_empty() || sharing.iter().any(|&rank| everyone[rank].cpus != *allowed) {
         return Placement::unpinned(workers, services, sharing.len(), allowed.len());
@@ -158,8 +183,11 @@ fn place(
     }
     let turn =
         sharing.iter().position(|&rank| rank == world.rank).expect("its CPUs overlap themselves");
-    let placement =
+    let mut placement =
         Placement::pinned(workers, services, &topology::describe(allowed), turn, sharing.len());
+    if settings.idle == Idle::Spin {
+        placement.reserve_service_cpus();
+    }
     report!(debug, "rank {}: {placement:?}", world.rank);
     placement
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
 use crate::multicast;
-use crate::sys::sched;
+use crate::sys::{sched, stack};
 use crate::watch::{self, GRACE_AFTER_FAILURE};
-use crate::worker::{Flusher, Patience, Rank, Seat, Worker};
+use crate::worker::{Flusher, Patience, Rank, Seat, StateCleanup, Worker};
 
 /// Dropping it stops the threads.
 pub(super) struct Threads {
@@ -23,7 +23,8 @@ pub(super) struct Threads {
 
 impl Threads {
     /// Also returns the workers' seats.
-    pub fn start(Connected { rank, placement, .. }: &Connected) -> Result<(Self, Vec<Seat>)> {
+    pub fn start(connected: &Connected, cleanup: &Arc<StateCleanup>) -> Result<(Self, Vec<Seat>)> {
+        let Connected { rank, placement, stack_bytes, helpers, .. } = connected;
         let (workers, spin_time) = (rank.settings.workers, rank.settings.spin_time);
         let mut flusher = Flusher::default();
         let patience = || Patience::new(spin_time, placement.crowded);
@@ -36,27 +37,49 @@ impl Threads {
         let watcher = Seat::new(rank, rank.station.shape.watcher_index(), patience, &mut flusher);
 
         let cpus = &placement.services[0].cpus;
-        flusher.start(rank, cpus)?;
+        flusher.start(rank, cpus, fail_job(rank))?;
         let (stopping, running) = Default::default();
         let mut threads = Self { rank: rank.clone(), stopping, running, _flusher: flusher };
-        threads.spawn("rankwire-serve", cpus, service, serve)?;
-        threads.spawn("rankwire-watch", cpus, watcher, watch::keep_watch)?;
+        let (helpers, cleanup) = (helpers.clone(), cleanup.clone());
+        let serving = threads.occupy(service, serve);
+        threads.spawn("rankwire-serve", cpus, *stack_bytes, move || {
+            let _helpers = helpers.enter();
+            serving();
+            cleanup.drop_own_states();
+        })?;
+        let watching = threads.occupy(watcher, watch::keep_watch);
+        threads.spawn("rankwire-watch", cpus, stack::min_bytes(), watching)?;
         Ok((threads, seats))
+    }
+
+    /// Returns a function that runs `body` in `seat`.
+    fn occupy(
+        &self,
+        seat: Seat,
+        body: fn(&Worker, &AtomicBool) -> Result<()>,
+    ) -> impl FnOnce() + use<> {
+        let (rank, stopping) = (self.rank.clone(), self.stopping.clone());
+        // A failure there has already failed the job.
+        move || drop(seat.occupy(&rank, |w| Ok(body(w, &stopping)?)))
     }
 
     fn spawn(
         &mut self,
-        name: &str,
+        name: &'static str,
         cpus: &[usize],
-        seat: Seat,
-        body: fn(&Worker, &AtomicBool) -> Result<()>,
+        stack_bytes: usize,
+        main: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let (rank, stopping) = (self.rank.clone(), self.stopping.clone());
-        // A failure there has already failed the job.
-        let main = move || drop(seat.occupy(&rank, |w| Ok(body(w, &stopping)?)));
-        self.running.push(sched::spawn_prompt(name, cpus, main)?);
+        let thread = sched::spawn_prompt(name, cpus, stack_bytes, main, fail_job(&self.rank))?;
+        self.running.push(thread);
         Ok(())
     }
+}
+
+/// Returns a function that fails the job in the name of the rank's service thread.
+fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
+    let (rank, shape) = (rank.clone(), rank.station.shape);
+    move |why| rank.fail(shape.id(rank.station.rank, shape.workers), why.into())
 }
 
 fn serve(w: &Worker, stopping: &AtomicBool) -> Result<()> {
@@ -73,7 +96,7 @@ impl Drop for Threads {
         self.stopping.store(true, Ordering::Relaxed);
         self.rank.station.wake_all();
         for thread in self.running.drain(..) {
-            // `occupy` catches every panic.
+            // A panic there has failed the job.
             let _ = thread.join();
         }
     }

@@ -21,10 +21,10 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub fn add(&mut self, name: &str) -> Result<()> {
+    pub fn add(&mut self, name: &str, stack_bytes: usize) -> Result<()> {
         let index = self.members.len() + 1;
         let (orders, inbox) = mpsc::channel::<Order>();
-        let thread = sched::spawn(name, move || {
+        let thread = sched::spawn(name, stack_bytes, move || {
             for (job, _running) in inbox {
                 job(index);
             }

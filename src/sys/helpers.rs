@@ -1,89 +1,136 @@
 //! Threads for work that blocks. They start on demand and end when idle, which those of the crate
 //! `blocking` do not in its version 1.7.
+//!
+//! Each runtime has a pool, which its threads use. All other threads share one more.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_channel::oneshot;
 
-use super::sched;
 use super::sync::lock;
+use super::{sched, stack};
 use crate::error::Result;
 
-/// Further work waits for one of them.
-const MOST_THREADS: usize = 512;
-const MOST_IDLE_TIME: Duration = Duration::from_millis(500);
+/// The most threads in a pool. Further work waits for one of them.
+pub(crate) const MAX_HELPERS: usize = 512;
+const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 
 type Job = Box<dyn FnOnce() + Send>;
 
-struct Pool {
+/// A pool of helper threads.
+pub(crate) struct Helpers {
+    /// Where the helpers run. If it is empty, each has the CPUs of the thread that started it.
+    cpus: Vec<usize>,
+    stack_bytes: usize,
+    queue: Mutex<Queue>,
+    job_added: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
     jobs: VecDeque<Job>,
     threads: usize,
     busy: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: VecDeque::new(), threads: 0, busy: 0 });
-static JOB_ADDED: Condvar = Condvar::new();
+thread_local! {
+    /// The pool of the runtime that this thread works for.
+    static CURRENT: RefCell<Option<Arc<Helpers>>> = const { RefCell::new(None) };
+}
 
-/// A panic of `work` continues in the caller.
+/// Runs `work` on a helper. A panic of `work` continues in the caller.
 pub(crate) async fn run_blocking<R: Send + 'static>(
     work: impl FnOnce() -> R + Send + 'static,
 ) -> Result<R> {
     let (sender, receiver) = oneshot::channel();
     let job = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
     {
-        let mut pool = lock(&POOL);
-        pool.grow()?;
-        pool.add(Box::new(job));
+        let pool = Helpers::current();
+        let queue = &mut *lock(&pool.queue);
+        pool.grow(queue)?;
+        pool.add(queue, Box::new(job));
     }
     let outcome = receiver.await.expect("every job is run");
     Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
 }
 
-/// If no thread can start, this says so, and `job` waits for the next one that does.
+/// Runs `job` on a helper. If no thread can start, this says so, and `job` waits for the next one
+/// that does.
 #[cfg(feature = "cuda")]
 pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
-    let mut pool = lock(&POOL);
-    if let Err(error) = pool.grow() {
+    let pool = Helpers::current();
+    let queue = &mut *lock(&pool.queue);
+    if let Err(error) = pool.grow(queue) {
         crate::log::report!(warn, "{error}");
     }
-    pool.add(Box::new(job));
+    pool.add(queue, Box::new(job));
 }
 
-impl Pool {
+/// Gives a thread its earlier pool back when dropped.
+pub(crate) struct Entered(Option<Arc<Helpers>>);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let _ = CURRENT.try_with(|current| current.replace(self.0.take()));
+    }
+}
+
+impl Helpers {
+    pub fn new(cpus: Vec<usize>, stack_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { cpus, stack_bytes, queue: Mutex::default(), job_added: Condvar::new() })
+    }
+
+    /// Makes this the pool that takes the calling thread's work.
+    pub fn enter(self: &Arc<Self>) -> Entered {
+        Entered(CURRENT.try_with(|current| current.replace(Some(self.clone()))).ok().flatten())
+    }
+
+    fn current() -> Arc<Self> {
+        static SHARED: LazyLock<Arc<Helpers>> =
+            LazyLock::new(|| Helpers::new(Vec::new(), stack::min_bytes()));
+        let entered = CURRENT.try_with(|current| current.borrow().clone());
+        entered.ok().flatten().unwrap_or_else(|| SHARED.clone())
+    }
+
     /// Gets a thread ready for one more job. Fails only if there is none at all.
-    fn grow(&mut self) -> Result<()> {
-        if self.busy + self.jobs.len() >= self.threads && self.threads < MOST_THREADS {
-            match sched::spawn("rankwire-helper", serve) {
-                Ok(_detached) => self.threads += 1,
-                Err(error) if self.threads == 0 => return Err(error),
+    fn grow(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
+        if queue.busy + queue.jobs.len() >= queue.threads && queue.threads < MAX_HELPERS {
+            let pool = self.clone();
+            match sched::spawn("rankwire-helper", self.stack_bytes, move || pool.serve()) {
+                Ok(_detached) => queue.threads += 1,
+                Err(error) if queue.threads == 0 => return Err(error),
                 Err(_) => {}
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, job: Job) {
-        self.jobs.push_back(job);
-        JOB_ADDED.notify_one();
+    fn add(&self, queue: &mut Queue, job: Job) {
+        queue.jobs.push_back(job);
+        self.job_added.notify_one();
     }
-}
 
-fn serve() {
-    let mut pool = lock(&POOL);
-    loop {
-        let waited =
-            JOB_ADDED.wait_timeout_while(pool, MOST_IDLE_TIME, |pool| pool.jobs.is_empty());
-        pool = waited.unwrap_or_else(PoisonError::into_inner).0;
-        let Some(job) = pool.jobs.pop_front() else { break };
-        pool.busy += 1;
-        drop(pool);
-        // A result that nobody awaits any more is dropped in there, and its `Drop` may panic.
-        let _ = panic::catch_unwind(AssertUnwindSafe(job));
-        pool = lock(&POOL);
-        pool.busy -= 1;
+    fn serve(self: Arc<Self>) {
+        // Where pinning is forbidden, start-up has said so, and every new helper would repeat it.
+        let _ = sched::try_pin(&self.cpus);
+        let _entered = self.enter();
+        let mut queue = lock(&self.queue);
+        loop {
+            let is_idle = |queue: &mut Queue| queue.jobs.is_empty();
+            let waited = self.job_added.wait_timeout_while(queue, MAX_IDLE_TIME, is_idle);
+            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let Some(job) = queue.jobs.pop_front() else { break };
+            queue.busy += 1;
+            drop(queue);
+            // A result that nobody awaits any more is dropped in there, and its `Drop` may panic.
+            let _ = panic::catch_unwind(AssertUnwindSafe(job));
+            queue = lock(&self.queue);
+            queue.busy -= 1;
+        }
+        queue.threads -= 1;
     }
-    pool.threads -= 1;
 }

@@ -16,6 +16,9 @@ pub(crate) mod mapping;
 pub(crate) mod mpi;
 pub(crate) mod process;
 pub(crate) mod sched;
+#[cfg(feature = "mpi")]
+pub(crate) mod singleton;
+pub(crate) mod stack;
 pub(crate) mod sync;
 pub(crate) mod topology;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]

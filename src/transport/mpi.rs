@@ -10,8 +10,8 @@ use super::network::{Exchange, Network, Rdma};
 use crate::error::Result;
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, Transfer};
-use crate::sys::sched;
 use crate::sys::sync::lock;
+use crate::sys::{sched, stack};
 
 const MESSAGE_BYTES: usize = 32 << 10;
 const POSTED_RECEIVES: usize = 16;
@@ -55,10 +55,11 @@ impl MpiNetwork {
         let (stopping, hurry) = Default::default();
         let shared =
             Arc::new(Shared { exchange, transfers: Mutex::new(transfers), stopping, hurry });
-        let running = sched::spawn_prompt("rankwire-mpi", cpus, {
-            let shared = shared.clone();
-            move || shared.poll_until_stopped()
-        })?;
+        let (polled, exchange) = (shared.clone(), shared.exchange.clone());
+        let main = move || polled.poll_until_stopped();
+        let fail_job = move |why| exchange.fail(&format!("cannot receive over MPI: {why}"));
+        let running =
+            sched::spawn_prompt("rankwire-mpi", cpus, stack::min_bytes(), main, fail_job)?;
         Ok(Self { shared, poller: running.thread().clone(), running: Mutex::new(Some(running)) })
     }
 }
@@ -143,7 +144,7 @@ impl Network for MpiNetwork {
         self.shared.stopping.store(true, Ordering::Relaxed);
         self.poller.unpark();
         if let Some(running) = lock(&self.running).take() {
-            // A panic there has been printed, and there is nothing left to save.
+            // A panic there has failed the job.
             let _ = running.join();
         }
         let mut transfers = lock(&self.shared.transfers);

@@ -9,7 +9,7 @@ use super::Rank;
 use super::outbox::Outbox;
 use crate::error::Result;
 use crate::sys::gate::Visitor;
-use crate::sys::sched;
+use crate::sys::{sched, stack};
 
 /// After this many ticks with nothing to send, an outbox is left alone until its owner next sends.
 const QUIET_TICKS: u32 = 20;
@@ -28,12 +28,20 @@ impl Flusher {
         self.outboxes.push(outbox);
     }
 
-    pub fn start(&mut self, rank: &Arc<Rank>, cpus: &[usize]) -> Result<()> {
+    /// Starts the thread. If it panics, it calls `fail_job`.
+    pub fn start(
+        &mut self,
+        rank: &Arc<Rank>,
+        cpus: &[usize],
+        fail_job: impl FnOnce(String) + Send + 'static,
+    ) -> Result<()> {
         let (outboxes, stopping) = (std::mem::take(&mut self.outboxes), self.stopping.clone());
-        let thread = sched::spawn_prompt("rankwire-flush", cpus, {
+        let main = {
             let rank = rank.clone();
             move || run(&rank, &outboxes, &stopping)
-        })?;
+        };
+        let thread =
+            sched::spawn_prompt("rankwire-flush", cpus, stack::min_bytes(), main, fail_job)?;
         rank.flusher.get_or_init(|| thread.thread().clone());
         self.thread = Some(thread);
         Ok(())
@@ -45,7 +53,7 @@ impl Drop for Flusher {
         self.stopping.store(true, Ordering::Relaxed);
         if let Some(thread) = self.thread.take() {
             thread.thread().unpark();
-            // A panic there has been printed, and there is nothing left to save.
+            // A panic there has failed the job.
             let _ = thread.join();
         }
     }

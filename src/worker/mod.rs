@@ -53,7 +53,7 @@ pub use relay::Targets;
 pub use reply::Reply;
 pub(crate) use seat::Seat;
 pub use state::State;
-pub(crate) use state_table::drop_thread_states;
+pub(crate) use state_table::StateCleanup;
 pub use stats::Stats;
 pub(crate) use tracer::{Event, Meeting, Stretch};
 

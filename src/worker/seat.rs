@@ -87,7 +87,7 @@ impl Seat {
             mail: RefCell::default(),
             replies: Replies::new(core.clone(), self.allocator.clone()),
             tasks: Tasks::new(rank.station.clone(), self.index),
-            states: Table::of_this_thread(rank.serial, self.index),
+            states: Table::of_this_thread(rank, self.index),
             departures: RefCell::default(),
             attached: Default::default(),
             seat: self,

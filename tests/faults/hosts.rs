@@ -36,7 +36,7 @@ pub fn exchange(w: &Worker, words: usize) -> Outcome {
 }
 
 /// As a container does, for this thread and those that it starts.
-fn forbid(calls: &[i64]) -> Outcome {
+pub fn forbid(calls: &[i64]) -> Outcome {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
     let refusal = SeccompAction::Errno(libc::EPERM as u32);
     let architecture = std::env::consts::ARCH.try_into()?;

@@ -11,6 +11,8 @@ mod hosts;
 mod inside_mpi;
 mod reports;
 mod soak;
+mod stacks;
 mod startup;
+mod threads;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;

@@ -2,11 +2,16 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
+use rankwire::mpi::traits::CommunicatorCollectives;
 use rankwire::testing::Job;
 use rankwire::{Config, ErrorKind, Runtime, Transport};
 
-use crate::common::{Outcome, assert_error, example, launcher_rank, mpirun, text_of, time_limited};
+use crate::common::{
+    Outcome, assert_error, example, is_a_rank, launcher_rank, mpirun, rerun_under, skip, text_of,
+    time_limited,
+};
 
 #[test]
 fn every_rank_stops_and_says_what_is_wrong() {
@@ -108,8 +113,9 @@ fn check_pins() -> Outcome {
         let of_service = w.call(w.service_of(w.rank()), |_, ()| allowed_cpus(), ()).wait()?;
         assert!(allowed_cpus().iter().chain(&of_service).all(|cpu| allowed.contains(cpu)));
         if allowed.len() >= w.size() {
-            let pins = w.all_gather(allowed_cpus())?.concat();
-            assert!(pins.len() == w.size() && pins.is_sorted_by(|a, b| a != b), "{pins:?}");
+            let mut pins = w.all_gather(allowed_cpus())?.concat();
+            pins.sort_unstable();
+            assert!(pins.is_sorted_by(|a, b| a < b), "{pins:?}");
         }
         Ok(())
     })?;
@@ -127,6 +133,111 @@ fn pins_stay_inside_the_allowed_cpus_and_apart() {
         .mpirun_args(&["--bind-to", "hwthread"])
         .expect_output("--bind-to none")
         .main(check_pins);
+}
+
+/// Keeps this thread to the allowed CPUs of one zone, and returns them if there are several.
+fn keep_to_one_zone() -> Option<Vec<usize>> {
+    let zones = rankwire::internals::survey(&Config::new(), false).zones;
+    let Some(zone) = zones.into_iter().find(|zone| zone.cpus.len() > 1) else {
+        skip("SHARES OF CPUS WERE NOT TESTED, because no zone has two");
+        return None;
+    };
+    let mut set = rustix::thread::CpuSet::new();
+    zone.cpus.iter().for_each(|&cpu| set.set(cpu));
+    rustix::thread::sched_setaffinity(None, &set).unwrap();
+    Some(zone.cpus)
+}
+
+#[test]
+fn a_lone_workers_threads_have_the_whole_rank() {
+    if keep_to_one_zone().is_some() {
+        Job::new(1).main(|| {
+            let all = allowed_cpus();
+            let of_child = |_: &_| Ok(std::thread::spawn(allowed_cpus).join().unwrap());
+            assert_eq!(rankwire::run(Config::new(), of_child)?, [all]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn helpers_have_the_whole_rank() {
+    if keep_to_one_zone().is_some() {
+        Job::new(1).main(|| {
+            let all = allowed_cpus();
+            rankwire::run(Config::new(), |w| {
+                assert_eq!(w.call_helper(0, |()| allowed_cpus(), ()).wait()?, all);
+                Ok(())
+            })?;
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn ranks_that_openmp_binds_to_one_cpu_are_told_the_cause() {
+    // In a rank, libgomp has left only one.
+    if is_a_rank() || keep_to_one_zone().is_some() {
+        for pin in ["on", "off"] {
+            Job::new(2)
+                .env("LD_PRELOAD", "libgomp.so.1")
+                .env("OMP_PROC_BIND", "true")
+                .env("RANKWIRE_PIN", pin)
+                .expect_output("With OMP_PROC_BIND=true, an OpenMP library")
+                .run(|_| Ok(()));
+        }
+    }
+}
+
+#[test]
+fn without_mpirun_and_ssh_a_job_has_one_rank() {
+    const INSIDE: &str = "TEST_WITHOUT_SSH";
+    const ISOLATED: &str = "OMPI_MCA_ess_singleton_isolated";
+    if let Ok(expected) = std::env::var(INSIDE) {
+        assert_eq!(rankwire::run(Config::new(), |w| Ok(w.ranks())).unwrap(), [1]);
+        return assert_eq!(std::env::var(ISOLATED).unwrap_or_default(), expected);
+    }
+    let users_own = [
+        ("1", None),
+        ("yes", Some(format!("{ISOLATED}=yes"))),
+        ("", Some("OMPI_MCA_plm_rsh_agent=/bin/false".to_owned())),
+    ];
+    for (expected, variable) in users_own {
+        let mut env = time_limited(60, "env");
+        env.env(INSIDE, expected).env_remove(ISOLATED).arg("PATH=/nonexistent").args(variable);
+        rerun_under(env).assert_passed();
+    }
+}
+
+#[test]
+fn the_stall_limit_ends_a_start_or_an_end_that_hangs() {
+    struct Hang;
+    impl Drop for Hang {
+        fn drop(&mut self) {
+            // Not even the lock that the log needs may keep the job alive.
+            let _held = std::io::stderr().lock();
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+    let job = |what| {
+        let job = Job::new(2).env("RANKWIRE_STALL_LIMIT", "5s").env("RANKWIRE_STALL_TIME", "1s");
+        let job = job.time_limit(Duration::from_secs(40)).expect_failure();
+        job.expect_output(&format!("RANKWIRE_STALL_LIMIT=5s {what}"))
+    };
+    job("for the other ranks to start").main(|| {
+        let _mpi = rankwire::mpi::initialize();
+        if launcher_rank() == 1 {
+            drop(Hang);
+        }
+        Ok(Runtime::init(Config::new()).map(drop)?)
+    });
+    job("for the job to end").main(|| {
+        let universe = rankwire::mpi::initialize().unwrap();
+        universe.world().barrier();
+        Ok(rankwire::run(Config::new(), |w| Ok(w.state(Hang)?)).map(drop)?)
+    });
 }
 
 #[test]

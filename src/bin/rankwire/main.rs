@@ -20,6 +20,7 @@ enum Command {
 type Outcome<T = ()> = Result<T, rankwire::BoxError>;
 
 fn main() -> ExitCode {
+    rankwire::internals::prepare_mpi();
     let outcome = match Command::parse() {
         Command::Info(options) => info::run(&options),
         Command::Bench(options) => bench::run(&options),

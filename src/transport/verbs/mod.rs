@@ -18,9 +18,9 @@ use super::network::{Exchange, Network, Rdma, Transfer, Work};
 use crate::config::Idle;
 use crate::error::{Error, Result};
 use crate::protocol::packet::Envelope;
-use crate::sys::sched;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Device, Endpoint, Route};
+use crate::sys::{sched, stack};
 
 const MESSAGE_BYTES: usize = 16 << 10;
 
@@ -72,8 +72,11 @@ impl VerbsNetwork {
             })?;
         }
         for (poller, cpus) in self.pollers.iter().cloned().zip(cpus) {
-            lock(&self.threads)
-                .push(sched::spawn_prompt("rankwire-verbs", cpus, move || poller.run(idle))?);
+            let (exchange, main) = (self.exchange.clone(), move || poller.run(idle));
+            let fail_job = move |why| exchange.fail(&format!("cannot receive over verbs: {why}"));
+            let thread =
+                sched::spawn_prompt("rankwire-verbs", cpus, stack::min_bytes(), main, fail_job)?;
+            lock(&self.threads).push(thread);
         }
         Ok(())
     }
@@ -156,7 +159,7 @@ impl Network for VerbsNetwork {
     fn stop(&self) {
         self.pollers.iter().for_each(|poller| poller.stop());
         for thread in lock(&self.threads).drain(..) {
-            // A panic there has been printed, and there is nothing left to save.
+            // A panic there has failed the job.
             let _ = thread.join();
         }
     }

@@ -19,7 +19,8 @@ use crate::sys::verbs::{Channel, Completion, CompletionQueue, SharedReceiveQueue
 use crate::transport::network::Exchange;
 
 /// While waiting workers poll, the service thread looks in this often instead of taking an
-/// interrupt for each message.
+/// interrupt for each message. If a worker ends its wait and computes, the next message waits up to
+/// this long: to prevent that, every wait would have to end with a system call or an interrupt.
 const STAND_BY: Duration = Duration::from_millis(1);
 
 /// A shared receive queue, its buffers, and the queue pairs and completion queues that use it.
