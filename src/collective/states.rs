@@ -91,8 +91,12 @@ impl<T: 'static> State<T> {
     /// returned in its place. To keep the value in any case, enter a barrier first.
     #[track_caller]
     pub fn into_inner(self, w: &Worker) -> Result<T> {
+        // All free the name or none does, or else their later states would have different names.
+        let everyone = Team::everyone(w);
+        let mut agreement = Exchange::new(w, &everyone, Operation::IntoInner, self.bits());
+        agreement.accept(self.check(w));
+        agreement.run(&mut ())?;
         w.quiesce(Operation::IntoInner, self.bits())?;
-        self.check(w)?;
         let shared = self.is_on_service(w);
         let value = self.retire(w).expect("it is there, and no borrow is open in a body");
         if shared {

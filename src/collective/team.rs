@@ -132,7 +132,9 @@ impl Team {
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
         let which = match self.member(self.index) {
-            _ if self.job != w.home().job => "a Team of another job".to_owned(),
+            _ if self.job != w.home().job => {
+                "this Team: it is of another job. Split again".to_owned()
+            }
             owner if owner != w.id() => format!("the Team that worker {owner} got from split"),
             _ => return w.check_collectives(),
         };

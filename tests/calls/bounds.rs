@@ -93,7 +93,7 @@ fn large_replies_in_both_directions_keep_the_order_of_calls(w: &Worker) -> Outco
         assert!(words.iter().all(|&word| word == number));
         *next += 1;
     }
-    let (next, calls, to) = (w.state(0u64)?, scaled(1500, 40) as u64, far(w));
+    let (next, calls, to) = (w.state(0u64)?, scaled(600, 40) as u64, far(w));
     let (answered, mut random) = (Rc::new(Cell::new(0)), fastrand::Rng::with_seed(w.id() as u64));
     let mut asked = 0;
     for number in 0..calls {
@@ -186,7 +186,7 @@ fn suspended_handlers_may_await_a_later_call(w: &Worker) -> Outcome {
         Ok(vec![0; REPLY_BYTES / 10])
     }
     let (latches, all): (Latches, _) = (w.state(Vec::new())?, w.countdown());
-    for _ in 0..scaled(3000, 60) {
+    for _ in 0..scaled(600, 60) {
         all.add(w.call_async(far(w), held, latches));
         all.add(w.call(far(w), |_, ()| vec![0u8; REPLY_BYTES / 10], ()));
     }

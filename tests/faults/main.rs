@@ -11,7 +11,9 @@ mod hosts;
 mod inside_mpi;
 mod reports;
 mod soak;
+mod stacks;
 mod stalls;
 mod startup;
+mod threads;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;
