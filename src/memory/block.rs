@@ -32,10 +32,10 @@ pub(super) struct Claim {
     pub memory: Arc<HostMemory>,
 }
 
-// SAFETY: a block is the only handle to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Block {}
+// SAFETY: a claim is the only handle to its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Claim {}
 // SAFETY: as above.
-unsafe impl Sync for Block {}
+unsafe impl Sync for Claim {}
 
 /// A block on its way to another rank of the host.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -118,6 +118,9 @@ impl Block {
     /// The ticket comes from a block of this mapping, is redeemed once, and reached this thread by a
     /// path that orders the last owner's accesses before ours.
     pub unsafe fn redeem(memory: &Arc<HostMemory>, ticket: Ticket) -> Self {
+        if ticket.place.owner != memory.own {
+            memory.discards.announce(&memory.backing.mapping, &ticket.place);
+        }
         Self { claim: ManuallyDrop::new(Claim::new(memory, ticket.place)), len: ticket.len }
     }
 }
@@ -152,12 +155,13 @@ impl Drop for Block {
 #[derive(Clone)]
 pub(crate) struct Allocator {
     pub memory: Arc<HostMemory>,
-    pub(super) zone: u16,
+    pub(super) zone: u8,
 }
 
 impl Allocator {
     pub fn new(memory: &Arc<HostMemory>, zone: usize) -> Self {
-        Self { memory: memory.clone(), zone: zone as u16 }
+        // The zones of a rank that spans more than 256 share the last allocator.
+        Self { memory: memory.clone(), zone: zone.try_into().unwrap_or(u8::MAX) }
     }
 
     /// `len` bytes, more than none, with whatever they held before.
@@ -187,7 +191,6 @@ impl Allocator {
 
     /// Runs `f` with a cache of this allocator's blocks on the calling thread.
     pub fn with_cache<R>(&self, f: impl FnOnce() -> R) -> R {
-        let _installed = cache::Installed::new(self);
-        f()
+        cache::with(self, f)
     }
 }

@@ -1,10 +1,18 @@
-//! Size classes, and each worker's own stock of free blocks. Neither takes a lock or an atomic.
+//! Size classes, and each worker's own stock of free blocks.
+//!
+//! A cache lies behind a gate. Its worker enters with no lock and no atomic read-modify-write, and
+//! another thread can still empty it while the worker computes or sleeps.
+#![allow(unsafe_code)]
 
-use std::cell::RefCell;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::sync::{Arc, Mutex};
+
+use slab::Slab;
 
 use super::block::{ALIGNMENT, Allocator, Claim};
 use super::heap::Purpose;
+use crate::sys::gate::{Door, Owner, Visitor, gate};
+use crate::sys::sync::lock;
 
 const LARGEST_CACHED: usize = 256 << 10;
 const CLASSES: usize = class_of(LARGEST_CACHED).0 + 1;
@@ -18,7 +26,8 @@ struct Cache {
 }
 
 thread_local! {
-    static CACHE: RefCell<Option<Box<Cache>>> = const { RefCell::new(None) };
+    /// The cache of the innermost `with` on this thread.
+    static CACHE: Cell<Option<Door<Cache>>> = const { Cell::new(None) };
 }
 
 /// The class of a length from 1 up, and its size. Each doubling has four, so under a fifth is waste.
@@ -38,30 +47,30 @@ pub(super) fn size_for(len: usize) -> usize {
     }
 }
 
+/// Runs `f` on the calling thread's cache, if it has one.
+#[inline(always)]
+fn enter<R>(f: impl FnOnce(&mut Cache) -> R) -> Option<R> {
+    // SAFETY: `CACHE` is set only while an `Installed` on this thread's stack holds the owner.
+    unsafe { CACHE.get()?.enter(true, |cache, _| f(cache)) }
+}
+
 #[inline]
 pub(super) fn take(allocator: &Allocator, len: usize) -> Option<Claim> {
-    let take = |cache: &RefCell<Option<Box<Cache>>>| {
-        let mut cache = cache.borrow_mut();
-        let is_ours = |cache: &&mut Cache| {
-            Arc::ptr_eq(&cache.allocator.memory, &allocator.memory)
-                && cache.allocator.zone == allocator.zone
-        };
-        let cache = cache.as_deref_mut().filter(is_ours)?;
-        let claim = cache.classes.get_mut(class_of(len.min(2 * LARGEST_CACHED)).0)?.pop()?;
+    enter(|cache| {
+        let is_ours = Arc::ptr_eq(&cache.allocator.memory, &allocator.memory)
+            && cache.allocator.zone == allocator.zone;
+        let class = cache.classes.get_mut(class_of(len.min(2 * LARGEST_CACHED)).0);
+        let claim = class.filter(|_| is_ours)?.pop()?;
         cache.bytes -= claim.place.size;
         Some(claim)
-    };
-    CACHE.try_with(take).ok()?
+    })?
 }
 
 #[inline]
 pub(super) fn keep_or_free(claim: Claim) {
     let mut claim = Some(claim);
-    // During the thread's exit there is no cache.
-    let _ = CACHE.try_with(|cache| {
-        if let Some(cache) = cache.borrow_mut().as_deref_mut()
-            && let Some(claim) = claim.take_if(|claim| cache.wants(claim))
-        {
+    enter(|cache| {
+        if let Some(claim) = claim.take_if(|claim| cache.wants(claim)) {
             cache.bytes += claim.place.size;
             cache.classes[class_of(claim.place.size).0].push(claim);
         }
@@ -69,9 +78,14 @@ pub(super) fn keep_or_free(claim: Claim) {
     claim.into_iter().for_each(Claim::free);
 }
 
-/// Frees what the calling thread has cached.
-pub(super) fn empty() {
-    let _ = CACHE.try_with(|cache| cache.borrow_mut().iter_mut().for_each(|cache| cache.empty()));
+/// Runs `f` with a cache of the allocator's blocks on the calling thread.
+pub(super) fn with<R>(allocator: &Allocator, f: impl FnOnce() -> R) -> R {
+    let classes = [const { Vec::new() }; CLASSES];
+    let (owner, visitor) = gate(Cache { allocator: allocator.clone(), classes, bytes: 0 });
+    let caches = &allocator.memory.caches;
+    let key = lock(&caches.0).insert(visitor);
+    let _installed = Installed { outer: CACHE.replace(Some(owner.door())), owner, caches, key };
+    f()
 }
 
 impl Cache {
@@ -79,35 +93,53 @@ impl Cache {
     fn wants(&self, Claim { place, memory, .. }: &Claim) -> bool {
         Arc::ptr_eq(memory, &self.allocator.memory)
             && (place.owner, place.purpose, place.zone)
-                == (memory.own, Purpose::Buffers as u16, self.allocator.zone)
+                == (memory.own, Purpose::Buffers as u8, self.allocator.zone)
             && place.size <= LARGEST_CACHED
             && self.bytes + place.size <= CACHE_BYTES
     }
 
-    fn empty(&mut self) {
-        self.classes.iter_mut().flat_map(|class| class.drain(..)).for_each(Claim::free);
+    fn take_all(&mut self) -> Vec<Claim> {
         self.bytes = 0;
+        self.classes.iter_mut().flat_map(|class| class.drain(..)).collect()
     }
 }
 
-/// The calling thread has a cache while this lives. It holds the cache of an outer runtime.
-pub(super) struct Installed(Option<Box<Cache>>);
+/// The caches of one rank's threads. Its lock is held while their blocks are on the way to a heap,
+/// so that `empty_all` misses none.
+#[derive(Default)]
+pub(super) struct Caches(Mutex<Slab<Visitor<Cache>>>);
 
-impl Installed {
-    pub fn new(allocator: &Allocator) -> Self {
-        let cache = Cache {
-            allocator: allocator.clone(),
-            classes: [const { Vec::new() }; CLASSES],
-            bytes: 0,
-        };
-        Self(CACHE.replace(Some(Box::new(cache))))
+impl Caches {
+    /// Frees all cached blocks, whatever their threads are doing.
+    pub fn empty_all(&self) {
+        for (_, visitor) in lock(&self.0).iter() {
+            // An owner is inside only for one push or pop.
+            loop {
+                match visitor.visit(false, Cache::take_all) {
+                    Some(claims) => break claims.into_iter().for_each(Claim::free),
+                    None => std::thread::yield_now(),
+                }
+            }
+        }
     }
 }
 
-impl Drop for Installed {
+/// The calling thread has a cache while this lives.
+struct Installed<'a> {
+    owner: Owner<Cache>,
+    /// The cache of an outer runtime.
+    outer: Option<Door<Cache>>,
+    caches: &'a Caches,
+    key: usize,
+}
+
+impl Drop for Installed<'_> {
     fn drop(&mut self) {
-        empty();
-        CACHE.set(self.0.take());
+        CACHE.set(self.outer);
+        let mut caches = lock(&self.caches.0);
+        caches.remove(self.key);
+        let claims = self.owner.enter(true, |cache, _| cache.take_all());
+        claims.into_iter().flatten().for_each(Claim::free);
     }
 }
 

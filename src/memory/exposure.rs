@@ -1,6 +1,11 @@
 //! Exposed blocks: the table that the ranks of a host check every access against, and the accesses.
 //!
 //! While a block is exposed no Rust reference to it exists. All access is by copy or by atomic.
+//!
+//! Rust's memory model forbids races between atomics of different widths, so only atomics as wide as
+//! the exposed items are let through. It also forbids a copy that races with an atomic or another
+//! copy, which safe code can cause and no check can prevent, since devices copy too. Such a copy is
+//! hidden from the compiler (see `copy_racing`), and on the hardware it only mixes bytes.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -10,6 +15,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crossbeam_queue::SegQueue;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
@@ -40,14 +46,39 @@ pub(crate) struct Window {
 /// The regions that one rank has exposed.
 pub(crate) struct Exposures {
     memory: Arc<HostMemory>,
+    /// Never held while memory is registered or deregistered, which can take seconds.
     table: Mutex<Table>,
+    /// Closed by a drop, and still to be retired. Every barrier looks, so it has no lock.
+    abandoned: SegQueue<RegionId>,
 }
 
 struct Table {
     regions: Slab<Exposure>,
-    generation: u32,
-    /// Closed by a drop, and still to be retired.
-    abandoned: Vec<RegionId>,
+    generations: Generations,
+}
+
+/// The source of a rank's generations: a counter, scrambled with the job's number so that a handle
+/// of another job matches no region.
+struct Generations {
+    counter: u32,
+    mask: u32,
+}
+
+impl Generations {
+    /// The counter starts just below its wrap, so that every job crosses it.
+    fn new(job: u64) -> Self {
+        Self { counter: u32::MAX - 2, mask: (job >> 32) as u32 ^ job as u32 }
+    }
+
+    /// Never zero, which stands for a closed region.
+    fn next(&mut self) -> u32 {
+        loop {
+            self.counter = self.counter.wrapping_add(1);
+            if self.counter != self.mask {
+                return self.counter ^ self.mask;
+            }
+        }
+    }
 }
 
 struct Exposure {
@@ -61,16 +92,17 @@ struct Exposure {
 }
 
 impl Exposures {
-    /// `job` keeps the generations of one process's jobs apart. The first starts just below the wrap.
+    /// `job` is the job's random number.
     pub fn new(memory: &Arc<HostMemory>, job: u64) -> Arc<Self> {
-        let generation = (u32::MAX - 2).wrapping_add((job as u32).wrapping_mul(0x9e37_79b9));
         Arc::new(Self {
             memory: memory.clone(),
-            table: Mutex::new(Table { regions: Slab::new(), generation, abandoned: Vec::new() }),
+            table: Mutex::new(Table { regions: Slab::new(), generations: Generations::new(job) }),
+            abandoned: SegQueue::new(),
         })
     }
 
-    pub fn expose(&self, block: Option<Block>) -> Result<RegionId> {
+    /// Opens a block that holds items of `item_bytes` each.
+    pub fn expose(&self, block: Option<Block>, item_bytes: usize) -> Result<RegionId> {
         assert!(block.as_ref().is_none_or(|block| block.lies_in(&self.memory)));
         let table = &mut *lock(&self.table);
         if table.regions.len() == MOST_REGIONS {
@@ -79,8 +111,8 @@ impl Exposures {
                 format!("a rank can expose {MOST_REGIONS} regions at once: release some"),
             ));
         }
-        table.generation = table.generation.wrapping_add(1).max(1);
-        let (generation, range) = (table.generation, block.as_ref().map_or(0..0, Block::range));
+        let generation = table.generations.next();
+        let range = block.as_ref().map_or(0..0, Block::range);
         let slot = table.regions.insert(Exposure {
             registered: None,
             block: block.map(Arc::new),
@@ -88,10 +120,11 @@ impl Exposures {
             grantees: Vec::new(),
         });
         let id = RegionId { slot: slot as u16, generation };
-        let [turnstile, offset, len] = self.own_entry(id);
+        let [turnstile, offset, len, width] = self.own_entry(id);
         // Relaxed: published by the opening.
         offset.store(range.start as u64, Ordering::Relaxed);
         len.store(range.len() as u64, Ordering::Relaxed);
+        width.store(item_bytes as u64, Ordering::Relaxed);
         Turnstile(turnstile).open(generation);
         Ok(id)
     }
@@ -103,19 +136,20 @@ impl Exposures {
 
     /// Lets `rank`'s device reach an open region. `None` if it already may, or cannot.
     pub fn grant(&self, id: RegionId, rank: usize) -> Option<Window> {
+        // It keeps the region in the table while that is unlocked.
         let _open = self.access(id)?;
-        let table = &mut *lock(&self.table);
+        let mut table = lock(&self.table);
         let region = table.find(id).filter(|region| !region.grantees.contains(&rank))?;
         let block = region.block.as_ref()?;
+        let (address, range) = (block.start().addr().get() as u64, block.range());
         region.grantees.push(rank);
-        if region.registered.is_none() {
-            region.registered = self.memory.backing.register(&block.range(), true).ok();
-        }
-        Some(Window {
-            address: block.start().addr().get() as u64,
-            key: region.registered.as_ref()?.remote_key,
-            len: block.len(),
-        })
+        let known = region.registered.as_ref().map(|registered| registered.remote_key);
+        drop(table);
+        let key = known.or_else(|| {
+            let registered = self.memory.backing.register(&range, true).ok()?;
+            Some(lock(&self.table).find(id)?.registered.get_or_insert(registered).remote_key)
+        })?;
+        Some(Window { address, key, len: range.len() })
     }
 
     /// An open region's block, for the device to send from. No reference to its bytes may be made.
@@ -133,11 +167,16 @@ impl Exposures {
 
     pub fn abandon(&self, id: RegionId) {
         self.close(id);
-        lock(&self.table).abandoned.push(id);
+        self.abandoned.push(id);
     }
 
-    pub fn take_abandoned(&self) -> Vec<RegionId> {
-        std::mem::take(&mut lock(&self.table).abandoned)
+    pub fn take_abandoned(&self) -> impl Iterator<Item = RegionId> {
+        std::iter::from_fn(|| self.abandoned.pop())
+    }
+
+    /// Whether a closed region has a copy under way on this host, which `retire` would wait for.
+    pub fn is_in_use(&self, id: RegionId) -> bool {
+        !Turnstile(&self.own_entry(id)[0]).is_empty()
     }
 
     /// Closes a region, waits out the copies under way on this host, and returns its block. A device
@@ -145,17 +184,18 @@ impl Exposures {
     pub fn retire(&self, id: RegionId) -> Option<Block> {
         lock(&self.table).find(id)?;
         self.close(id);
-        while !Turnstile(&self.own_entry(id)[0]).is_empty() {
+        while self.is_in_use(id) {
             std::thread::sleep(Duration::from_micros(50));
         }
-        let table = &mut *lock(&self.table);
+        let mut table = lock(&self.table);
         table.find(id)?;
         let region = table.regions.remove(id.slot.into());
+        drop(table);
         drop(region.registered);
         region.block.and_then(Arc::into_inner)
     }
 
-    fn own_entry(&self, id: RegionId) -> &[AtomicU64; 3] {
+    fn own_entry(&self, id: RegionId) -> &[AtomicU64; 4] {
         self.memory.entry(self.memory.own as usize, id)
     }
 }
@@ -178,21 +218,22 @@ impl Table {
 }
 
 impl HostMemory {
-    /// The turnstile, offset and length.
+    /// The turnstile, offset, length and size of an item.
     #[inline]
-    fn entry(&self, rank: usize, id: RegionId) -> &[AtomicU64; 3] {
+    fn entry(&self, rank: usize, id: RegionId) -> &[AtomicU64; 4] {
         self.header_words(rank, TABLE_OFFSET + usize::from(id.slot) * ENTRY_BYTES)
     }
 
     /// Begins an access to a region of the rank at this position. `None` if it is not open.
     #[inline]
     pub fn access(&self, rank: usize, id: RegionId) -> Option<Access<'_>> {
-        let [turnstile, offset, len] = self.entry(rank, id);
+        let [turnstile, offset, len, width] = self.entry(rank, id);
         let turnstile = Turnstile(turnstile);
         turnstile.enter(id.generation).then(|| {
             // Relaxed: ordered by the turnstile.
-            let [offset, len] = [offset, len].map(|word| word.load(Ordering::Relaxed) as usize);
-            Access { turnstile, start: self.backing.mapping.at(offset, len), len }
+            let [offset, len, item_bytes] =
+                [offset, len, width].map(|word| word.load(Ordering::Relaxed) as usize);
+            Access { turnstile, start: self.backing.mapping.at(offset, len), len, item_bytes }
         })
     }
 }
@@ -203,6 +244,7 @@ pub(crate) struct Access<'a> {
     turnstile: Turnstile<'a>,
     start: NonNull<u8>,
     len: usize,
+    item_bytes: usize,
 }
 
 impl Access<'_> {
@@ -245,18 +287,24 @@ impl Access<'_> {
         })
     }
 
+    /// The item at `offset`, if the region's items have the size of a `T`.
+    #[inline]
+    fn item<T>(&self, offset: usize) -> Option<*mut T> {
+        let item = self.at(offset..offset.checked_add(size_of::<T>())?)?.cast::<T>();
+        (self.item_bytes == size_of::<T>() && item.is_aligned()).then_some(item)
+    }
+
     #[inline]
     pub fn word64(&self, offset: usize) -> Option<&AtomicU64> {
-        let word = self.at(offset..offset.checked_add(8)?)?.cast::<u64>();
-        // SAFETY: valid while `self` lives, aligned, and no plain reference to it exists.
-        word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })
+        // SAFETY: valid while `self` lives, and aligned. No plain reference to it exists, and all
+        // atomics on the region have this width.
+        self.item(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
     }
 
     #[inline]
     pub fn word32(&self, offset: usize) -> Option<&AtomicU32> {
-        let word = self.at(offset..offset.checked_add(4)?)?.cast::<u32>();
         // SAFETY: as for `word64`.
-        word.is_aligned().then(|| unsafe { AtomicU32::from_ptr(word) })
+        self.item(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
     }
 }
 
@@ -283,3 +331,18 @@ unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
 
 /// Opaque to the compiler, for the same reason.
 static STREAM: unsafe fn(*mut u8, *const u8, usize) -> usize = crate::sys::copy::stream_if_large;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn generations_cross_the_wrap_in_every_job_and_are_never_zero() {
+        for job in [0, 1, u32::MAX.into(), u64::MAX - 1, 0x1234_5678_9abc_def0] {
+            let mut source = Generations::new(job);
+            let generations: std::collections::BTreeSet<_> =
+                (0..8).map(|_| source.next()).collect();
+            assert!(source.counter < 8 && generations.len() == 8 && !generations.contains(&0));
+        }
+    }
+}

@@ -1,21 +1,22 @@
 //! A rank's allocators, one for each zone. They grow by registered chunks, up to a common limit.
+//!
+//! A zone that must grow first gives back its empty chunks, which have just proved too small. Each is
+//! thus replaced by a larger one, so a workload that repeats soon has chunks that serve it for good.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::discards::Epoch;
 use super::host::{Backing, Registered};
+use super::limits::Limit;
 use super::ranges::Ranges;
+use super::zone::{Chunk, GRANULE, Trim, Zone};
 use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;
 
-/// Chunks are multiples of it, and a zone's first chunk is one.
-pub(super) const GRANULE: usize = crate::sys::mapping::HUGE_PAGE;
 /// A zone doubles with each new chunk, but by no more than this unless one block needs it.
-const LARGEST_GROWTH: usize = 64 << 20;
-/// A chunk beyond this size goes back to the system as soon as it is free.
-const LARGEST_KEPT: usize = 256 << 20;
+const MAX_GROWTH: usize = 64 << 20;
 
 /// Each has a heap of its own, so that the runtime's use never counts against the program's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,74 +30,58 @@ pub(crate) enum Purpose {
 /// ended, which can take seconds, since the network's threads free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
-    limit: usize,
+    pub limit: Limit,
     bounds: Range<usize>,
     space: Mutex<Space>,
+    /// The NUMA node of each zone, where it is known.
+    nodes: Vec<Option<usize>>,
     zones: Vec<Mutex<Zone>>,
 }
 
+/// The address space that no chunk has.
 struct Space {
     free: Ranges,
     reserved: usize,
-}
-
-#[derive(Default)]
-struct Zone {
-    node: Option<usize>,
-    /// By start.
-    chunks: BTreeMap<usize, Chunk>,
-    free: Ranges,
-    in_use: usize,
-}
-
-struct Chunk {
-    range: Range<usize>,
-    registered: Option<Registered>,
+    epoch: Epoch,
 }
 
 impl Heap {
-    /// `nodes` has the NUMA node of each zone, where it is known.
     pub fn new(
         purpose: Purpose,
         bounds: Range<usize>,
-        limit: usize,
+        limit: Limit,
         nodes: &[Option<usize>],
     ) -> Self {
         let mut free = Ranges::default();
         free.give(bounds.clone(), &bounds);
-        let zones =
-            nodes.iter().map(|&node| Mutex::new(Zone { node, ..Zone::default() })).collect();
-        Self { purpose, limit, bounds, space: Mutex::new(Space { free, reserved: 0 }), zones }
+        let space = Mutex::new(Space { free, reserved: 0, epoch: 0 });
+        let zones = nodes.iter().map(|_| Mutex::default()).collect();
+        Self { purpose, limit, bounds, space, nodes: nodes.to_vec(), zones }
     }
 
-    /// From the chunks that it has.
-    pub fn take(&self, zone: usize, size: usize) -> Option<usize> {
+    /// Allocates from the chunks that it has. Returns the block's offset and epoch.
+    pub fn take(&self, zone: usize, size: usize) -> Option<(usize, Epoch)> {
         lock(&self.zones[zone]).take(size)
     }
 
-    pub fn allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<usize> {
-        let (node, doubled) = {
+    /// As `take`, and grows if it must.
+    pub fn allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<(usize, Epoch)> {
+        let (doubled, too_small) = {
             let zone = &mut *lock(&self.zones[zone]);
-            if let Some(offset) = zone.take(size) {
-                return Ok(offset);
+            if let Some(taken) = zone.take(size) {
+                return Ok(taken);
             }
-            (
-                zone.node,
-                zone.chunks
-                    .values()
-                    .map(|chunk| chunk.range.len())
-                    .sum::<usize>()
-                    .min(LARGEST_GROWTH),
-            )
+            (zone.reserved().min(MAX_GROWTH), zone.trim(Trim::EmptyChunks))
         };
+        self.end(backing, too_small);
+        let node = self.nodes[zone];
         let needed = size.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let chunk = match (doubled > needed).then(|| self.new_chunk(backing, node, doubled)) {
             Some(Ok(Some(chunk))) => chunk,
             _ => self.new_chunk(backing, node, needed)?.ok_or_else(|| self.exhausted(size))?,
         };
         let zone = &mut *lock(&self.zones[zone]);
-        zone.free.give(chunk.range.clone(), &chunk.range);
-        zone.chunks.insert(chunk.range.start, chunk);
+        zone.add(chunk);
         Ok(zone.take(size).expect("the new chunk is large enough"))
     }
 
@@ -107,45 +92,37 @@ impl Heap {
         node: Option<usize>,
         len: usize,
     ) -> Result<Option<Chunk>> {
-        let range = {
+        let (range, epoch) = {
             let space = &mut *lock(&self.space);
             let start =
-                (len <= self.limit - space.reserved).then(|| space.free.take(len)).flatten();
+                (len <= self.limit.bytes - space.reserved).then(|| space.free.take(len)).flatten();
             let Some(start) = start else { return Ok(None) };
             space.reserved += len;
-            start..start + len
+            (start..start + len, space.epoch)
         };
         let registered =
             backing.commit(&range, node).inspect_err(|_| self.unreserve(backing, range.clone()))?;
-        Ok(Some(Chunk { range, registered }))
+        Ok(Some(Chunk { range, epoch, registered }))
     }
 
     pub fn free(&self, backing: &Backing, zone: usize, block: Range<usize>) {
-        let mut zone = lock(&self.zones[zone]);
-        zone.in_use -= block.len();
-        let bounds = zone.chunk_at(block.start).range.clone();
-        let unused = (zone.free.give(block, &bounds).len() > LARGEST_KEPT)
-            .then(|| zone.remove_if_free(bounds))
-            .flatten();
-        drop(zone);
-        unused.into_iter().for_each(|chunk| self.end(backing, chunk));
+        let empty = lock(&self.zones[zone]).free(block);
+        self.end(backing, empty);
     }
 
-    /// Gives all free chunks back to the system.
-    pub fn trim(&self, backing: &Backing) {
+    /// Gives free memory back to the system.
+    pub fn trim(&self, backing: &Backing, trim: Trim) {
         for zone in &self.zones {
-            let mut zone = lock(zone);
-            let ranges: Vec<_> = zone.chunks.values().map(|chunk| chunk.range.clone()).collect();
-            let unused: Vec<_> =
-                ranges.into_iter().filter_map(|range| zone.remove_if_free(range)).collect();
-            drop(zone);
-            unused.into_iter().for_each(|chunk| self.end(backing, chunk));
+            let unused = lock(zone).trim(trim);
+            self.end(backing, unused);
         }
     }
 
-    fn end(&self, backing: &Backing, Chunk { range, registered }: Chunk) {
-        drop(registered);
-        self.unreserve(backing, range);
+    fn end(&self, backing: &Backing, chunks: impl IntoIterator<Item = Chunk>) {
+        for Chunk { range, registered, .. } in chunks {
+            drop(registered);
+            self.unreserve(backing, range);
+        }
     }
 
     fn unreserve(&self, backing: &Backing, range: Range<usize>) {
@@ -156,6 +133,7 @@ impl Heap {
         }
         let space = &mut *lock(&self.space);
         space.reserved -= range.len();
+        space.epoch = space.epoch.wrapping_add(1).max(1);
         space.free.give(range, &self.bounds);
     }
 
@@ -168,33 +146,28 @@ impl Heap {
         lock(&self.space).reserved
     }
 
+    /// The bytes of its blocks, cached ones too.
+    pub fn in_use(&self) -> usize {
+        self.zones.iter().map(|zone| lock(zone).in_use()).sum()
+    }
+
     fn exhausted(&self, size: usize) -> Error {
-        let in_use = self.zones.iter().map(|zone| lock(zone).in_use).sum();
-        let (what, cure) = match self.purpose {
-            Purpose::Buffers => ("a buffer", "Drop some buffers, or raise RANKWIRE_MEMORY_LIMIT"),
+        let (what, less) = match self.purpose {
+            Purpose::Buffers => ("a buffer", "Drop some buffers"),
             Purpose::Transit => ("a payload", "Send it in smaller pieces"),
         };
+        let more = match (self.limit.source.name(), self.purpose) {
+            (Some(name), _) => format!(", or raise {name}"),
+            (None, Purpose::Buffers) => ", or raise RANKWIRE_MEMORY_LIMIT".to_owned(),
+            (None, Purpose::Transit) => String::new(),
+        };
         let message = format!(
-            "cannot allocate {what} of {}: the rank has {} in use and {} reserved, and its limit is {}. {cure}.",
+            "cannot allocate {what} of {}: the rank has {} in use and {} reserved, and its limit is {}. {less}{more}.",
             Size(size),
-            Size(in_use),
+            Size(self.in_use()),
             Size(self.reserved()),
-            Size(self.limit),
+            Size(self.limit.bytes),
         );
         Error::new(ErrorKind::Memory, message)
-    }
-}
-
-impl Zone {
-    fn take(&mut self, size: usize) -> Option<usize> {
-        self.free.take(size).inspect(|_| self.in_use += size)
-    }
-
-    fn remove_if_free(&mut self, range: Range<usize>) -> Option<Chunk> {
-        self.free.remove(range.clone()).then(|| self.chunks.remove(&range.start))?
-    }
-
-    fn chunk_at(&self, offset: usize) -> &Chunk {
-        self.chunks.range(..=offset).next_back().expect("a block lies in a chunk").1
     }
 }

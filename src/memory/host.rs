@@ -14,17 +14,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
-use serde::{Deserialize, Serialize};
 
-use super::cache;
-use super::heap::{GRANULE, Heap, Purpose};
+use super::cache::Caches;
+use super::discards::{Discards, Epoch};
+use super::heap::{Heap, Purpose};
+use super::limits::{Limits, Source};
+use super::zone::{GRANULE, Trim};
 use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::mapping::{Mapping, locked_memory_limit};
 
-const HEADER_BYTES: usize = 3 * GRANULE;
+pub(super) const HEADER_BYTES: usize = 3 * GRANULE;
 /// Where the table of exposed regions starts in a header.
 pub(super) const TABLE_OFFSET: usize = GRANULE;
+/// An idle trim leaves a heap alone that has no more free bytes than this.
+const MAX_SLACK: usize = 2 * GRANULE;
 
 /// What registers memory with an RDMA device.
 pub(crate) trait Registrar: Send + Sync {
@@ -51,48 +55,17 @@ pub(crate) fn locked_memory() -> String {
     locked_memory_limit().map_or("unlimited".to_owned(), |bytes| Size(bytes).to_string())
 }
 
-/// The most that one rank's heaps may reserve.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Limits {
-    buffers: usize,
-    transit: usize,
-    /// By `Purpose`: whether the program or its `ulimit -v` has set it.
-    is_limited: [bool; 2],
-}
-
-impl Limits {
-    /// By default each is the host's memory, unless `ranks` of them would not fit the address space.
-    pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
-        let host = rustix::system::sysinfo();
-        let address_space =
-            rustix::process::getrlimit(rustix::process::Resource::As).current.unwrap_or(u64::MAX);
-        let share = (address_space.min(1 << 47) / 16) as usize / ranks;
-        let host_bytes = host.totalram as usize * host.mem_unit as usize;
-        let default = host_bytes.min(share);
-        let is_squeezed = address_space != u64::MAX && share < host_bytes;
-        Self {
-            buffers: buffers.unwrap_or(default).next_multiple_of(GRANULE),
-            transit: default.next_multiple_of(GRANULE),
-            is_limited: [buffers.is_some() || is_squeezed, is_squeezed],
-        }
-    }
-
-    /// The heap for buffers gets twice its limit, so that gaps between chunks hardly matter.
-    pub fn address_space(self) -> usize {
-        HEADER_BYTES + 2 * self.buffers + self.transit
-    }
-}
-
 /// Where a block lies, and who takes it back.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Place {
     pub offset: usize,
     pub size: usize,
+    pub epoch: Epoch,
     /// The position of the rank that allocated it, among those that share the mapping.
-    pub owner: u32,
-    pub purpose: u16,
-    pub zone: u16,
+    pub owner: u16,
+    pub purpose: u8,
+    pub zone: u8,
 }
 
 /// What a block holds while it waits for its owner.
@@ -135,13 +108,14 @@ pub(crate) struct HostMemory {
     pub(super) backing: Backing,
     /// Where each rank's part starts.
     starts: Vec<usize>,
-    pub(super) own: u32,
+    pub(super) own: u16,
     /// By `Purpose`.
     pub(super) heaps: [Heap; 2],
     /// Shared by threads that hold memory on its way into a zone, which no other can find meanwhile.
     /// An allocation takes it whole before it gives up. One that finds free space never waits for it.
     unsettled: RwLock<()>,
-    is_limited: [bool; 2],
+    pub(super) caches: Caches,
+    pub(super) discards: Discards,
 }
 
 impl HostMemory {
@@ -157,25 +131,26 @@ impl HostMemory {
             .iter()
             .scan(0, |next, rank| Some(std::mem::replace(next, *next + rank.address_space())))
             .collect();
-        let Limits { buffers, transit, is_limited } = limits[own];
+        let Limits { buffers, transit } = limits[own];
         let first = starts[own] + HEADER_BYTES;
-        let second = first + 2 * buffers;
+        let second = first + 2 * buffers.bytes;
         let heaps = [
             Heap::new(Purpose::Buffers, first..second, buffers, nodes),
-            Heap::new(Purpose::Transit, second..second + transit, transit, nodes),
+            Heap::new(Purpose::Transit, second..second + transit.bytes, transit, nodes),
         ];
         Arc::new(Self {
             backing: Backing { mapping: Arc::new(mapping), registrar: OnceLock::new() },
             starts,
-            own: own as u32,
+            own: own.try_into().expect("a host has fewer than 65,536 ranks"),
             heaps,
             unsettled: RwLock::default(),
-            is_limited,
+            caches: Caches::default(),
+            discards: Discards::default(),
         })
     }
 
     /// From now on chunks are registered. It must come before the first allocation.
-    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+    #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
     pub fn register_with(&self, registrar: impl Registrar + 'static) {
         assert!(self.backing.registrar.set(Box::new(registrar)).is_ok(), "a rank has one device");
     }
@@ -186,10 +161,10 @@ impl HostMemory {
 
     /// Whether the heap has another limit than the default.
     pub fn is_limited(&self, purpose: Purpose) -> bool {
-        self.is_limited[purpose as usize]
+        self.heaps[purpose as usize].limit.source != Source::HostMemory
     }
 
-    pub(super) fn allocate(&self, purpose: Purpose, zone: u16, size: usize) -> Result<Place> {
+    pub(super) fn allocate(&self, purpose: Purpose, zone: u8, size: usize) -> Result<Place> {
         let heap = &self.heaps[purpose as usize];
         let allocate = || heap.allocate(&self.backing, zone.into(), size);
         let grow = || {
@@ -198,17 +173,34 @@ impl HostMemory {
             allocate()
         };
         self.collect_returns();
-        let offset = heap.take(zone.into(), size).map_or_else(grow, Ok).or_else(|_| {
+        let (offset, epoch) = heap.take(zone.into(), size).map_or_else(grow, Ok).or_else(|_| {
             let _alone = self.unsettled.write().unwrap_or_else(PoisonError::into_inner);
             self.free_returned();
             allocate().or_else(|_| {
-                // Free chunks of the wrong size, zone or heap count against the limit or locked memory.
-                cache::empty();
-                self.heaps.iter().for_each(|heap| heap.trim(&self.backing));
+                // Free memory of the wrong size, zone or heap counts against the limit or locked memory.
+                self.caches.empty_all();
+                self.heaps.iter().for_each(|heap| heap.trim(&self.backing, Trim::All));
                 allocate()
             })
         })?;
-        Ok(Place { offset, size, owner: self.own, purpose: purpose as u16, zone })
+        Ok(Place { offset, size, epoch, owner: self.own, purpose: purpose as u8, zone })
+    }
+
+    /// Gives back the memory that has been free since the last call. Any thread may call it.
+    pub fn trim_idle(&self) {
+        // An allocation that has the lock is at its limit, and trims more than this would.
+        let Ok(_shared) = self.unsettled.try_read() else { return };
+        self.free_returned();
+        for purpose in [Purpose::Buffers, Purpose::Transit] {
+            let heap = &self.heaps[purpose as usize];
+            if heap.reserved() > heap.in_use() + MAX_SLACK {
+                if purpose == Purpose::Buffers {
+                    // A few cached blocks can hold many chunks.
+                    self.caches.empty_all();
+                }
+                heap.trim(&self.backing, Trim::Idle);
+            }
+        }
     }
 
     /// `N` words of a rank's header.

@@ -1,6 +1,7 @@
 //! The networks' own buffers in one NUMA zone, registered with a device or not.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -15,17 +16,19 @@ use crate::sys::verbs::{Device, RemoteAccess, Span};
 const SMALLEST_CLASS: u32 = 7;
 const LARGEST_CLASS: u32 = 16;
 const CHUNK_BYTES: usize = 256 << 10;
+/// A trim leaves each class this many unused chunks.
+const KEPT_CHUNKS: usize = 2;
 
 /// Bytes with one owner. Dropped instead of released, they are freed only with their whole chunk.
 pub(crate) struct Packet {
     start: NonNull<u8>,
     len: usize,
-    /// The device's key for a registered block.
+    /// The device's key for a registered packet.
     key: u32,
-    _chunk: Arc<dyn Send + Sync>,
+    chunk: Arc<dyn Send + Sync>,
 }
 
-// SAFETY: a block is the only handle to its bytes, like a `Box<[u8]>`.
+// SAFETY: a packet is the only handle to its bytes, like a `Box<[u8]>`.
 unsafe impl Send for Packet {}
 // SAFETY: as above.
 unsafe impl Sync for Packet {}
@@ -34,7 +37,7 @@ impl Deref for Packet {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped, initialised, and belong to this block alone.
+        // SAFETY: the bytes are mapped, initialised, and belong to this packet alone.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
@@ -49,7 +52,7 @@ impl DerefMut for Packet {
 pub(crate) struct PacketPool {
     /// `None` where it is unknown or there is only one.
     zone: Option<usize>,
-    /// Free blocks, by power of two.
+    /// Free packets, by power of two.
     classes: [SegQueue<Packet>; (LARGEST_CLASS - SMALLEST_CLASS + 1) as usize],
 }
 
@@ -58,21 +61,40 @@ impl PacketPool {
         Self { zone, classes: Default::default() }
     }
 
-    /// A block of at least `len` bytes, up to 64 KiB. Any thread may take and release blocks.
+    /// A packet of at least `len` bytes, up to 64 KiB. Any thread may take and release packets.
     pub fn take(&self, len: usize) -> io::Result<Packet> {
         let size = len.next_power_of_two().max(1 << SMALLEST_CLASS);
-        if let Some(block) = self.class(size).pop() {
-            return Ok(block);
+        if let Some(packet) = self.class(size).pop() {
+            return Ok(packet);
         }
         let memory = self.map(CHUNK_BYTES)?;
-        let mut blocks = carve(&memory, memory.clone(), 0, CHUNK_BYTES / size, size);
-        let first = blocks.pop().expect("a chunk holds several blocks");
-        blocks.into_iter().for_each(|block| self.release(block));
+        let mut packets = carve(&memory, memory.clone(), 0, CHUNK_BYTES / size, size);
+        let first = packets.pop().expect("a chunk holds several packets");
+        packets.into_iter().for_each(|packet| self.release(packet));
         Ok(first)
     }
 
-    pub fn release(&self, block: Packet) {
-        self.class(block.len).push(block);
+    pub fn release(&self, packet: Packet) {
+        self.class(packet.len).push(packet);
+    }
+
+    /// Unmaps the chunks that have no packet in use, but for a few. A `take` meanwhile may find its
+    /// class empty, and then maps another.
+    pub fn trim(&self) {
+        for (class, size) in self.classes.iter().zip(SMALLEST_CLASS..) {
+            let per_chunk = CHUNK_BYTES >> size;
+            if class.len() <= KEPT_CHUNKS * per_chunk {
+                continue;
+            }
+            let mut by_chunk = HashMap::<_, Vec<_>>::new();
+            for packet in std::iter::from_fn(|| class.pop()).take(class.len()) {
+                by_chunk.entry(Arc::as_ptr(&packet.chunk).addr()).or_default().push(packet);
+            }
+            let (mut unused, used): (Vec<_>, Vec<_>) =
+                by_chunk.into_values().partition(|packets| packets.len() == per_chunk);
+            let kept = unused.drain(..unused.len().min(KEPT_CHUNKS));
+            kept.chain(used).flatten().for_each(|packet| class.push(packet));
+        }
     }
 
     fn class(&self, size: usize) -> &SegQueue<Packet> {
@@ -90,7 +112,7 @@ impl PacketPool {
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 impl PacketPool {
-    /// `count` blocks in one new chunk that is registered with `device`.
+    /// `count` packets in one new chunk that is registered with `device`.
     pub fn registered(
         &self,
         device: &Arc<Device>,
@@ -117,7 +139,7 @@ impl Packet {
     }
 }
 
-/// Cuts a fresh mapping, which `chunk` keeps alive, into disjoint blocks.
+/// Cuts a fresh mapping, which `chunk` keeps alive, into disjoint packets.
 fn carve(
     memory: &Mapping,
     chunk: Arc<dyn Send + Sync>,
@@ -126,6 +148,6 @@ fn carve(
     len: usize,
 ) -> Vec<Packet> {
     (0..count)
-        .map(|i| Packet { start: memory.at(i * len, len), len, key, _chunk: chunk.clone() })
+        .map(|i| Packet { start: memory.at(i * len, len), len, key, chunk: chunk.clone() })
         .collect()
 }

@@ -38,10 +38,26 @@ impl Ranges {
         range
     }
 
-    /// Takes exactly this range out, if it is one of the free ones.
-    pub fn remove(&mut self, range: Range<usize>) -> bool {
-        self.by_length.remove(&(range.len(), range.start))
-            && self.by_start.remove(&range.start).is_some()
+    /// The free ranges of at least `len` offsets.
+    pub fn at_least(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
+        self.by_length.range((len, 0)..).map(|&(len, start)| start..start + len)
+    }
+
+    /// Takes out `part`, which lies inside one free range.
+    pub fn cut(&mut self, part: &Range<usize>) {
+        let (&start, &end) = self.by_start.range(..=part.start).next_back().expect("it is free");
+        assert!(part.end <= end, "it is free");
+        self.remove(start..end);
+        for rest in [start..part.start, part.end..end] {
+            if !rest.is_empty() {
+                self.insert(rest);
+            }
+        }
+    }
+
+    fn remove(&mut self, range: Range<usize>) {
+        self.by_length.remove(&(range.len(), range.start));
+        self.by_start.remove(&range.start);
     }
 
     fn insert(&mut self, range: Range<usize>) {

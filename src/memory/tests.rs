@@ -1,7 +1,11 @@
 //! The allocators against a model: a list of live blocks, each filled with its own byte.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -28,6 +32,7 @@ enum Step {
     Free(prop::sample::Index),
     FreeOnAnotherThread(prop::sample::Index),
     FreeOnAnotherRank(prop::sample::Index),
+    TrimIdle,
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -37,6 +42,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => any::<prop::sample::Index>().prop_map(Step::Free),
         1 => any::<prop::sample::Index>().prop_map(Step::FreeOnAnotherThread),
         1 => any::<prop::sample::Index>().prop_map(Step::FreeOnAnotherRank),
+        1 => Just(Step::TrimIdle),
     ];
     prop::collection::vec(step, 0..200)
 }
@@ -72,6 +78,7 @@ fn run(steps: Vec<Step>, [own, other]: &[Arc<HostMemory>; 2]) {
                     }
                 }
             }
+            Step::TrimIdle => own.trim_idle(),
             Step::Free(index) => drop(pick(index)),
             Step::FreeOnAnotherThread(index) => {
                 let entry = pick(index);
@@ -142,4 +149,180 @@ fn threads_that_start_at_once_share_the_only_chunk_that_the_limit_allows() {
             blocks.into_iter().for_each(|block| assert_eq!(block.unwrap().unwrap().len(), 64));
         });
     }
+}
+
+/// A device that counts its registrations, and refuses to pin more than `locked_limit` bytes.
+#[derive(Default)]
+struct Device {
+    locked_limit: usize,
+    pinned: AtomicUsize,
+    registrations: AtomicUsize,
+    /// Runs whenever an exposed range is registered or deregistered.
+    on_exposed: std::sync::OnceLock<Box<dyn Fn() + Send + Sync>>,
+}
+
+struct Pin {
+    device: Arc<Device>,
+    len: usize,
+    exposed: bool,
+}
+
+impl Pin {
+    fn notify(&self) {
+        self.device.on_exposed.get().filter(|_| self.exposed).inspect(|hook| hook());
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.device.pinned.fetch_sub(self.len, SeqCst);
+        self.notify();
+    }
+}
+
+impl host::Registrar for Arc<Device> {
+    fn register_range(
+        &self,
+        _: &Arc<Mapping>,
+        range: &Range<usize>,
+        exposed: bool,
+    ) -> std::io::Result<Registered> {
+        let pin = Pin { device: self.clone(), len: range.len(), exposed };
+        if self.pinned.fetch_add(pin.len, SeqCst) + pin.len > self.locked_limit {
+            return Err(std::io::ErrorKind::OutOfMemory.into());
+        }
+        self.registrations.fetch_add(1, SeqCst);
+        pin.notify();
+        Ok(Registered { local_key: 1, remote_key: 1, _owner: Arc::new(pin) })
+    }
+}
+
+const MIB: usize = 1 << 20;
+
+/// One rank, whose buffers may take 1 GiB.
+fn lone_rank() -> Allocator {
+    let limits = [Limits::new(Some(1 << 30), 1)];
+    let mapping = Mapping::private(limits[0].address_space()).unwrap();
+    Allocator::new(&HostMemory::new(mapping, &limits, 0, &[None]), 0)
+}
+
+fn rank_with_device(locked_limit: usize) -> (Allocator, Arc<Device>) {
+    let (allocator, device) = (lone_rank(), Arc::new(Device { locked_limit, ..Device::default() }));
+    allocator.memory.register_with(device.clone());
+    (allocator, device)
+}
+
+fn blocks(allocator: &Allocator, count: usize, len: usize) -> Vec<Block> {
+    (0..count).map(|_| allocator.allocate(Purpose::Buffers, len).unwrap()).collect()
+}
+
+#[test]
+fn a_workload_that_repeats_soon_needs_no_new_chunk() {
+    let (allocator, device) = rank_with_device(usize::MAX);
+    let round = || {
+        for (count, len) in
+            [(64, MIB), (1, 100 * MIB), (3, 40 * MIB), (900, 100_000), (2, 70 * MIB)]
+        {
+            drop(blocks(&allocator, count, len));
+        }
+        allocator.memory.trim_idle();
+        device.registrations.load(SeqCst)
+    };
+    let counts: Vec<_> = allocator.with_cache(|| (0..20).map(|_| round()).collect());
+    assert_eq!(counts[4], counts[19], "{counts:?}");
+}
+
+#[test]
+fn an_idle_trim_keeps_what_is_used_between_trims_and_no_more() {
+    let allocator = lone_rank();
+    drop(blocks(&allocator, 1, 100 * MIB));
+    let mut left = Vec::new();
+    for nth in 0..4 {
+        let block = &mut blocks(&allocator, 1, 5 * MIB)[0];
+        assert_eq!(std::mem::replace(&mut block[4 * MIB], nth + 1), nth, "its pages are fresh");
+        left.push(allocator.memory.reserved(Purpose::Buffers) / MIB);
+        allocator.memory.trim_idle();
+    }
+    for _ in 0..3 {
+        left.push(allocator.memory.reserved(Purpose::Buffers) / MIB);
+        allocator.memory.trim_idle();
+    }
+    assert_eq!(left, [100, 100, 6, 6, 6, 6, 0]);
+}
+
+#[test]
+fn an_idle_trim_leaves_a_small_heap_alone() {
+    let allocator = lone_rank();
+    drop(blocks(&allocator, 3, MIB));
+    (0..3).for_each(|_| allocator.memory.trim_idle());
+    assert_eq!(allocator.memory.reserved(Purpose::Buffers), 4 * MIB);
+}
+
+#[test]
+fn a_registered_chunk_goes_back_whole_or_not_at_all() {
+    let (allocator, device) = rank_with_device(40 * MIB);
+    let pinned_after_trims = || {
+        (0..2).for_each(|_| allocator.memory.trim_idle());
+        assert_eq!(device.pinned.load(SeqCst), allocator.memory.reserved(Purpose::Buffers));
+        device.pinned.load(SeqCst) / MIB
+    };
+    (10..=40).for_each(|len| drop(blocks(&allocator, 1, len * MIB)));
+    let small = blocks(&allocator, 1, 64);
+    let refusal = allocator.allocate(Purpose::Transit, MIB).err().unwrap();
+    assert!(refusal.to_string().contains("ulimit -l"), "{refusal}");
+    assert_eq!(pinned_after_trims(), 40);
+    drop(small);
+    assert_eq!(pinned_after_trims(), 0);
+}
+
+#[test]
+fn caches_can_be_emptied_while_their_threads_use_them() {
+    let (allocator, done) = (lone_rank(), AtomicBool::new(false));
+    let churn = |mark: u8| {
+        let mut held = std::collections::VecDeque::new();
+        while !done.load(SeqCst) {
+            held.extend(blocks(&allocator, 3, 64));
+            held.iter_mut().rev().take(3).for_each(|block| block.fill(mark));
+            let old = held.drain(..held.len().saturating_sub(5));
+            old.for_each(|block| assert_eq!(*block, [mark; 64]));
+        }
+    };
+    std::thread::scope(|scope| {
+        for mark in [1, 2] {
+            let (allocator, churn) = (&allocator, &churn);
+            scope.spawn(move || allocator.with_cache(|| churn(mark)));
+        }
+        for _ in 0..200 {
+            allocator.memory.caches.empty_all();
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        done.store(true, SeqCst);
+    });
+    assert_eq!(allocator.memory.heaps[0].in_use(), 0);
+}
+
+#[test]
+fn barriers_and_other_regions_do_not_wait_for_a_registration() {
+    let (allocator, device) = rank_with_device(usize::MAX);
+    let exposures = Exposures::new(&allocator.memory, 0);
+    let (weak, answers) = (Arc::downgrade(&exposures), Arc::new(AtomicUsize::new(0)));
+    let use_the_table = {
+        let answers = answers.clone();
+        move || {
+            let (exposures, (answer, answered)) = (weak.upgrade().unwrap(), mpsc::channel());
+            std::thread::spawn(move || {
+                let id = exposures.expose(None, 1).unwrap();
+                exposures.abandon(id);
+                answer.send(exposures.take_abandoned().eq([id]))
+            });
+            if answered.recv_timeout(Duration::from_secs(20)) == Ok(true) {
+                answers.fetch_add(1, SeqCst);
+            }
+        }
+    };
+    assert!(device.on_exposed.set(Box::new(use_the_table)).is_ok());
+    let id = exposures.expose(blocks(&allocator, 1, 64).pop(), 1).unwrap();
+    assert_eq!([1, 1, 2].map(|rank| exposures.grant(id, rank).is_some()), [true, false, true]);
+    assert!(exposures.retire(id).is_some());
+    assert_eq!(answers.load(SeqCst), 2);
 }

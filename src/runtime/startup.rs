@@ -209,6 +209,9 @@ fn share_file(
     let (gives, takes) = (world.rank == first && neighbours.len() > 1, world.rank != first);
     let name = format!("rankwire-{nonce:016x}-{first}");
     let explain = |error: io::Error| {
+        if error.kind() == io::ErrorKind::FileTooLarge {
+            return Error::startup(format!("cannot map the host's shared memory: {error}."));
+        }
         Error::startup(format!(
             "cannot share memory with the other ranks on its host: {error}. They must have one user and \
              one network namespace, and be fewer than net.core.somaxconn; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."

@@ -1,12 +1,16 @@
 //! Mapped memory: private, or shared through a memfd.
+//!
+//! Every call that unmaps or drops pages goes through libc, never through rustix's raw system calls.
+//! UCX and Open MPI hook libc's functions to learn that memory which they have registered is gone.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Once;
 
 use rustix::fs::{self, MemfdFlags, Mode};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::log::report;
 
@@ -28,8 +32,28 @@ unsafe impl Sync for Mapping {}
 pub(crate) fn memory_file(len: usize) -> io::Result<OwnedFd> {
     let file = fs::memfd_create("rankwire", MemfdFlags::CLOEXEC)?;
     fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-    fs::ftruncate(&file, len as u64)?;
+    set_file_len(&file, len)?;
     Ok(file)
+}
+
+/// Sizes a file. Beyond `ulimit -f` it fails with the kind `FileTooLarge`, where the bare system
+/// call would kill the process with SIGXFSZ.
+pub(crate) fn set_file_len(file: impl AsFd, len: usize) -> io::Result<()> {
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Fsize).current
+        && limit < len as u64
+    {
+        let message =
+            format!("it needs a file of {len} bytes, and the limit is {limit}: raise ulimit -f");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+    }
+    Ok(fs::ftruncate(file, len as u64)?)
+}
+
+/// # Safety
+/// Nothing uses the range.
+unsafe fn unmap(start: *mut c_void, len: usize) -> io::Result<()> {
+    // SAFETY: the caller vouches for the range.
+    if unsafe { libc::munmap(start, len) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// `None` if there is none.
@@ -82,9 +106,9 @@ impl Mapping {
                 mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
             let skipped = wide.addr().next_multiple_of(HUGE_PAGE) - wide.addr();
             if skipped > 0 {
-                mm::munmap(wide, skipped)?;
+                unmap(wide, skipped)?;
             }
-            mm::munmap(wide.byte_add(skipped + len), HUGE_PAGE - skipped)?;
+            unmap(wide.byte_add(skipped + len), HUGE_PAGE - skipped)?;
             wide.byte_add(skipped)
         };
         Ok(Self {
@@ -97,9 +121,9 @@ impl Mapping {
     fn with_advice(self) -> Self {
         // A child must not keep the job's memory alive, nor make registered pages copy-on-write. A
         // core dump must not walk what is mostly empty address space.
-        for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
-            // SAFETY: the range is the new mapping, and the advice changes no content.
-            let _ = unsafe { mm::madvise(self.base.as_ptr().cast(), self.len, advice) };
+        for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP] {
+            // SAFETY: the advice changes no content.
+            unsafe { self.advise(0, self.len, advice) };
         }
         self
     }
@@ -111,8 +135,8 @@ impl Mapping {
     pub fn prefer_huge_pages(&self, offset: usize, len: usize) {
         const MADV_COLLAPSE: i32 = 25;
         let advise = |offset, len, advice| {
-            // SAFETY: the range is mapped, and none of this advice changes any content.
-            unsafe { libc::madvise(self.at(offset, len).as_ptr().cast(), len, advice) == 0 }
+            // SAFETY: none of this advice changes any content.
+            unsafe { self.advise(offset, len, advice) }
         };
         let collapse = |page| {
             advise(page, 1, libc::MADV_POPULATE_WRITE) && advise(page, HUGE_PAGE, MADV_COLLAPSE)
@@ -127,9 +151,25 @@ impl Mapping {
     /// # Safety
     /// No process uses the range.
     pub unsafe fn discard(&self, offset: usize, len: usize) {
-        let advice = if self.shared { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
-        // SAFETY: the range is mapped, and its content matters to nobody.
-        let _ = unsafe { mm::madvise(self.at(offset, len).as_ptr().cast(), len, advice) };
+        let advice = if self.shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
+        // SAFETY: the content matters to nobody.
+        unsafe { self.advise(offset, len, advice) };
+    }
+
+    /// Tells libc's hooks that another process has discarded a shared range. Its content stays.
+    pub fn announce_discard(&self, offset: usize, len: usize) {
+        assert!(self.shared);
+        // SAFETY: in a shared mapping this drops only entries of the page table.
+        unsafe { self.advise(offset, len, libc::MADV_DONTNEED) };
+    }
+
+    /// Returns true if the kernel took the advice.
+    ///
+    /// # Safety
+    /// The advice changes no content that matters to anybody.
+    unsafe fn advise(&self, offset: usize, len: usize, advice: i32) -> bool {
+        // SAFETY: the range is mapped, and the caller vouches for the advice.
+        unsafe { libc::madvise(self.at(offset, len).as_ptr().cast(), len, advice) == 0 }
     }
 
     /// The address of `len` bytes at `offset`, which must lie inside the mapping.
@@ -163,6 +203,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and whoever holds a pointer into it keeps it alive.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        let _ = unsafe { unmap(self.base.as_ptr().cast(), self.len) };
     }
 }

@@ -7,7 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::process::Resource;
 use rustix::thread::futex;
 
 use super::sync::AtomicU32;
@@ -17,17 +16,9 @@ const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 /// A file in memory that [`find_file`] can find for as long as some process has it open. It is in
 /// no directory, so it vanishes with its last user.
 pub(crate) fn create_file(name: &str, len: usize) -> io::Result<File> {
-    // Going over this limit raises a signal that kills.
-    if let Some(limit) = rustix::process::getrlimit(Resource::Fsize).current
-        && limit < len as u64
-    {
-        return Err(io::Error::other(format!(
-            "it needs a file of {len} bytes, and the limit is {limit}: raise ulimit -f"
-        )));
-    }
     let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-    rustix::fs::ftruncate(&file, len as u64)?;
+    super::mapping::set_file_len(&file, len)?;
     rustix::fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL)?;
     Ok(file.into())
 }

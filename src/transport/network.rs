@@ -224,6 +224,11 @@ impl Exchange {
         self.mailboxes[index].zone.release(delivery.packet);
     }
 
+    /// Shrinks the receive pools.
+    pub fn trim_pools(&self) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.zone.trim());
+    }
+
     /// Call it before a last look for room: then either the look or `note_room` sees the other.
     pub fn note_no_room(&self) {
         self.starved.store(true, Ordering::SeqCst);

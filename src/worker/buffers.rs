@@ -2,12 +2,17 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 
 use super::{Region, Reply, Worker, lease};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::memory::{Buffer, Exposures, Purpose, RegionId};
+use crate::sys::helpers::run_blocking;
+
+/// How long memory stays free before it may go back to the system, unless the stall time is shorter.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// # Buffers
 ///
@@ -53,7 +58,7 @@ impl Worker {
     pub fn expose<T: Pod>(&self, buffer: Buffer<T>) -> Result<Exposed<T>> {
         self.retire_abandoned_regions();
         let (exposures, len) = (&self.0.rank.exposures, buffer.len());
-        let id = exposures.expose(buffer.into_block(&self.0.seat.allocator)?)?;
+        let id = exposures.expose(buffer.into_block(&self.0.seat.allocator)?, size_of::<T>())?;
         Ok(Exposed {
             region: Region::new(self.id(), id, len),
             exposures: exposures.clone(),
@@ -67,6 +72,17 @@ impl Worker {
             drop(self.call_async(self.service_of(self.rank()), retire::<u8>, id));
         }
     }
+
+    /// Gives the rank's idle memory back to the system if `due` has come, and moves `due` on. The
+    /// watcher calls it whenever it wakes.
+    pub(crate) fn trim_idle_memory(&self, due: &mut Instant) {
+        let rank = &self.0.rank;
+        if Instant::now() >= *due {
+            rank.station.memory.trim_idle();
+            rank.fabric.networks.iter().for_each(|networks| networks.exchange.trim_pools());
+            *due = Instant::now() + IDLE_TIME.min(rank.settings.stall_time);
+        }
+    }
 }
 
 /// On the service thread, whose lanes order the revocations behind the grants.
@@ -76,6 +92,13 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
         exposures.close(id).into_iter().map(|rank| lease::revoke(w, rank, id)).collect();
     for revocation in revocations {
         revocation.await?;
+    }
+    if exposures.is_in_use(id) {
+        // A copy may be long, or its process stopped. If no helper can start, this thread waits.
+        let exposures = exposures.clone();
+        if let Ok(block) = run_blocking(move || exposures.retire(id)).await {
+            return Ok(Buffer::new(block));
+        }
     }
     Ok(Buffer::new(exposures.retire(id)))
 }

@@ -311,7 +311,8 @@ impl<T: Pod> Region<T> {
 
     #[cold]
     pub(super) fn gone(self) -> Error {
-        Error::new(ErrorKind::Region, format!("{self:?} was released, or is not of this job"))
+        let why = "was released, or its handle is of another job or another item type";
+        Error::new(ErrorKind::Region, format!("{self:?} {why}"))
     }
 }
 

@@ -3,7 +3,11 @@
 mod buffers;
 #[path = "../common/mod.rs"]
 mod common;
+mod footprint;
+mod handles;
+mod limits;
 mod regions;
+mod release;
 
 use common::suite::{Case, run_cases};
 use common::{assert_error, with_time_limit};
@@ -75,11 +79,7 @@ fn a_buffer_outlives_its_runtime_and_can_join_another() {
         assert_eq!((&*old, word), (&[1, 2, 3][..], [4]));
         rankwire::Runtime::init(config)?.attach(0, |w| {
             let _same_slot = w.expose(w.buffer::<u32>(1)?)?;
-            assert_error(
-                exposed.region().get(w, ..).wait(),
-                ErrorKind::Region,
-                &["not of this job"],
-            );
+            assert_error(exposed.region().get(w, ..).wait(), ErrorKind::Region, &["another job"]);
             assert_error(exposed.release(w).wait(), ErrorKind::Usage, &["another job"]);
             assert_eq!(*w.call(0, |_, buffer: Buffer<u32>| buffer, old).wait()?, [1, 2, 3]);
             Ok(())

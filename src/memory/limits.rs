@@ -1,0 +1,80 @@
+//! How much a rank's heaps may reserve.
+
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::host::HEADER_BYTES;
+use super::zone::GRANULE;
+
+/// What has set a limit.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Source {
+    HostMemory,
+    Setting,
+    AddressSpace,
+    FileSize,
+}
+
+impl Source {
+    /// What a user has to raise. `None` for the default.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::HostMemory => None,
+            Self::Setting => Some("RANKWIRE_MEMORY_LIMIT"),
+            Self::AddressSpace => Some("ulimit -v"),
+            Self::FileSize => Some("ulimit -f"),
+        }
+    }
+}
+
+/// The most that one heap may reserve.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Limit {
+    pub bytes: usize,
+    pub source: Source,
+}
+
+impl Limit {
+    fn new(bytes: usize, source: Source) -> Self {
+        Self { bytes: bytes.next_multiple_of(GRANULE), source }
+    }
+}
+
+/// The limits of one rank's heaps.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Limits {
+    pub(super) buffers: Limit,
+    pub(super) transit: Limit,
+}
+
+impl Limits {
+    /// By default each is the host's memory, or less if the `ranks` that share a mapping would not
+    /// fit the address space or the largest file.
+    pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
+        let host = rustix::system::sysinfo();
+        let share = |total: u64, parts: usize| total as usize / parts / ranks;
+        let host_bytes = (host.totalram as usize * host.mem_unit as usize).min(share(1 << 47, 16));
+        let address_space = getrlimit(Resource::As).current.map(|total| share(total, 16));
+        // A rank's heaps span three limits, and a fourth is left for lanes and headers. A rank that
+        // is alone needs no file.
+        let file = getrlimit(Resource::Fsize).current.filter(|_| ranks > 1);
+        let file = file.map(|total| share(total, 4));
+        let (bytes, source) = [
+            (Some(host_bytes), Source::HostMemory),
+            (address_space, Source::AddressSpace),
+            (file, Source::FileSize),
+        ]
+        .into_iter()
+        .filter_map(|(bytes, source)| Some((bytes?, source)))
+        .min_by_key(|&(bytes, _)| bytes)
+        .expect("the host's memory is known");
+        let default = Limit::new(bytes, source);
+        let buffers = buffers.map_or(default, |bytes| Limit::new(bytes, Source::Setting));
+        Self { buffers, transit: default }
+    }
+
+    /// The heap for buffers gets twice its limit, so that gaps between chunks hardly matter.
+    pub fn address_space(self) -> usize {
+        HEADER_BYTES + 2 * self.buffers.bytes + self.transit.bytes
+    }
+}
