@@ -38,12 +38,18 @@ fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
     let rdma = w.home().fabric.rdma();
     let mut next_check = rdma.map(|_| Instant::now() + LINK_CHECK_INTERVAL);
     let mut last_report: Option<Instant> = None;
+    let mut next_trim = Instant::now();
     loop {
+        w.trim_idle_memory(&mut next_trim);
         let is_check_due = || next_check.is_some_and(|due| Instant::now() >= due);
         let mut stalled = false;
-        w.wait(next_check.map_or(Awaited::Calls, Awaited::Time), || {
+        w.wait(Awaited::Time(next_check.map_or(next_trim, |due| due.min(next_trim))), || {
             stalled |= w.home().take_stall();
-            stalled || inquiry::is_wanted() || is_check_due() || stop()
+            stalled
+                || inquiry::is_wanted()
+                || is_check_due()
+                || Instant::now() >= next_trim
+                || stop()
         })?;
         if stop() {
             return Ok(());
