@@ -50,8 +50,10 @@ pub(super) fn size_for(len: usize) -> usize {
 /// Runs `f` on the calling thread's cache, if it has one.
 #[inline(always)]
 fn enter<R>(f: impl FnOnce(&mut Cache) -> R) -> Option<R> {
+    // Unlike `LocalKey::get`, this is always inlined.
+    let door = CACHE.try_with(Cell::get).ok()??;
     // SAFETY: `CACHE` is set only while an `Installed` on this thread's stack holds the owner.
-    unsafe { CACHE.get()?.enter(true, |cache, _| f(cache)) }
+    unsafe { door.enter(true, |cache, _| f(cache)) }
 }
 
 #[inline]

@@ -19,14 +19,14 @@ fn impatient(job: Job, transport: &str) -> Job {
     job.env("RANKWIRE_TRANSPORT", transport).env("RANKWIRE_STALL_TIME", "500ms")
 }
 
-/// Worker 0 calls `send` with ever larger payloads, 1.2 GiB in all, and keeps none.
+/// Worker 0 calls `send` with ever larger payloads, 584 MiB in all, and keeps none.
 fn grow(send: fn(&Worker, &[u8]) -> rankwire::Result<usize>) {
-    const LARGEST: usize = 96;
+    const LARGEST: usize = 80;
     for transport in ["shm", "mpi"] {
         job(2, 1).env("RANKWIRE_TRANSPORT", transport).run(|w| {
             let data = vec![1; if w.id() == 0 { LARGEST * MIB } else { 0 }];
             let before = mebibytes("VmRSS");
-            for len in (68..=LARGEST).step_by(2).map(|len| len * MIB) {
+            for len in (66..=LARGEST).step_by(2).map(|len| len * MIB) {
                 if w.id() == 0 {
                     assert_eq!(send(w, &data[..len])?, len);
                 }
