@@ -1,5 +1,6 @@
 //! The watcher: a thread in each rank that runs none of the program's code, and so can always
-//! answer. It checks the links, spreads the news of a broken one, and finds and reports stalls.
+//! answer. It checks the links, spreads the news of a broken one, finds and reports stalls,
+//! and trims idle memory.
 //!
 //! Watchers call only each other. No barrier counts their calls, and their epoch never changes.
 
@@ -41,9 +42,10 @@ fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
     let rdma = w.home().fabric.rdma();
     let mut next_check = rdma.map(|_| Instant::now() + LINK_CHECK_INTERVAL);
     let mut conductor = Conductor::default();
-    let mut next_look = Instant::now();
+    let [mut next_look, mut next_trim] = [Instant::now(); 2];
     loop {
-        let due = next_check.map_or(next_look, |check| check.min(next_look));
+        w.trim_idle_memory(&mut next_trim);
+        let due = next_look.min(next_trim).min(next_check.unwrap_or(next_look));
         w.wait(Awaited::Time(due), || inquiry::is_wanted() || Instant::now() >= due || stop())?;
         if stop() {
             return Ok(());
