@@ -2,6 +2,7 @@
 
 use std::any::type_name;
 use std::marker::PhantomData;
+use std::ops::ControlFlow;
 use std::panic::{self, AssertUnwindSafe};
 
 use futures_lite::FutureExt;
@@ -103,12 +104,12 @@ impl Scope for Stateless {
 
 #[inline(always)]
 fn each_record(w: &Worker, run: &Run<'_>, f: impl FnMut(u32, &[u8])) {
-    each_record_until(w, run, || false, f);
+    let _never_breaks = each_record_until(w, run, || false, f);
 }
 
-/// Passes on calls that want a reply, until the lane must pause. Returns how many are left.
+/// Passes on calls that want a reply, until the lane must pause.
 #[inline(always)]
-fn each_request(w: &Worker, run: &Run<'_>, f: impl FnMut(u32, &[u8])) -> u32 {
+fn each_request(w: &Worker, run: &Run<'_>, f: impl FnMut(u32, &[u8])) -> ControlFlow<()> {
     w.0.replied.set(true);
     each_record_until(w, run, || w.must_pause(w.caller()), f)
 }
@@ -119,11 +120,12 @@ fn each_record_until(
     run: &Run<'_>,
     stop: impl Fn() -> bool,
     mut f: impl FnMut(u32, &[u8]),
-) -> u32 {
+) -> ControlFlow<()> {
     let mut records = run.calls;
-    for done in 0..run.count {
+    for left in (0..run.count).rev() {
         if stop() {
-            return run.count - done;
+            w.pause_at(run, left + 1, records);
+            return ControlFlow::Break(());
         }
         let Some((token, value)) = frame::next_record(&mut records) else {
             w.reject_frame();
@@ -131,7 +133,7 @@ fn each_record_until(
         };
         f(token, value);
     }
-    0
+    ControlFlow::Continue(())
 }
 
 /// Each `for_*` function takes the handler itself, as the proof that `conjure` needs.
@@ -183,7 +185,7 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) -> u32 {
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         let ran = S::enter(w, run.state, |data| {
             Self::run_all(w, data.map_err(|error| (run.count, error))?, run.calls, run.count)
                 .map_err(|(left, error)| (left, w.cannot_decode(type_name::<A>(), error)))
@@ -191,7 +193,7 @@ where
         if let Err((dropped @ 1.., error)) = ran {
             w.bounce(dropped, &error);
         }
-        0
+        ControlFlow::Continue(())
     }
 }
 
@@ -224,7 +226,7 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) -> u32 {
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         let from = w.caller();
         S::enter(w, run.state, |data| {
             let data = match data {
@@ -284,7 +286,7 @@ where
         type_name::<F>()
     }
 
-    fn run(w: &Worker, run: &Run<'_>) -> u32 {
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         let from = w.caller();
         each_request(w, run, |token, value| {
             w.answer(from, token, || {
@@ -324,10 +326,10 @@ impl Trampoline for Answers {
         "replies"
     }
 
-    fn run(w: &Worker, run: &Run<'_>) -> u32 {
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         each_record(w, run, |token, value| w.0.replies.answer(token, value, None));
         w.run_callbacks();
-        0
+        ControlFlow::Continue(())
     }
 }
 
@@ -339,7 +341,7 @@ impl Trampoline for AnswersWithBlocks {
         "replies"
     }
 
-    fn run(w: &Worker, run: &Run<'_>) -> u32 {
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         each_record(w, run, |token, value| {
             let (value, indices) = value.split_last_chunk::<8>().expect("`reply` added them");
             let [first, end] = bytemuck::cast(*indices);
@@ -347,6 +349,6 @@ impl Trampoline for AnswersWithBlocks {
             w.0.replies.answer(token, value, Some(Box::new(blocks)));
         });
         w.run_callbacks();
-        0
+        ControlFlow::Continue(())
     }
 }

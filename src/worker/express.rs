@@ -97,7 +97,9 @@ impl Worker {
             }
             // SAFETY: the gate gives us the outbox, and so its lanes. This borrow ends at once.
             if !unsafe { lane.as_ref() }.continues(address) {
-                outbox.open_run(address);
+                // Even where it is common, the loop of sends is what needs the registers.
+                std::hint::cold_path();
+                outbox.open_run(address.to, address.handler, address.state, address.site);
             }
             // SAFETY: as above, and `outbox` is not used again.
             unsafe { lane.as_mut() }.append(encode)

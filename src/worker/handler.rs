@@ -7,6 +7,7 @@
 
 use std::arch::asm;
 use std::mem::size_of;
+use std::ops::ControlFlow;
 use std::panic::Location;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -16,8 +17,8 @@ use crate::sys::build_id;
 
 /// Runs the calls of one run. It must be sound for any bytes.
 pub(super) trait Trampoline {
-    /// Returns how many calls at the end of the run it has left, because their lane must pause.
-    fn run(w: &Worker, run: &Run<'_>) -> u32;
+    /// Breaks if it has left some calls with [`Worker::pause_at`].
+    fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()>;
 
     /// The handler's type, for reports.
     fn name() -> &'static str;
@@ -25,7 +26,7 @@ pub(super) trait Trampoline {
 
 #[repr(C)]
 pub(super) struct Entry {
-    pub run: fn(&Worker, &Run<'_>) -> u32,
+    pub run: fn(&Worker, &Run<'_>) -> ControlFlow<()>,
     name: fn() -> &'static str,
     /// Where this process first sent the handler, or null. Relaxed: it points to a constant.
     site: AtomicPtr<Location<'static>>,

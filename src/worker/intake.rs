@@ -1,5 +1,6 @@
 //! From packets and blocks to whole frames, and from a frame to its runs.
 
+use std::ops::ControlFlow;
 use std::panic::{self, AssertUnwindSafe};
 
 use super::activity::Running;
@@ -21,17 +22,6 @@ pub(super) struct Partial {
     /// Its pool buffers are on their way, and the lane waits for them.
     pub is_landing: bool,
     pub landed: Landed,
-}
-
-/// The part of a frame that did not run, because its lane paused in the middle of a run.
-pub(super) struct Rest {
-    /// That run's key, and how many of its calls are left.
-    pub key: u64,
-    pub calls: u32,
-    /// The bytes from the first of those calls to the end of the frame.
-    pub bytes: usize,
-    /// The bytes of the runs behind it.
-    pub later_bytes: usize,
 }
 
 impl Sink for Worker {
@@ -133,27 +123,27 @@ impl Worker {
         if flags.has(Flags::COLLECTIVE) {
             return self.0.mail.borrow_mut().deliver(from, frame);
         }
-        let rest = if self.0.paused.is_empty() && self.0.tracer.is_none() {
+        let flow = if self.0.paused.is_empty() && self.0.tracer.is_none() {
             self.run_frame(from, frame, |_| true, |entry, run| (entry.run)(self, run))
         } else if self.is_paused(from) {
-            return self.hold_frame(from, frame, None);
+            ControlFlow::Break(())
         } else {
             self.run_part_of_frame(from, frame, &mut |_| true)
         };
-        match rest {
-            None => self.0.seat.activity.finish_work(),
-            rest => self.hold_frame(from, frame, rest),
+        match flow {
+            ControlFlow::Continue(()) => self.0.seat.activity.finish_work(),
+            ControlFlow::Break(()) => self.hold_frame(from, frame),
         }
     }
 
-    /// Runs those runs of a frame whose keys are `wanted`, until the lane must pause.
+    /// Runs those runs of a frame whose keys are `wanted`. Breaks if the lane must pause.
     #[inline(never)]
     pub(super) fn run_part_of_frame(
         &self,
         from: usize,
         frame: &[u8],
         wanted: &mut dyn FnMut(StateKey) -> bool,
-    ) -> Option<Rest> {
+    ) -> ControlFlow<()> {
         self.run_frame(from, frame, wanted, |entry, run| {
             let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
             let _traced = self.trace(Stretch::Handler { id, caller, calls });
@@ -167,10 +157,10 @@ impl Worker {
         from: usize,
         mut runs: &[u8],
         mut wanted: impl FnMut(StateKey) -> bool,
-        enter: impl Fn(&Entry, &Run<'_>) -> u32,
-    ) -> Option<Rest> {
+        enter: impl Fn(&Entry, &Run<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
         let activity = &*self.0.seat.activity;
-        let (ran, handlers, mut rest) = (&activity.run[from], self.0.handlers, None);
+        let (ran, handlers) = (&activity.run[from], self.0.handlers);
         self.run_guarded(Context::Handler, from, || {
             while !runs.is_empty() {
                 let Some(run) = frame::next_run(&mut runs) else { return self.reject_frame() };
@@ -181,19 +171,18 @@ impl Worker {
                     continue;
                 }
                 activity.set_running(Some(Running::Handler { id: run.handler, caller: from }));
-                let left = enter(entry, &run);
-                if left > 0 {
-                    ran.add((run.count - left).into());
-                    return rest = Some(Rest::of(&run, left, runs.len()));
+                if enter(entry, &run).is_break() {
+                    return;
                 }
                 ran.add(run.count.into());
             }
         });
-        if self.0.replied.take() {
-            self.with_outbox(|outbox| outbox.ship(from));
-        }
         activity.set_running(None);
-        rest
+        if !self.0.replied.take() {
+            return ControlFlow::Continue(());
+        }
+        self.with_outbox(|outbox| outbox.ship(from));
+        self.0.paused.flow()
     }
 
     /// Nobody can be told which calls were in the frame that is being run, so the job ends.
@@ -222,18 +211,6 @@ impl Worker {
         {
             self.0.rank.crash(self.id(), panic);
         }
-    }
-}
-
-impl Rest {
-    #[cold]
-    fn of(run: &Run<'_>, calls: u32, later_bytes: usize) -> Self {
-        let mut records = run.calls;
-        for _ in calls..run.count {
-            frame::next_record(&mut records);
-        }
-        let key = frame::key(run.handler, run.state);
-        Self { key, calls, bytes: records.len() + later_bytes, later_bytes }
     }
 }
 

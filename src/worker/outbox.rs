@@ -22,14 +22,16 @@ const MOST_KEPT_FRAMES: usize = 32;
 /// It has the last slot for its state, which only the keys that name no state have.
 const NO_RUN: u64 = StateKey::MOST_SLOTS as u64;
 
+/// The line of the program that makes a call, for stall reports.
+type Site = &'static Location<'static>;
+
 /// Where a call goes, and what runs it.
 #[derive(Clone, Copy)]
 pub(super) struct Address {
     pub to: usize,
     pub handler: Handler,
     pub state: StateKey,
-    /// The line of the program that makes the call, for stall reports.
-    pub site: &'static Location<'static>,
+    pub site: Site,
 }
 
 impl Address {
@@ -94,22 +96,17 @@ impl Outbox {
         &self.lanes
     }
 
-    #[inline(always)]
-    pub fn open_run(&mut self, Address { to, handler, state, site }: Address) {
-        handler.note_site(site);
-        if self.lanes[to].tag == NO_RUN {
-            self.open_frame(to, handler, state);
-        } else {
-            self.change_run(to, handler, state);
-        }
-    }
-
-    /// Kept to the case that calls nothing, which makes it cheap to change handlers at every call.
+    /// Begins a run. It is kept to the case that calls nothing, which makes it cheap to change
+    /// handlers at every call. The parts of an `Address` come singly, and so in registers.
     #[inline(never)]
-    fn change_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+    pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey, site: Site) {
+        handler.note_site(site);
         let lane = &mut self.lanes[to];
+        if lane.tag == NO_RUN {
+            return self.open_frame(to, handler, state);
+        }
         if lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
-            return self.grow_and_change_run(to, handler, state);
+            return self.grow_and_open_run(to, handler, state, site);
         }
         let (start, calls) = (lane.run_start, lane.run_calls);
         let end = lane.frame.len();
@@ -120,9 +117,9 @@ impl Outbox {
 
     #[cold]
     #[inline(never)]
-    fn grow_and_change_run(&mut self, to: usize, handler: Handler, state: StateKey) {
+    fn grow_and_open_run(&mut self, to: usize, handler: Handler, state: StateKey, site: Site) {
         self.lanes[to].frame.reserve(RUN_HEADER_BYTES);
-        self.change_run(to, handler, state);
+        self.open_run(to, handler, state, site);
     }
 
     #[inline(never)]

@@ -10,13 +10,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::{ControlFlow, Range};
 
 use super::Worker;
 use super::cargo::Attached;
-use super::intake::Rest;
 use crate::config::Size;
 use crate::memory::Purpose;
-use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
+use crate::protocol::frame::{self, RUN_HEADER_BYTES, Run, StateKey};
 
 /// The most that the budget for replies can be.
 const MAX_REPLY_BYTES: usize = 32 << 20;
@@ -30,7 +30,9 @@ const EXEMPT_FRAMES: usize = 16;
 pub(super) struct PausedLanes {
     /// By sender.
     lanes: RefCell<BTreeMap<usize, Lane>>,
-    /// There may be some.
+    /// Set from where a run pauses until its frame is held.
+    rest: RefCell<Option<Rest>>,
+    /// There may be some lanes.
     any: Cell<bool>,
     /// What counts against the spill limit, over all lanes.
     spill_bytes: Cell<usize>,
@@ -46,6 +48,26 @@ struct Lane {
     bytes: usize,
     largest_frame: usize,
     is_throttled: bool,
+}
+
+/// The calls at the end of a run that have not run.
+struct Rest {
+    key: u64,
+    calls: u32,
+    addresses: Range<usize>,
+}
+
+impl Rest {
+    /// Where they lie in their frame.
+    fn within(&self, frame: &[u8]) -> Range<usize> {
+        let start = frame.as_ptr().addr();
+        self.addresses.start - start..self.addresses.end - start
+    }
+
+    /// Makes them a run of their own at `place` in `frame`. Returns where its header begins.
+    fn reopen(&self, frame: &mut [u8], place: Range<usize>) -> usize {
+        frame::reopen_run(&mut frame[..place.end], place.start, self.key, self.calls)
+    }
 }
 
 struct HeldFrame {
@@ -64,17 +86,19 @@ impl PausedLanes {
         !self.any.get()
     }
 
+    /// Breaks if the frame that has just been run has paused.
+    #[inline]
+    pub fn flow(&self) -> ControlFlow<()> {
+        if self.rest.borrow().is_some() {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+
     fn with_lane<R>(&self, from: usize, f: impl FnOnce(&mut Lane) -> R) -> R {
         self.any.set(true);
         f(self.lanes.borrow_mut().entry(from).or_default())
-    }
-}
-
-impl HeldFrame {
-    fn skip_to(&mut self, Rest { key, calls, bytes, later_bytes }: Rest) {
-        let len = self.bytes.len();
-        self.start =
-            frame::reopen_run(&mut self.bytes[..len - later_bytes], len - bytes, key, calls);
     }
 }
 
@@ -94,6 +118,15 @@ impl Worker {
             && self.0.attached.landed.borrow().is_empty()
     }
 
+    /// Leaves the last `calls` of the run that is being run, whose records are `records`.
+    #[cold]
+    pub(super) fn pause_at(&self, run: &Run<'_>, calls: u32, records: &[u8]) {
+        self.0.seat.activity.run[self.caller()].add((run.count - calls).into());
+        let (key, start) = (frame::key(run.handler, run.state), records.as_ptr().addr());
+        let addresses = start..start + records.len();
+        self.0.paused.rest.replace(Some(Rest { key, calls, addresses }));
+    }
+
     pub(super) fn is_paused(&self, from: usize) -> bool {
         self.0.paused.lanes.borrow().get(&from).is_some_and(|lane| !lane.frames.is_empty())
     }
@@ -103,12 +136,14 @@ impl Worker {
         self.0.paused.with_lane(caller, |lane| lane.tasks.push_back(key));
     }
 
-    /// Runs what is urgent in the frame that has just come, or in its `rest`, and holds the remainder.
+    /// Takes a frame that has just paused, or has come on a paused lane: runs what is urgent in it,
+    /// and holds the remainder.
     #[cold]
-    pub(super) fn hold_frame(&self, from: usize, frame: &[u8], rest: Option<Rest>) {
-        let unseen = frame.len() - rest.as_ref().map_or(frame.len(), |rest| rest.later_bytes);
+    pub(super) fn hold_frame(&self, from: usize, frame: &[u8]) {
+        let rest = self.0.paused.rest.take().map(|rest| (rest.within(frame), rest));
+        let unseen = rest.as_ref().map_or(0, |(place, _)| place.end);
         let (mut has_calls, mut has_prelude) = (rest.is_some(), false);
-        self.run_part_of_frame(from, &frame[unseen..], &mut |key| {
+        let _never_breaks = self.run_part_of_frame(from, &frame[unseen..], &mut |key| {
             has_calls |= key != StateKey::URGENT;
             has_prelude |= key == StateKey::PRELUDE;
             key == StateKey::URGENT
@@ -118,13 +153,14 @@ impl Worker {
         }
 
         // Whole words are left out, so that views stay aligned.
-        let done = rest.as_ref().map_or(0, |rest| frame.len() - rest.bytes - RUN_HEADER_BYTES);
-        let (bytes, attached) = (frame[done / 8 * 8..].to_vec(), Attached::default());
+        let done = rest.as_ref().map_or(0, |(place, _)| (place.start - RUN_HEADER_BYTES) / 8 * 8);
+        let (mut bytes, attached) = (frame[done..].to_vec(), Attached::default());
+        let start =
+            rest.map_or(0, |(at, rest)| rest.reopen(&mut bytes, at.start - done..at.end - done));
         attached.swap(&self.0.attached);
         let spill_bytes = size_of::<HeldFrame>() + bytes.len() + attached.bytes(Purpose::Transit);
         let size = spill_bytes + attached.bytes(Purpose::Buffers);
-        let mut held = HeldFrame { bytes, start: 0, attached, size, spill_bytes };
-        rest.into_iter().for_each(|rest| held.skip_to(rest));
+        let held = HeldFrame { bytes, start, attached, size, spill_bytes };
 
         let paused = &self.0.paused;
         paused.spill_bytes.update(|total| total + spill_bytes);
@@ -171,11 +207,12 @@ impl Worker {
             return false;
         };
         self.0.attached.swap(&held.attached);
-        let rest = self
-            .run_part_of_frame(from, &held.bytes[held.start..], &mut |key| key != StateKey::URGENT);
+        let is_in_order = &mut |key| key != StateKey::URGENT;
+        let _in_rest = self.run_part_of_frame(from, &held.bytes[held.start..], is_in_order);
         self.0.attached.swap(&held.attached);
-        if let Some(rest) = rest {
-            held.skip_to(rest);
+        if let Some(rest) = paused.rest.take() {
+            let place = rest.within(&held.bytes);
+            held.start = rest.reopen(&mut held.bytes, place);
             paused.with_lane(from, |lane| lane.frames.push_front(held));
         } else {
             paused.spill_bytes.update(|total| total - held.spill_bytes);

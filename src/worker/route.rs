@@ -213,7 +213,7 @@ impl Route {
     }
 
     /// Sends or queues a frame, behind the blocks in the hold, and leaves `frame` empty.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, frame: &mut Vec<u8>, flags: Flags, bound: Bound, totals: &mut Backlogs) {
         let len = frame.len();
         let is_alone =
