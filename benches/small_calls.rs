@@ -86,13 +86,17 @@ fn alternation(w: &Worker, sum: State<u64>, calls: u64) {
     }
 }
 
-#[inline(never)]
 fn histogram(w: &Worker, array: Array<u64>, calls: u64) {
     let indices: Vec<_> = (0..1usize << 16).map(|i| i * i * 7919 % CELLS).collect();
     for done in (0..calls as usize).step_by(indices.len()) {
-        for &index in &indices[..indices.len().min(calls as usize - done)] {
-            array.update(w, index, |_, _, cell, ()| *cell += 1, ());
-        }
+        increment(w, array, &indices[..indices.len().min(calls as usize - done)]);
+    }
+}
+
+#[inline(never)]
+fn increment(w: &Worker, array: Array<u64>, indices: &[usize]) {
+    for &index in indices {
+        array.update(w, index, |_, _, cell, ()| *cell += 1, ());
     }
 }
 

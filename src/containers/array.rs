@@ -117,11 +117,9 @@ impl<T: 'static> Array<T> {
         A: Wire,
         F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
     {
-        // `locate` would panic, with the other job's length.
-        if index >= self.len() && self.state.is_foreign(w) {
-            return self.state.refuse_send(w);
-        }
-        let (owner, offset) = self.locate(index);
+        // `locate` would panic, with the other job's length. Any worker refuses the call instead.
+        let is_astray = index >= self.len() && self.state.is_foreign(w);
+        let (owner, offset) = if is_astray { (0, 0) } else { self.locate(index) };
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
             f(w, index, cell, a);

@@ -62,12 +62,9 @@ impl<T: 'static> State<T> {
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        // Otherwise the target refuses a foreign handle, so that a loop of sends has no new branch.
-        let key = self.key_in(w);
-        if to >= w.reach() && self.is_foreign(w) {
-            return self.refuse_send(w);
-        }
-        w.send_in::<Self, A, F>(to, key, f, a, Pace::Wait);
+        // Some target refuses a foreign handle, so that a loop of sends has no new branch or call.
+        let to = if to >= w.reach() && self.is_foreign(w) { 0 } else { to };
+        w.send_in::<Self, A, F>(to, self.key_in(w), f, a, Pace::Wait);
     }
 
     /// As [`Worker::try_send`], and the handler also gets the target's value.
@@ -141,7 +138,7 @@ impl<T: 'static> State<T> {
     /// Fails a one-way call to a foreign handle, at this worker's next wait.
     #[cold]
     #[inline(never)]
-    pub(crate) fn refuse_send(self, w: &Worker) {
+    fn refuse_send(self, w: &Worker) {
         w.defer(self.refusal(w));
     }
 
