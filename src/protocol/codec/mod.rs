@@ -93,6 +93,18 @@ pub(crate) fn encode<T: Serialize + 'static>(
     value.serialize(encode::Encoder(out))
 }
 
+/// Like [`encode`], but also proves that the receiver will accept the bytes, for a sender that
+/// must learn of an error itself.
+#[allow(dead_code)]
+pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
+    value: &T,
+    out: &mut Vec<u8>,
+) -> Result<(), CodecError> {
+    let start = out.len();
+    encode(value, out)?;
+    from_bytes::<T>(&out[start..]).map(drop)
+}
+
 /// Takes one value off the front of `input`.
 #[inline]
 pub(crate) fn decode<T: DeserializeOwned + 'static>(input: &mut &[u8]) -> Result<T, CodecError> {
