@@ -7,12 +7,20 @@ mod product;
 use std::hint::black_box;
 
 use criterion::Criterion;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Sample {
+    id: u64,
+    bin: u32,
+    weight: f64,
+}
 
 pub fn measure(criterion: &mut Criterion) {
     compare(criterion, "u64", 7u64);
     compare(criterion, "(u64, u32, f64)", (7u64, 3u32, 1.5f64));
+    compare(criterion, "struct of three numbers", Sample { id: 7, bin: 3, weight: 1.5 });
     compare(criterion, "String of 11", "hello world".to_owned());
     compare(criterion, "Vec<u8> of 1024", vec![1u8; 1024]);
     compare(criterion, "(u8, Vec<u64> of 128)", (1u8, vec![1u64; 128]));

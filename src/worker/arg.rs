@@ -13,8 +13,9 @@ use crate::protocol::codec::{self, CodecError};
 
 /// A value that can cross a lane: any owned type with serde's two traits.
 ///
-/// Fields are told apart by position, so attributes that need their names (`flatten`, `untagged`,
-/// `tag`) or that skip a field on one side only give an error.
+/// Fields and variants are told apart by position. So attributes that need their names (`flatten`,
+/// `untagged`, `tag`) give an error, as does a value that a `skip` attribute would shift, or that is
+/// nested too deeply for the stack. To check this, either end may call both traits, more than once.
 pub trait Wire: Serialize + DeserializeOwned + 'static {}
 
 impl<T: Serialize + DeserializeOwned + 'static> Wire for T {}
@@ -183,7 +184,7 @@ impl<T: Wire> Value for T {
 
     #[inline]
     fn pack(self, out: &mut Output<'_>) -> Result<(), CodecError> {
-        codec::encode(&self, out.bytes)
+        codec::encode_owned(self, out.bytes)
     }
 
     #[inline]
@@ -246,7 +247,7 @@ impl<Head: Wire, P: Payload + ?Sized> Arg for View<'_, Head, P> {
 
     #[inline]
     fn encode(self, out: &mut Output<'_>) -> Result<(), CodecError> {
-        codec::encode(&self.0, out.bytes)?;
+        codec::encode_owned(self.0, out.bytes)?;
         out.put_slice(self.1.items());
         Ok(())
     }

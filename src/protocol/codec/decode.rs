@@ -1,15 +1,59 @@
-use serde::de::{self, DeserializeSeed, IntoDeserializer, Visitor};
+//! The deserializer. It tells an observer what it reads.
 
-use super::{CodecError, take, take_array, take_length};
+use std::any::type_name;
+use std::mem;
+
+use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
+
+use super::hash::Contents;
+use super::observer::{Field, Kind, Observer, Record};
+use super::{CodecError, stack, take, take_array, take_length};
 
 type Decoded<T> = Result<T, CodecError>;
+type Name = &'static str;
 
-pub(super) struct Decoder<'de>(pub &'de [u8]);
+/// Takes a value off the front of `input`. Without `HASH`, the observer is told the contents of
+/// unnamed fields only.
+#[inline(always)]
+pub(super) fn visit<T, O, const HASH: bool>(input: &mut &[u8]) -> Decoded<(T, O)>
+where
+    T: DeserializeOwned,
+    O: Observer + Default,
+{
+    let mut state = State { input, observer: O::default(), depth: 0, sum: 0 };
+    let value = T::deserialize(Decoder::<O, HASH>(&mut state))?;
+    *input = state.input;
+    Ok((value, state.observer))
+}
 
-impl<'de> Decoder<'de> {
+struct State<'de, O> {
+    input: &'de [u8],
+    observer: O,
+    depth: u32,
+    /// The sum of the hashes of the innermost sequence's elements so far.
+    sum: u64,
+}
+
+struct Decoder<'a, 'de, O, const HASH: bool>(&'a mut State<'de, O>);
+
+impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
+    #[inline(always)]
+    fn reborrow<const INNER: bool>(&mut self) -> Decoder<'_, 'de, O, INNER> {
+        Decoder(self.0)
+    }
+
+    #[inline(always)]
+    fn number<const N: usize>(&mut self) -> Decoded<[u8; N]> {
+        let bytes = take_array(&mut self.0.input)?;
+        if HASH {
+            self.0.observer.number(bytes);
+        }
+        Ok(bytes)
+    }
+
     #[inline]
     fn flag(&mut self) -> Decoded<bool> {
-        match take_array(&mut self.0)? {
+        match self.number()? {
             [0] => Ok(false),
             [1] => Ok(true),
             _ => Err(CodecError::new("a bool or an Option's tag is neither 0 nor 1")),
@@ -17,17 +61,63 @@ impl<'de> Decoder<'de> {
     }
 
     #[inline]
-    fn bytes(&mut self) -> Decoded<&'de [u8]> {
-        let length = take_length(&mut self.0)?;
-        take(&mut self.0, length)
+    fn bytes(self) -> Decoded<&'de [u8]> {
+        let length = take_length(&mut self.0.input)?;
+        let bytes = take(&mut self.0.input, length)?;
+        if HASH {
+            self.0.observer.bytes(bytes);
+        }
+        Ok(bytes)
+    }
+
+    /// Runs `f` one level deeper.
+    #[inline(always)]
+    fn nested<T>(mut self, f: impl FnOnce(Decoder<'_, 'de, O, HASH>) -> Decoded<T>) -> Decoded<T> {
+        let depth = self.0.depth;
+        self.0.depth = stack::descend(depth)?;
+        let result = f(self.reborrow());
+        self.0.depth = depth;
+        result
+    }
+
+    /// Reads a sequence or a map.
+    #[inline(always)]
+    fn counted<T>(self, f: impl FnOnce(Items<'_, 'de, O, HASH>) -> Decoded<T>) -> Decoded<T> {
+        let left = take_length(&mut self.0.input)?;
+        self.nested(|mut decoder| {
+            if !HASH {
+                return f(Items { decoder, left });
+            }
+            let (before, outer) = (decoder.0.observer.begin_part(), mem::take(&mut decoder.0.sum));
+            let result = f(Items { decoder: decoder.reborrow(), left });
+            let sum = mem::replace(&mut decoder.0.sum, outer);
+            decoder.0.observer.end_sequence(before, sum);
+            result
+        })
+    }
+
+    /// Reads a struct or an enum.
+    #[inline(always)]
+    fn recorded<T>(
+        mut self,
+        name: Name,
+        f: impl FnOnce(Body<'_, 'de, O, HASH>) -> Decoded<T>,
+    ) -> Decoded<T> {
+        let mut record = self.0.observer.open(name);
+        let result = f(Body { decoder: self.reborrow(), record: &mut record });
+        if let Ok(value) = &result {
+            record.built(value);
+            self.0.observer.close(record)?;
+        }
+        result
     }
 }
 
 macro_rules! numbers {
     ($($method:ident $visit:ident $number:ty,)*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-            visitor.$visit(<$number>::from_le_bytes(take_array(&mut self.0)?))
+        fn $method<V: Visitor<'de>>(mut self, visitor: V) -> Decoded<V::Value> {
+            visitor.$visit(<$number>::from_le_bytes(self.number()?))
         }
     )*};
 }
@@ -41,7 +131,7 @@ macro_rules! aliases {
     )*};
 }
 
-impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
+impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, 'de, O, HASH> {
     type Error = CodecError;
 
     numbers! {
@@ -55,7 +145,7 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     aliases! {
         deserialize_string() = deserialize_str,
         deserialize_byte_buf() = deserialize_bytes,
-        deserialize_unit_struct(&str) = deserialize_unit,
+        deserialize_unit_struct(Name) = deserialize_unit,
         deserialize_identifier() = deserialize_any,
         deserialize_ignored_any() = deserialize_any,
     }
@@ -68,13 +158,13 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     }
 
     #[inline]
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
+    fn deserialize_bool<V: Visitor<'de>>(mut self, visitor: V) -> Decoded<V::Value> {
         visitor.visit_bool(self.flag()?)
     }
 
     #[inline]
-    fn deserialize_char<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-        let code = u32::from_le_bytes(take_array(&mut self.0)?);
+    fn deserialize_char<V: Visitor<'de>>(mut self, visitor: V) -> Decoded<V::Value> {
+        let code = u32::from_le_bytes(self.number()?);
         visitor.visit_char(char::try_from(code).map_err(CodecError::new)?)
     }
 
@@ -89,8 +179,12 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     }
 
     #[inline]
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-        if self.flag()? { visitor.visit_some(self) } else { visitor.visit_none() }
+    fn deserialize_option<V: Visitor<'de>>(mut self, visitor: V) -> Decoded<V::Value> {
+        if self.flag()? {
+            self.nested(|decoder| visitor.visit_some(decoder))
+        } else {
+            visitor.visit_none()
+        }
     }
 
     #[inline]
@@ -99,20 +193,18 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     }
 
     #[inline]
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Decoded<V::Value> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: Name, visitor: V) -> Decoded<V::Value> {
         visitor.visit_newtype_struct(self)
     }
 
     #[inline]
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-        let left = take_length(&mut self.0)?;
-        self.deserialize_tuple(left, visitor)
+        self.counted(|items| visitor.visit_seq(Elements(items)))
     }
 
     #[inline]
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-        let left = take_length(&mut self.0)?;
-        visitor.visit_map(Items { decoder: self, left })
+        self.counted(|items| visitor.visit_map(Elements(items)))
     }
 
     #[inline]
@@ -120,34 +212,46 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
         visitor.visit_seq(Items { decoder: self, left })
     }
 
-    #[inline]
+    #[inline(always)]
     fn deserialize_tuple_struct<V: Visitor<'de>>(
         self,
-        _: &str,
+        name: Name,
         length: usize,
         visitor: V,
     ) -> Decoded<V::Value> {
-        self.deserialize_tuple(length, visitor)
+        self.recorded(name, |body| de::VariantAccess::tuple_variant(body, length, visitor))
     }
 
-    #[inline]
+    #[inline(always)]
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _: &str,
-        fields: &[&str],
+        name: Name,
+        fields: &'static [Name],
         visitor: V,
     ) -> Decoded<V::Value> {
-        self.deserialize_tuple(fields.len(), visitor)
+        self.recorded(
+            name,
+            #[inline(always)]
+            |body| de::VariantAccess::struct_variant(body, fields, visitor),
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn deserialize_enum<V: Visitor<'de>>(
         self,
-        _: &str,
-        _: &[&str],
+        name: Name,
+        variants: &'static [Name],
         visitor: V,
     ) -> Decoded<V::Value> {
-        visitor.visit_enum(self)
+        self.nested(
+            #[inline(always)]
+            |decoder| {
+                decoder.recorded(name, |body| {
+                    body.record.variant_names(variants);
+                    visitor.visit_enum(body)
+                })
+            },
+        )
     }
 
     #[inline]
@@ -156,12 +260,13 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     }
 }
 
-struct Items<'a, 'de> {
-    decoder: &'a mut Decoder<'de>,
+/// A known number of values in a row.
+struct Items<'a, 'de, O, const HASH: bool> {
+    decoder: Decoder<'a, 'de, O, HASH>,
     left: usize,
 }
 
-impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
+impl<'de, O: Observer, const HASH: bool> de::SeqAccess<'de> for Items<'_, 'de, O, HASH> {
     type Error = CodecError;
 
     #[inline]
@@ -170,27 +275,60 @@ impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
             return Ok(None);
         }
         self.left -= 1;
-        seed.deserialize(&mut *self.decoder).map(Some)
+        seed.deserialize(self.decoder.reborrow::<HASH>()).map(Some)
     }
 
     // A damaged length must not size an allocation.
     #[inline]
     fn size_hint(&self) -> Option<usize> {
-        Some(self.left.min(self.decoder.0.len()))
+        Some(self.left.min(self.decoder.0.input.len()))
     }
 }
 
-impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
+/// The items of a sequence or a map, whose order does not count in a hash.
+struct Elements<'a, 'de, O, const HASH: bool>(Items<'a, 'de, O, HASH>);
+
+impl<O: Observer, const HASH: bool> Elements<'_, '_, O, HASH> {
+    #[inline(always)]
+    fn end_element(&mut self) {
+        if HASH {
+            let state = &mut *self.0.decoder.0;
+            state.observer.end_element(&mut state.sum);
+        }
+    }
+}
+
+impl<'de, O: Observer, const HASH: bool> de::SeqAccess<'de> for Elements<'_, 'de, O, HASH> {
+    type Error = CodecError;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Decoded<Option<S::Value>> {
+        let element = self.0.next_element_seed(seed);
+        if let Ok(Some(_)) = element {
+            self.end_element();
+        }
+        element
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        self.0.size_hint()
+    }
+}
+
+impl<'de, O: Observer, const HASH: bool> de::MapAccess<'de> for Elements<'_, 'de, O, HASH> {
     type Error = CodecError;
 
     #[inline]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Decoded<Option<S::Value>> {
-        de::SeqAccess::next_element_seed(self, seed)
+        de::SeqAccess::next_element_seed(&mut self.0, seed)
     }
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Decoded<S::Value> {
-        seed.deserialize(&mut *self.decoder)
+        let value = seed.deserialize(self.0.decoder.reborrow::<HASH>());
+        self.end_element();
+        value
     }
 
     #[inline]
@@ -199,37 +337,105 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
     }
 }
 
-impl<'de> de::EnumAccess<'de> for &mut Decoder<'de> {
+/// The inside of a struct or an enum. A struct's fields are read like a variant's.
+struct Body<'a, 'de, O: Observer, const HASH: bool> {
+    decoder: Decoder<'a, 'de, O, HASH>,
+    record: &'a mut O::Record,
+}
+
+impl<'de, O: Observer, const HASH: bool> Body<'_, 'de, O, HASH> {
+    #[inline(always)]
+    fn field<S: DeserializeSeed<'de>>(&mut self, kind: Kind, seed: S) -> Decoded<S::Value> {
+        let before = if HASH { self.decoder.0.observer.begin_part() } else { Contents::default() };
+        let value = seed.deserialize(self.decoder.reborrow::<HASH>());
+        let field = Field {
+            type_name: type_name::<S::Value>(),
+            size: size_of::<S::Value>(),
+            offset: None,
+            contents: if HASH { self.decoder.0.observer.end_field(before) } else { 0 },
+        };
+        self.record.field(kind, field);
+        value
+    }
+}
+
+impl<'de, O: Observer, const HASH: bool> de::EnumAccess<'de> for Body<'_, 'de, O, HASH> {
     type Error = CodecError;
     type Variant = Self;
 
     #[inline]
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Decoded<(S::Value, Self)> {
-        let variant = u32::from_le_bytes(take_array(&mut self.0)?);
-        Ok((seed.deserialize(IntoDeserializer::<CodecError>::into_deserializer(variant))?, self))
+    fn variant_seed<S: DeserializeSeed<'de>>(mut self, seed: S) -> Decoded<(S::Value, Self)> {
+        let index = u32::from_le_bytes(self.decoder.number()?);
+        self.record.variant(index);
+        let variant = seed.deserialize(IntoDeserializer::<CodecError>::into_deserializer(index));
+        Ok((variant.map_err(unknown_variant)?, self))
     }
 }
 
-impl<'de> de::VariantAccess<'de> for &mut Decoder<'de> {
+#[cold]
+fn unknown_variant(error: CodecError) -> CodecError {
+    CodecError::new(format_args!(
+        "{error}: variants are told apart by position, so move those with `skip` or \
+         `skip_deserializing` to the end"
+    ))
+}
+
+impl<'de, O: Observer, const HASH: bool> de::VariantAccess<'de> for Body<'_, 'de, O, HASH> {
     type Error = CodecError;
 
-    #[inline]
+    #[inline(always)]
     fn unit_variant(self) -> Decoded<()> {
+        self.record.kind(Kind::Unit);
         Ok(())
     }
 
+    #[inline(always)]
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(mut self, seed: S) -> Decoded<S::Value> {
+        self.record.kind(Kind::Newtype);
+        self.field(Kind::Newtype, seed)
+    }
+
+    #[inline(always)]
+    fn tuple_variant<V: Visitor<'de>>(self, left: usize, visitor: V) -> Decoded<V::Value> {
+        self.record.kind(Kind::Tuple);
+        let body = Body { decoder: Decoder::<O, true>(self.decoder.0), record: self.record };
+        visitor.visit_seq(Fields::<O, true, false> { body, left })
+    }
+
+    #[inline(always)]
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        names: &'static [Name],
+        visitor: V,
+    ) -> Decoded<V::Value> {
+        self.record.kind(Kind::Named);
+        self.record.field_names(names);
+        visitor.visit_seq(Fields::<O, HASH, true> { body: self, left: names.len() })
+    }
+}
+
+/// The fields of a struct or a variant.
+struct Fields<'a, 'de, O: Observer, const HASH: bool, const NAMED: bool> {
+    body: Body<'a, 'de, O, HASH>,
+    left: usize,
+}
+
+impl<'de, O: Observer, const HASH: bool, const NAMED: bool> de::SeqAccess<'de>
+    for Fields<'_, 'de, O, HASH, NAMED>
+{
+    type Error = CodecError;
+
     #[inline]
-    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Decoded<S::Value> {
-        seed.deserialize(self)
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Decoded<Option<S::Value>> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        self.left -= 1;
+        self.body.field(if NAMED { Kind::Named } else { Kind::Tuple }, seed).map(Some)
     }
 
     #[inline]
-    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Decoded<V::Value> {
-        de::Deserializer::deserialize_tuple(self, length, visitor)
-    }
-
-    #[inline]
-    fn struct_variant<V: Visitor<'de>>(self, fields: &[&str], visitor: V) -> Decoded<V::Value> {
-        de::Deserializer::deserialize_tuple(self, fields.len(), visitor)
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
     }
 }

@@ -1,71 +1,107 @@
+//! The serializer. Its sink decides whether it writes bytes, describes the value, or both.
+
+use std::any::type_name;
+
 use serde::ser::{self, Serialize};
 
-use super::CodecError;
+use super::hash::Contents;
+use super::observer::{Field, Kind, Record, Sink};
+use super::{CodecError, address, stack};
 
 type Done = Result<(), CodecError>;
+type Name = &'static str;
 
-pub(super) struct Encoder<'a>(pub &'a mut Vec<u8>);
-
-impl<'a> Encoder<'a> {
-    #[inline]
-    fn put(self, bytes: &[u8]) -> Self {
-        self.0.extend_from_slice(bytes);
-        self
-    }
-
-    #[inline]
-    fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        value.serialize(Encoder(self.0))
-    }
-
-    #[inline]
-    fn counted(self) -> Counted<'a> {
-        Counted { at: self.0.len(), count: 0, items: self.put(&[0; 8]) }
-    }
+/// Walks `value`. Without `HASH`, the sink is told the contents of unnamed fields only.
+#[inline(always)]
+pub(super) fn visit<T: Serialize, S: Sink, const HASH: bool>(value: &T, sink: &mut S) -> Done {
+    Encoder::<S, HASH> { sink, parent: 0, depth: 0 }.item::<T, HASH>(value)
 }
 
-/// A sequence or map. Its length is written last, since not every one knows it first.
-pub(super) struct Counted<'a> {
-    items: Encoder<'a>,
-    at: usize,
-    count: u64,
+struct Encoder<'a, S, const HASH: bool> {
+    sink: &'a mut S,
+    /// The address of the value that is being visited.
+    parent: usize,
+    depth: u32,
 }
 
-impl Counted<'_> {
-    #[inline]
-    fn next<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        self.count += 1;
-        self.items.item(value)
+impl<'a, S: Sink, const HASH: bool> Encoder<'a, S, HASH> {
+    #[inline(always)]
+    fn number<const N: usize>(&mut self, bytes: [u8; N]) {
+        if let Some(out) = self.sink.output() {
+            // Unlike `extend_from_slice`, this does not read the length again after its store.
+            out.extend(bytes);
+        }
+        if HASH {
+            self.sink.number(bytes);
+        }
     }
 
-    #[inline]
-    fn close(self) -> Done {
-        self.items.0[self.at..self.at + 8].copy_from_slice(&self.count.to_le_bytes());
-        Ok(())
+    #[inline(always)]
+    fn item<T: Serialize + ?Sized, const INNER: bool>(&mut self, value: &T) -> Done {
+        self.sink.item(type_name::<T>());
+        let (parent, depth) = (address::of_target(value), self.depth);
+        value.serialize(Encoder::<S, INNER> { sink: self.sink, parent, depth })
+    }
+
+    #[inline(always)]
+    fn descend(self) -> Result<Self, CodecError> {
+        Ok(Self { depth: stack::descend(self.depth)?, ..self })
+    }
+
+    #[inline(always)]
+    fn counted(self) -> Result<Counted<'a, S, HASH>, CodecError> {
+        let items = self.descend()?;
+        let at = items.sink.output().map_or(0, |out| {
+            out.extend([0; 8]);
+            out.len() - 8
+        });
+        let before = if HASH { items.sink.begin_part() } else { Contents::default() };
+        Ok(Counted { items, at, count: 0, before, sum: 0 })
+    }
+
+    #[inline(always)]
+    fn fields(self, name: Name, kind: Kind) -> Fields<'a, S, HASH> {
+        let mut record = self.sink.open(name);
+        record.kind(kind);
+        Fields { encoder: self, record }
+    }
+
+    #[inline(always)]
+    fn variant(
+        mut self,
+        name: Name,
+        index: u32,
+        variant: Name,
+        kind: Kind,
+    ) -> Result<Fields<'a, S, HASH>, CodecError> {
+        self.number(index.to_le_bytes());
+        let mut fields = if kind == Kind::Unit { self } else { self.descend()? }.fields(name, kind);
+        fields.record.variant(index);
+        fields.record.variant_names(&[variant]);
+        Ok(fields)
     }
 }
 
 macro_rules! numbers {
     ($($method:ident $number:ty,)*) => {$(
         #[inline]
-        fn $method(self, value: $number) -> Done {
-            // Unlike `extend_from_slice`, this does not read the length again after its store.
-            self.0.extend(value.to_le_bytes());
+        fn $method(mut self, value: $number) -> Done {
+            self.number(value.to_le_bytes());
             Ok(())
         }
     )*};
 }
 
-impl<'a> ser::Serializer for Encoder<'a> {
+impl<'a, S: Sink, const HASH: bool> ser::Serializer for Encoder<'a, S, HASH> {
     type Ok = ();
     type Error = CodecError;
-    type SerializeSeq = Counted<'a>;
-    type SerializeMap = Counted<'a>;
+    type SerializeSeq = Counted<'a, S, HASH>;
+    type SerializeMap = Counted<'a, S, HASH>;
     type SerializeTuple = Self;
-    type SerializeTupleStruct = Self;
-    type SerializeTupleVariant = Self;
-    type SerializeStruct = Self;
-    type SerializeStructVariant = Self;
+    type SerializeTupleStruct = Fields<'a, S, HASH>;
+    type SerializeTupleVariant = Fields<'a, S, HASH>;
+    type SerializeStruct = Fields<'a, S, HASH>;
+    type SerializeStructVariant = Fields<'a, S, HASH>;
 
     numbers! {
         serialize_u8 u8, serialize_u16 u16, serialize_u32 u32, serialize_u64 u64, serialize_u128 u128,
@@ -90,7 +126,13 @@ impl<'a> ser::Serializer for Encoder<'a> {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Done {
-        self.put(&(value.len() as u64).to_le_bytes()).put(value);
+        if let Some(out) = self.sink.output() {
+            out.extend_from_slice(&(value.len() as u64).to_le_bytes());
+            out.extend_from_slice(value);
+        }
+        if HASH {
+            self.sink.bytes(value);
+        }
         Ok(())
     }
 
@@ -100,8 +142,9 @@ impl<'a> ser::Serializer for Encoder<'a> {
     }
 
     #[inline]
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
-        value.serialize(self.put(&[1]))
+    fn serialize_some<T: Serialize + ?Sized>(mut self, value: &T) -> Done {
+        self.number([1]);
+        self.descend()?.item::<T, HASH>(value)
     }
 
     #[inline]
@@ -110,36 +153,38 @@ impl<'a> ser::Serializer for Encoder<'a> {
     }
 
     #[inline]
-    fn serialize_unit_struct(self, _: &str) -> Done {
+    fn serialize_unit_struct(self, _: Name) -> Done {
         Ok(())
     }
 
-    #[inline]
-    fn serialize_unit_variant(self, _: &str, variant: u32, _: &str) -> Done {
-        self.serialize_u32(variant)
+    #[inline(always)]
+    fn serialize_unit_variant(self, name: Name, index: u32, variant: Name) -> Done {
+        self.variant(name, index, variant, Kind::Unit)?.close()
     }
 
     #[inline]
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Done {
-        value.serialize(self)
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, _: Name, value: &T) -> Done {
+        self.item::<T, HASH>(value)
     }
 
-    #[inline]
-    fn serialize_newtype_variant<T>(self, _: &str, variant: u32, _: &str, value: &T) -> Done
+    #[inline(always)]
+    fn serialize_newtype_variant<T>(self, name: Name, index: u32, variant: Name, value: &T) -> Done
     where
         T: Serialize + ?Sized,
     {
-        value.serialize(self.put(&variant.to_le_bytes()))
+        let mut fields = self.variant(name, index, variant, Kind::Newtype)?;
+        fields.next::<T, HASH>(Kind::Newtype, value)?;
+        fields.close()
     }
 
     #[inline]
-    fn serialize_seq(self, _: Option<usize>) -> Result<Counted<'a>, CodecError> {
-        Ok(self.counted())
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self::SerializeSeq, CodecError> {
+        self.counted()
     }
 
     #[inline]
-    fn serialize_map(self, _: Option<usize>) -> Result<Counted<'a>, CodecError> {
-        Ok(self.counted())
+    fn serialize_map(self, _: Option<usize>) -> Result<Self::SerializeMap, CodecError> {
+        self.counted()
     }
 
     #[inline]
@@ -147,36 +192,40 @@ impl<'a> ser::Serializer for Encoder<'a> {
         Ok(self)
     }
 
-    #[inline]
-    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, CodecError> {
-        Ok(self)
+    #[inline(always)]
+    fn serialize_tuple_struct(
+        self,
+        name: Name,
+        _: usize,
+    ) -> Result<Fields<'a, S, HASH>, CodecError> {
+        Ok(self.fields(name, Kind::Tuple))
     }
 
-    #[inline]
-    fn serialize_struct(self, _: &str, _: usize) -> Result<Self, CodecError> {
-        Ok(self)
+    #[inline(always)]
+    fn serialize_struct(self, name: Name, _: usize) -> Result<Fields<'a, S, HASH>, CodecError> {
+        Ok(self.fields(name, Kind::Named))
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_tuple_variant(
         self,
-        _: &str,
-        variant: u32,
-        _: &str,
+        name: Name,
+        index: u32,
+        variant: Name,
         _: usize,
-    ) -> Result<Self, CodecError> {
-        Ok(self.put(&variant.to_le_bytes()))
+    ) -> Result<Fields<'a, S, HASH>, CodecError> {
+        self.variant(name, index, variant, Kind::Tuple)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct_variant(
         self,
-        _: &str,
-        variant: u32,
-        _: &str,
+        name: Name,
+        index: u32,
+        variant: Name,
         _: usize,
-    ) -> Result<Self, CodecError> {
-        Ok(self.put(&variant.to_le_bytes()))
+    ) -> Result<Fields<'a, S, HASH>, CodecError> {
+        self.variant(name, index, variant, Kind::Named)
     }
 
     #[inline]
@@ -185,71 +234,145 @@ impl<'a> ser::Serializer for Encoder<'a> {
     }
 }
 
-impl ser::SerializeSeq for Counted<'_> {
+impl<S: Sink, const HASH: bool> ser::SerializeTuple for Encoder<'_, S, HASH> {
     type Ok = ();
     type Error = CodecError;
 
     #[inline]
     fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        self.next(value)
+        self.item::<T, HASH>(value)
     }
 
     #[inline]
     fn end(self) -> Done {
-        self.close()
+        Ok(())
     }
 }
 
-impl ser::SerializeMap for Counted<'_> {
+/// A sequence or map. Its length is written last, since not every one knows it first.
+struct Counted<'a, S, const HASH: bool> {
+    items: Encoder<'a, S, HASH>,
+    at: usize,
+    count: u64,
+    /// The hash of what came before it, and the sum of its elements' hashes.
+    before: Contents,
+    sum: u64,
+}
+
+impl<S: Sink, const HASH: bool> ser::SerializeSeq for Counted<'_, S, HASH> {
+    type Ok = ();
+    type Error = CodecError;
+
+    #[inline]
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        self.count += 1;
+        self.items.item::<T, HASH>(value)?;
+        if HASH {
+            self.items.sink.end_element(&mut self.sum);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn end(self) -> Done {
+        if let Some(out) = self.items.sink.output() {
+            out[self.at..self.at + 8].copy_from_slice(&self.count.to_le_bytes());
+        }
+        if HASH {
+            self.items.sink.end_sequence(self.before, self.sum);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Sink, const HASH: bool> ser::SerializeMap for Counted<'_, S, HASH> {
     type Ok = ();
     type Error = CodecError;
 
     #[inline]
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
-        self.next(key)
+        self.items.item::<T, HASH>(key)
     }
 
     #[inline]
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        self.items.item(value)
+        ser::SerializeSeq::serialize_element(self, value)
     }
 
     #[inline]
     fn end(self) -> Done {
-        self.close()
+        ser::SerializeSeq::end(self)
+    }
+}
+
+/// The fields of a struct or a variant.
+struct Fields<'a, S: Sink, const HASH: bool> {
+    encoder: Encoder<'a, S, HASH>,
+    record: S::Record,
+}
+
+impl<S: Sink, const HASH: bool> Fields<'_, S, HASH> {
+    #[inline(always)]
+    fn next<T: Serialize + ?Sized, const INNER: bool>(&mut self, kind: Kind, value: &T) -> Done {
+        let before = if INNER { self.encoder.sink.begin_part() } else { Contents::default() };
+        self.encoder.item::<T, INNER>(value)?;
+        let field = Field {
+            type_name: type_name::<T>(),
+            size: size_of_val(value),
+            offset: address::offset(self.encoder.parent, value),
+            contents: if INNER { self.encoder.sink.end_field(before) } else { 0 },
+        };
+        self.record.field(kind, field);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn close(self) -> Done {
+        self.encoder.sink.close(self.record)
     }
 }
 
 macro_rules! fields {
-    ($($kind:ident::$method:ident($($name:ty)?),)*) => {$(
-        impl ser::$kind for Encoder<'_> {
+    ($($unnamed:ident $named:ident,)*) => {$(
+        impl<S: Sink, const HASH: bool> ser::$unnamed for Fields<'_, S, HASH> {
             type Ok = ();
             type Error = CodecError;
 
-            #[inline]
-            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> Done {
-                self.item(value)
+            #[inline(always)]
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+                self.next::<T, true>(Kind::Tuple, value)
             }
 
-            $(fn skip_field(&mut self, field: $name) -> Done {
-                Err(CodecError::new(format_args!(
-                    "the field `{field}` was left out, but fields are told apart by position: \
-                     remove its `skip_serializing_if`"
-                )))
-            })?
+            #[inline(always)]
+            fn end(self) -> Done {
+                self.close()
+            }
+        }
+
+        impl<S: Sink, const HASH: bool> ser::$named for Fields<'_, S, HASH> {
+            type Ok = ();
+            type Error = CodecError;
+
+            #[inline(always)]
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, value: &T) -> Done {
+                self.record.field_names(&[name]);
+                self.next::<T, HASH>(Kind::Named, value)
+            }
 
             #[inline]
+            fn skip_field(&mut self, name: Name) -> Done {
+                S::skip_field(&mut self.record, name)
+            }
+
+            #[inline(always)]
             fn end(self) -> Done {
-                Ok(())
+                self.close()
             }
         }
     )*};
 }
 
 fields! {
-    SerializeTuple::serialize_element(),
-    SerializeTupleStruct::serialize_field(),
-    SerializeTupleVariant::serialize_field(),
-    SerializeStruct::serialize_field(&'static str),
-    SerializeStructVariant::serialize_field(&'static str),
+    SerializeTupleStruct SerializeStruct,
+    SerializeTupleVariant SerializeStructVariant,
 }

@@ -2,14 +2,25 @@
 //!
 //! Lengths are `u64`, enum variants `u32`, and `bool` and `Option` tags one byte. `benches/codec.rs`
 //! measures it beside the fastest published codec of this kind.
+//!
+//! Positions are all that identify a field or a variant, and serde's `skip` attributes can move them
+//! on one side only. `check` makes that an error.
 
+mod address;
+mod check;
+mod compare;
 mod decode;
+mod digest;
 mod encode;
+mod hash;
+mod observer;
+mod stack;
 #[cfg(test)]
 mod tests;
+mod trace;
 
 use std::any::{Any, TypeId};
-use std::fmt;
+use std::{fmt, mem};
 
 use bytemuck::Pod;
 use serde::de::DeserializeOwned;
@@ -38,6 +49,16 @@ impl CodecError {
 
     pub(crate) fn into_inner(self) -> Cause {
         *self.0
+    }
+
+    /// Goes by the message, which survives a `Serialize` that wraps the error in its own.
+    #[cold]
+    fn is_too_deep(&self) -> bool {
+        self.to_string().contains(stack::TOO_DEEP)
+    }
+
+    fn is_truncated(&self) -> bool {
+        self.to_string().contains(&truncated().to_string())
     }
 }
 
@@ -79,7 +100,7 @@ macro_rules! for_each_number {
 
 /// Appends `value` to `out`. After an error, `out` may hold a part of it.
 #[inline]
-pub(crate) fn encode<T: Serialize + 'static>(
+pub(crate) fn encode<T: Serialize + DeserializeOwned + 'static>(
     value: &T,
     out: &mut Vec<u8>,
 ) -> Result<(), CodecError> {
@@ -90,11 +111,26 @@ pub(crate) fn encode<T: Serialize + 'static>(
             return Ok(());
         }
     });
-    value.serialize(encode::Encoder(out))
+    let start = out.len();
+    encode::visit::<T, _, true>(value, out).or_else(|error| check::resume(error, value, out, start))
 }
 
-/// Like [`encode`], but also proves that the receiver will accept the bytes, for a sender that
-/// must learn of an error itself.
+/// Like [`encode`], but consumes the value. One that is too deep to encode is leaked, since its
+/// `Drop` would overflow the stack.
+#[inline]
+pub(crate) fn encode_owned<T: Serialize + DeserializeOwned + 'static>(
+    value: T,
+    out: &mut Vec<u8>,
+) -> Result<(), CodecError> {
+    let result = encode(&value, out);
+    if mem::needs_drop::<T>() && result.as_ref().is_err_and(CodecError::is_too_deep) {
+        mem::forget(value);
+    }
+    result
+}
+
+/// Like [`encode`], for a sender that must learn of the receiver's error itself. If the value holds
+/// a struct or an enum, this also decodes the bytes.
 #[allow(dead_code)]
 pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
     value: &T,
@@ -102,12 +138,14 @@ pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
 ) -> Result<(), CodecError> {
     let start = out.len();
     encode(value, out)?;
-    from_bytes::<T>(&out[start..]).map(drop)
+    if check::digest(value)? == 0 { Ok(()) } else { from_bytes::<T>(&out[start..]).map(drop) }
 }
 
 /// Takes one value off the front of `input`.
 #[inline]
-pub(crate) fn decode<T: DeserializeOwned + 'static>(input: &mut &[u8]) -> Result<T, CodecError> {
+pub(crate) fn decode<T: Serialize + DeserializeOwned + 'static>(
+    input: &mut &[u8],
+) -> Result<T, CodecError> {
     for_each_number!(Number => {
         if TypeId::of::<T>() == TypeId::of::<Vec<Number>>() {
             let mut numbers = Some(take_numbers::<Number>(input)?);
@@ -115,19 +153,23 @@ pub(crate) fn decode<T: DeserializeOwned + 'static>(input: &mut &[u8]) -> Result
             return Ok(same.and_then(Option::take).expect("the types are equal"));
         }
     });
-    let mut decoder = decode::Decoder(input);
-    let value = T::deserialize(&mut decoder)?;
-    *input = decoder.0;
+    let bytes = *input;
+    let (value, read) = decode::visit::<T, digest::Digest, false>(input)?;
+    check::received(&value, read.sum, bytes)?;
     Ok(value)
 }
 
-pub(crate) fn to_bytes<T: Serialize + 'static>(value: &T) -> Result<Vec<u8>, CodecError> {
+pub(crate) fn to_bytes<T: Serialize + DeserializeOwned + 'static>(
+    value: &T,
+) -> Result<Vec<u8>, CodecError> {
     let mut out = Vec::new();
     encode(value, &mut out).map(|()| out)
 }
 
 #[inline]
-pub(crate) fn from_bytes<T: DeserializeOwned + 'static>(mut input: &[u8]) -> Result<T, CodecError> {
+pub(crate) fn from_bytes<T: Serialize + DeserializeOwned + 'static>(
+    mut input: &[u8],
+) -> Result<T, CodecError> {
     let value = decode(&mut input)?;
     expect_end(input.len()).map(|()| value)
 }

@@ -62,7 +62,7 @@ fn a_damaged_length_is_an_error() {
 
 #[test]
 fn attributes_that_need_field_names_are_refused_with_the_cure() {
-    #[derive(Serialize)]
+    #[derive(Serialize, Deserialize)]
     struct Sparse {
         #[serde(skip_serializing_if = "Option::is_none")]
         note: Option<u8>,

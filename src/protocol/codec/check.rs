@@ -1,0 +1,210 @@
+//! The checks that a value arrives as it was sent. Both ends run one build, so each has both halves
+//! of the type.
+//!
+//! The receiver takes a [`Digest`] of what it decodes, and another of what the decoded value would
+//! encode. If they differ, it compares full traces, which tell a skip from a rename or a conversion.
+//!
+//! One fault leaves no mark on the decoded value: a tuple struct or variant that left a field out by
+//! `skip_serializing_if`. So the first time that a process writes such a type with some choice of
+//! fields, it decodes its own bytes.
+
+use std::any::TypeId;
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{PoisonError, RwLock};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::compare::{Evidence, compare, compare_offsets};
+use super::digest::Digest;
+use super::hash::{self, chain};
+use super::observer::{Field, Kind, Observer, Record, Sink};
+use super::trace::{Shape, Trace};
+use super::{CodecError, decode, encode, expect_end};
+
+/// The keys of the layouts that this process has proved, as a sender.
+static PROVED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
+
+/// A direct-mapped cache of those, and of pairs of digests that differ for a harmless reason.
+static RECENT: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
+
+thread_local! {
+    /// The key of the layout at which the encoder stopped. A `Serialize` may replace the error.
+    static UNPROVED: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+#[inline(always)]
+fn slot(key: u64) -> &'static AtomicU64 {
+    &RECENT[key as usize % RECENT.len()]
+}
+
+/// Takes the digest of what `value` encodes.
+#[inline(always)]
+pub(super) fn digest<T: Serialize>(value: &T) -> Result<u64, CodecError> {
+    let mut digest = Digest::default();
+    encode::visit::<_, _, false>(value, &mut digest).map(|()| digest.sum)
+}
+
+/// Checks a value that was decoded from the front of `input`, with the digest `read`.
+#[inline(always)]
+pub(super) fn received<T>(value: &T, read: u64, input: &[u8]) -> Result<(), CodecError>
+where
+    T: Serialize + DeserializeOwned + 'static,
+{
+    if read == 0 {
+        return Ok(());
+    }
+    let written = digest(value).map_err(cannot_encode_again)?;
+    if written == read { Ok(()) } else { explain::<T>(read, written, input) }
+}
+
+/// Finds out whether two digests differ for a harmless reason.
+#[cold]
+#[inline(never)]
+fn explain<T>(read: u64, written: u64, mut input: &[u8]) -> Result<(), CodecError>
+where
+    T: Serialize + DeserializeOwned + 'static,
+{
+    let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(TypeId::of::<T>());
+    let key = chain(chain(id, read), written);
+    if slot(key).load(Relaxed) == key {
+        return Ok(());
+    }
+    let (value, read) = decode::visit::<T, Trace, true>(&mut input)?;
+    let written = trace(&value).map_err(cannot_encode_again)?;
+    if compare(&read.shapes, &written.shapes)? == Evidence::Shapes {
+        slot(key).store(key, Relaxed);
+    }
+    Ok(())
+}
+
+fn trace<T: Serialize>(value: &T) -> Result<Trace, CodecError> {
+    let mut trace = Trace::default();
+    encode::visit::<_, _, true>(value, &mut trace).map(|()| trace)
+}
+
+#[cold]
+fn cannot_encode_again(error: CodecError) -> CodecError {
+    if error.is_too_deep() {
+        return error;
+    }
+    CodecError::new(format_args!(
+        "it would arrive as a value that cannot have been sent ({error}): is a variant skipped on \
+         one side only?"
+    ))
+}
+
+/// Handles an error of the encoder, which began at `start` in `out`. If it only stopped at a new
+/// layout, proves that and encodes the value after all.
+#[cold]
+#[inline(never)]
+pub(super) fn resume<T>(
+    error: CodecError,
+    value: &T,
+    out: &mut Vec<u8>,
+    start: usize,
+) -> Result<(), CodecError>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let key = UNPROVED.take().ok_or(error)?;
+    let sent = trace(value)?;
+    if let Some(name) = sent.shapes.iter().find_map(Shape::field_left_out) {
+        return Err(left_out(name));
+    }
+    let mut rest = &sent.output[..];
+    // A fault that the receiver will find too is left to it, since it counts the calls it drops.
+    match panic::catch_unwind(AssertUnwindSafe(|| decode::visit::<T, Trace, true>(&mut rest))) {
+        Ok(Ok((copy, read))) => {
+            let arrived = trace(&copy);
+            if let Ok(arrived) = &arrived
+                && compare(&read.shapes, &arrived.shapes).is_ok()
+            {
+                compare(&read.shapes, &sent.shapes)?;
+                expect_end(rest.len())?;
+                compare_offsets(&read.shapes, &sent.shapes, &arrived.shapes)?;
+                PROVED.write().unwrap_or_else(PoisonError::into_inner).insert(key);
+            }
+        }
+        Ok(Err(error)) if error.is_truncated() || error.is_too_deep() => return Err(error),
+        Ok(Err(_)) | Err(_) => {}
+    }
+    out.truncate(start);
+    out.extend_from_slice(&sent.output);
+    Ok(())
+}
+
+#[cold]
+fn left_out(field: &str) -> CodecError {
+    CodecError::new(format_args!(
+        "the field `{field}` was left out, but fields are told apart by position: remove its \
+         `skip_serializing_if`"
+    ))
+}
+
+/// Identifies a tuple struct or variant, and which of its fields are written.
+pub(super) struct Layout {
+    key: u64,
+    is_tuple: bool,
+}
+
+impl Record for Layout {
+    #[inline(always)]
+    fn variant(&mut self, index: u32) {
+        self.key = chain(self.key, index.into());
+    }
+
+    #[inline(always)]
+    fn kind(&mut self, kind: Kind) {
+        self.is_tuple = kind == Kind::Tuple;
+    }
+
+    #[inline(always)]
+    fn field(&mut self, kind: Kind, field: Field) {
+        if kind == Kind::Tuple {
+            let offset = field.offset.map_or(0, |offset| u64::from(offset) + 1);
+            self.key = chain(self.key, (field.size as u64) << 32 | offset);
+        }
+    }
+}
+
+/// The plain encoder's sink. It stops at a layout that is not proved yet.
+impl Observer for Vec<u8> {
+    type Record = Layout;
+
+    #[inline(always)]
+    fn open(&mut self, name: &'static str) -> Layout {
+        Layout { key: hash::of_bytes(name.as_bytes()), is_tuple: false }
+    }
+
+    #[inline(always)]
+    fn close(&mut self, Layout { key, is_tuple }: Layout) -> Result<(), CodecError> {
+        if !is_tuple || slot(key).load(Relaxed) == key { Ok(()) } else { look_up(key) }
+    }
+}
+
+impl Sink for Vec<u8> {
+    #[inline(always)]
+    fn output(&mut self) -> Option<&mut Vec<u8>> {
+        Some(self)
+    }
+
+    fn skip_field(_: &mut Layout, name: &'static str) -> Result<(), CodecError> {
+        Err(left_out(name))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn look_up(key: u64) -> Result<(), CodecError> {
+    if PROVED.read().unwrap_or_else(PoisonError::into_inner).contains(&key) {
+        slot(key).store(key, Relaxed);
+        return Ok(());
+    }
+    UNPROVED.set(Some(key));
+    Err(CodecError::new("the layout of a tuple struct or variant is not checked yet"))
+}

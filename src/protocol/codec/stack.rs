@@ -1,0 +1,69 @@
+//! Refuses a value that is nested too deeply for the thread's stack.
+#![allow(unsafe_code)]
+
+use std::cell::LazyCell;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::CodecError;
+
+/// The levels that are not checked, so that the check folds away for most types.
+const UNCHECKED_LEVELS: u32 = 8;
+
+/// Room for one more level and for making the error: this, or a quarter of a smaller stack.
+const MAX_RESERVE: usize = 256 << 10;
+
+/// Further room for each level, because `Drop` recurses too, even where the codec became a loop.
+const DROP_BYTES_PER_LEVEL: usize = 128;
+
+pub(super) const TOO_DEEP: &str = "it is nested too deeply for this thread's stack";
+
+thread_local! {
+    static STACK: LazyCell<Range<usize>> = const { LazyCell::new(bounds) };
+}
+
+/// Returns the depth of the next level. Options, sequences, maps and enums are levels, since every
+/// recursive type needs one of them to end.
+#[inline(always)]
+pub(super) fn descend(depth: u32) -> Result<u32, CodecError> {
+    if depth >= UNCHECKED_LEVELS {
+        check(depth)?;
+    }
+    Ok(depth + 1)
+}
+
+#[inline(never)]
+fn check(depth: u32) -> Result<(), CodecError> {
+    let here = (&raw const depth).addr();
+    let stack = STACK.with(|stack| Range::clone(stack));
+    let needed = MAX_RESERVE.min(stack.len() / 4) + depth as usize * DROP_BYTES_PER_LEVEL;
+    // The bounds of a coroutine's stack are not known.
+    if !stack.contains(&here) || here - stack.start > needed {
+        return Ok(());
+    }
+    Err(too_deep(depth, stack.len()))
+}
+
+#[cold]
+#[inline(never)]
+fn too_deep(depth: u32, stack_bytes: usize) -> CodecError {
+    CodecError::new(format_args!(
+        "{TOO_DEEP}, whose {} KiB run low after {depth} levels: send its nodes in a Vec",
+        stack_bytes >> 10
+    ))
+}
+
+/// The addresses of this thread's stack, or none if the system does not tell.
+fn bounds() -> Range<usize> {
+    let mut attributes = MaybeUninit::uninit();
+    let (mut start, mut size) = (std::ptr::null_mut(), 0);
+    // SAFETY: the first call initialises the attributes, and only if it succeeds are they read and
+    // destroyed. All pointers are to locals.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut size);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    start.addr()..start.addr() + size
+}

@@ -1,0 +1,145 @@
+//! A full account of the structs and enums of a value, for when a digest cannot decide.
+
+use std::any::type_name;
+use std::hash::{Hash, Hasher};
+use std::mem;
+
+use super::CodecError;
+use super::hash::{Contents, mix};
+use super::observer::{Field, Kind, Observer, Record, Sink};
+
+#[derive(Default)]
+pub(super) struct Trace {
+    pub shapes: Vec<Shape>,
+    /// What the encoder wrote.
+    pub output: Vec<u8>,
+    item: &'static str,
+    contents: Contents,
+}
+
+/// All occurrences of a struct or a variant that differ only in the contents of their fields.
+#[derive(Default)]
+pub(super) struct Shape {
+    pub count: u64,
+    /// The name that serde gives the type.
+    pub name: &'static str,
+    /// The Rust type. The encoder knows only the outermost of a pointer or wrapper and its target.
+    pub type_name: &'static str,
+    /// The size of the type that the decoder built.
+    pub size: usize,
+    pub variant: Option<u32>,
+    pub variant_names: Vec<&'static str>,
+    /// The discriminant of the variant that the decoder built.
+    pub discriminant: u64,
+    pub kind: Kind,
+    pub field_names: Vec<&'static str>,
+    /// Their contents are summed over the occurrences.
+    pub fields: Vec<Field>,
+}
+
+impl Shape {
+    pub fn field_left_out(&self) -> Option<&'static str> {
+        let is_left_out = |field: &Field| field.type_name == Field::LEFT_OUT.type_name;
+        self.fields.iter().position(is_left_out).map(|position| self.field_names[position])
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let layout = |field: &Field| (field.type_name, field.offset);
+        (self.name, self.type_name, self.variant, self.kind, &self.field_names)
+            == (other.name, other.type_name, other.variant, other.kind, &other.field_names)
+            && self.fields.iter().map(layout).eq(other.fields.iter().map(layout))
+    }
+}
+
+// The box keeps the frames of a recursive type small.
+impl Record for Box<Shape> {
+    fn variant(&mut self, index: u32) {
+        self.variant = Some(index);
+    }
+
+    fn kind(&mut self, kind: Kind) {
+        self.kind = kind;
+    }
+
+    fn field_names(&mut self, names: &[&'static str]) {
+        self.field_names.extend(names);
+    }
+
+    fn variant_names(&mut self, names: &[&'static str]) {
+        self.variant_names.extend(names);
+    }
+
+    fn field(&mut self, _: Kind, field: Field) {
+        self.fields.push(Field { contents: mix(field.contents), ..field });
+    }
+
+    fn built<T>(&mut self, value: &T) {
+        let mut discriminant = Integer(0);
+        mem::discriminant(value).hash(&mut discriminant);
+        (self.type_name, self.size) = (type_name::<T>(), size_of::<T>());
+        self.discriminant = discriminant.finish();
+    }
+}
+
+/// Recovers the one integer that a value hashes.
+struct Integer(u64);
+
+impl Hasher for Integer {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+impl Observer for Trace {
+    type Record = Box<Shape>;
+
+    fn item(&mut self, type_name: &'static str) {
+        self.item = type_name;
+    }
+
+    fn open(&mut self, name: &'static str) -> Box<Shape> {
+        Box::new(Shape { count: 1, name, type_name: self.item, ..Shape::default() })
+    }
+
+    fn close(&mut self, shape: Box<Shape>) -> Result<(), CodecError> {
+        match self.shapes.iter_mut().find(|known| known.is_like(&shape)) {
+            Some(known) => {
+                known.count += 1;
+                for (sum, field) in known.fields.iter_mut().zip(&shape.fields) {
+                    sum.contents = sum.contents.wrapping_add(field.contents);
+                }
+            }
+            None => self.shapes.push(*shape),
+        }
+        Ok(())
+    }
+
+    fn contents(&mut self) -> Option<&mut Contents> {
+        Some(&mut self.contents)
+    }
+
+    /// Goes by the byte, since a conversion may read two `u32`s as one `u64`.
+    fn number<const N: usize>(&mut self, bytes: [u8; N]) {
+        bytes.into_iter().for_each(|byte| self.contents.push(byte.into()));
+    }
+
+    /// Hashes them as a sequence of `u8`, which has the same encoding.
+    fn bytes(&mut self, bytes: &[u8]) {
+        let (before, mut sum) = (self.begin_part(), 0);
+        for &byte in bytes {
+            self.number([byte]);
+            self.end_element(&mut sum);
+        }
+        self.end_sequence(before, sum);
+    }
+}
+
+impl Sink for Trace {
+    fn output(&mut self) -> Option<&mut Vec<u8>> {
+        Some(&mut self.output)
+    }
+}
