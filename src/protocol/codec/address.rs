@@ -3,9 +3,12 @@
 
 use std::any::type_name;
 
+/// A field that is this far from its parent is taken for a temporary.
+pub(super) const MAX_OFFSET: u32 = 1 << 16;
+
 /// Returns the address of `value`, or of its target if it is a reference or a box: serde goes
 /// through those without telling the encoder.
-#[inline(always)]
+#[inline]
 pub(super) fn of_target<T: ?Sized>(value: &T) -> usize {
     const BOX: &str = "alloc::boxed::Box<";
     let mut address = std::ptr::from_ref(value).cast::<*const ()>();
@@ -25,8 +28,8 @@ pub(super) fn of_target<T: ?Sized>(value: &T) -> usize {
     address.addr()
 }
 
-/// Returns the offset of `field` from `parent`, if it is near enough to be a part of it.
-#[inline(always)]
-pub(super) fn offset<T: ?Sized>(parent: usize, field: &T) -> Option<u16> {
-    std::ptr::from_ref(field).addr().wrapping_sub(parent).try_into().ok()
+/// Returns the distance from `parent` to `field`. The low half of an address is enough for that.
+#[inline]
+pub(super) fn offset<T: ?Sized>(parent: u32, field: &T) -> u32 {
+    (std::ptr::from_ref(field).addr() as u32).wrapping_sub(parent)
 }

@@ -19,6 +19,7 @@ use std::sync::{PoisonError, RwLock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::address::MAX_OFFSET;
 use super::compare::{Evidence, compare, compare_offsets};
 use super::digest::Digest;
 use super::hash::{self, chain};
@@ -37,7 +38,7 @@ thread_local! {
     static UNPROVED: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
-#[inline(always)]
+#[inline]
 fn slot(key: u64) -> &'static AtomicU64 {
     &RECENT[key as usize % RECENT.len()]
 }
@@ -150,24 +151,28 @@ fn left_out(field: &str) -> CodecError {
 pub(super) struct Layout {
     key: u64,
     is_tuple: bool,
+    /// The offset of the first field that is written.
+    first: Option<u32>,
 }
 
 impl Record for Layout {
-    #[inline(always)]
+    #[inline]
     fn variant(&mut self, index: u32) {
         self.key = chain(self.key, index.into());
     }
 
-    #[inline(always)]
+    #[inline]
     fn kind(&mut self, kind: Kind) {
         self.is_tuple = kind == Kind::Tuple;
     }
 
-    #[inline(always)]
+    /// Measures from the first field, which makes all but one distance a constant.
+    #[inline]
     fn field(&mut self, kind: Kind, field: Field) {
         if kind == Kind::Tuple {
-            let offset = field.offset.map_or(0, |offset| u64::from(offset) + 1);
-            self.key = chain(self.key, (field.size as u64) << 32 | offset);
+            let distance = field.offset.wrapping_sub(*self.first.get_or_insert(field.offset));
+            let distance = distance.wrapping_add(MAX_OFFSET).min(2 * MAX_OFFSET);
+            self.key = chain(self.key, (field.size as u64) << 32 | u64::from(distance));
         }
     }
 }
@@ -175,20 +180,22 @@ impl Record for Layout {
 /// The plain encoder's sink. It stops at a layout that is not proved yet.
 impl Observer for Vec<u8> {
     type Record = Layout;
+    type Hash = ();
 
-    #[inline(always)]
+    #[inline]
     fn open(&mut self, name: &'static str) -> Layout {
-        Layout { key: hash::of_bytes(name.as_bytes()), is_tuple: false }
+        Layout { key: hash::of_bytes(name.as_bytes()), is_tuple: false, first: None }
     }
 
-    #[inline(always)]
-    fn close(&mut self, Layout { key, is_tuple }: Layout) -> Result<(), CodecError> {
+    #[inline]
+    fn close(&mut self, Layout { key, is_tuple, first }: Layout) -> Result<(), CodecError> {
+        let key = key ^ u64::from(first.unwrap_or(0).min(MAX_OFFSET));
         if !is_tuple || slot(key).load(Relaxed) == key { Ok(()) } else { look_up(key) }
     }
 }
 
 impl Sink for Vec<u8> {
-    #[inline(always)]
+    #[inline]
     fn output(&mut self) -> Option<&mut Vec<u8>> {
         Some(self)
     }

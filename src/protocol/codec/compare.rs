@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::CodecError;
+use super::address::MAX_OFFSET;
 use super::observer::Kind;
 use super::trace::Shape;
 
@@ -41,8 +42,8 @@ pub(super) fn compare_offsets(
 ) -> Result<(), CodecError> {
     for shape in read.iter().filter(|shape| shape.kind == Kind::Tuple) {
         let offsets = |written: &Shape| -> Vec<_> {
-            let inside = |offset: &u16| usize::from(*offset) < shape.size;
-            written.fields.iter().map(|field| field.offset.filter(inside)).collect()
+            let end = shape.size.min(MAX_OFFSET as usize);
+            written.fields.iter().map(|field| end.min(field.offset as usize)).collect()
         };
         for sent in before.iter().filter(|sent| is_partner(shape, sent)) {
             let mut arrived = after

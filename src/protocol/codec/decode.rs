@@ -5,7 +5,6 @@ use std::mem;
 
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
-use super::hash::Contents;
 use super::observer::{Field, Kind, Observer, Record};
 use super::{CodecError, stack, take, take_array, take_length};
 
@@ -42,7 +41,7 @@ impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
         Decoder(self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     fn number<const N: usize>(&mut self) -> Decoded<[u8; N]> {
         let bytes = take_array(&mut self.0.input)?;
         if HASH {
@@ -88,7 +87,8 @@ impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
             if !HASH {
                 return f(Items { decoder, left });
             }
-            let (before, outer) = (decoder.0.observer.begin_part(), mem::take(&mut decoder.0.sum));
+            let (before, outer) =
+                (decoder.0.observer.begin_sequence(), mem::take(&mut decoder.0.sum));
             let result = f(Items { decoder: decoder.reborrow(), left });
             let sum = mem::replace(&mut decoder.0.sum, outer);
             decoder.0.observer.end_sequence(before, sum);
@@ -346,12 +346,12 @@ struct Body<'a, 'de, O: Observer, const HASH: bool> {
 impl<'de, O: Observer, const HASH: bool> Body<'_, 'de, O, HASH> {
     #[inline(always)]
     fn field<S: DeserializeSeed<'de>>(&mut self, kind: Kind, seed: S) -> Decoded<S::Value> {
-        let before = if HASH { self.decoder.0.observer.begin_part() } else { Contents::default() };
+        let before = if HASH { self.decoder.0.observer.begin_field() } else { O::Hash::default() };
         let value = seed.deserialize(self.decoder.reborrow::<HASH>());
         let field = Field {
             type_name: type_name::<S::Value>(),
             size: size_of::<S::Value>(),
-            offset: None,
+            offset: 0,
             contents: if HASH { self.decoder.0.observer.end_field(before) } else { 0 },
         };
         self.record.field(kind, field);
@@ -398,6 +398,7 @@ impl<'de, O: Observer, const HASH: bool> de::VariantAccess<'de> for Body<'_, 'de
     #[inline(always)]
     fn tuple_variant<V: Visitor<'de>>(self, left: usize, visitor: V) -> Decoded<V::Value> {
         self.record.kind(Kind::Tuple);
+        self.decoder.0.observer.begin_tuple(self.record);
         let body = Body { decoder: Decoder::<O, true>(self.decoder.0), record: self.record };
         visitor.visit_seq(Fields::<O, true, false> { body, left })
     }

@@ -4,7 +4,6 @@ use std::any::type_name;
 
 use serde::ser::{self, Serialize};
 
-use super::hash::Contents;
 use super::observer::{Field, Kind, Record, Sink};
 use super::{CodecError, address, stack};
 
@@ -14,18 +13,38 @@ type Name = &'static str;
 /// Walks `value`. Without `HASH`, the sink is told the contents of unnamed fields only.
 #[inline(always)]
 pub(super) fn visit<T: Serialize, S: Sink, const HASH: bool>(value: &T, sink: &mut S) -> Done {
-    Encoder::<S, HASH> { sink, parent: 0, depth: 0 }.item::<T, HASH>(value)
+    Encoder::<S, HASH> { sink, place: Place::new(0, 0) }.item::<T, HASH>(value)
 }
 
 struct Encoder<'a, S, const HASH: bool> {
     sink: &'a mut S,
-    /// The address of the value that is being visited.
-    parent: usize,
-    depth: u32,
+    place: Place,
+}
+
+/// The low half of the address of the value that is being visited, and its depth. They share a
+/// word, so that an encoder travels in two registers.
+#[derive(Clone, Copy)]
+struct Place(u64);
+
+impl Place {
+    #[inline]
+    fn new(address: u32, depth: u32) -> Self {
+        Self(u64::from(depth) << 32 | u64::from(address))
+    }
+
+    #[inline]
+    fn address(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    fn depth(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
 }
 
 impl<'a, S: Sink, const HASH: bool> Encoder<'a, S, HASH> {
-    #[inline(always)]
+    #[inline]
     fn number<const N: usize>(&mut self, bytes: [u8; N]) {
         if let Some(out) = self.sink.output() {
             // Unlike `extend_from_slice`, this does not read the length again after its store.
@@ -39,23 +58,24 @@ impl<'a, S: Sink, const HASH: bool> Encoder<'a, S, HASH> {
     #[inline(always)]
     fn item<T: Serialize + ?Sized, const INNER: bool>(&mut self, value: &T) -> Done {
         self.sink.item(type_name::<T>());
-        let (parent, depth) = (address::of_target(value), self.depth);
-        value.serialize(Encoder::<S, INNER> { sink: self.sink, parent, depth })
+        let place = Place::new(address::of_target(value) as u32, self.place.depth());
+        value.serialize(Encoder::<S, INNER> { sink: self.sink, place })
     }
 
-    #[inline(always)]
+    #[inline]
     fn descend(self) -> Result<Self, CodecError> {
-        Ok(Self { depth: stack::descend(self.depth)?, ..self })
+        let depth = stack::descend(self.place.depth())?;
+        Ok(Self { place: Place::new(self.place.address(), depth), ..self })
     }
 
-    #[inline(always)]
+    #[inline]
     fn counted(self) -> Result<Counted<'a, S, HASH>, CodecError> {
         let items = self.descend()?;
         let at = items.sink.output().map_or(0, |out| {
             out.extend([0; 8]);
             out.len() - 8
         });
-        let before = if HASH { items.sink.begin_part() } else { Contents::default() };
+        let before = if HASH { items.sink.begin_sequence() } else { S::Hash::default() };
         Ok(Counted { items, at, count: 0, before, sum: 0 })
     }
 
@@ -63,6 +83,9 @@ impl<'a, S: Sink, const HASH: bool> Encoder<'a, S, HASH> {
     fn fields(self, name: Name, kind: Kind) -> Fields<'a, S, HASH> {
         let mut record = self.sink.open(name);
         record.kind(kind);
+        if kind == Kind::Tuple {
+            self.sink.begin_tuple(&mut record);
+        }
         Fields { encoder: self, record }
     }
 
@@ -250,12 +273,12 @@ impl<S: Sink, const HASH: bool> ser::SerializeTuple for Encoder<'_, S, HASH> {
 }
 
 /// A sequence or map. Its length is written last, since not every one knows it first.
-struct Counted<'a, S, const HASH: bool> {
+struct Counted<'a, S: Sink, const HASH: bool> {
     items: Encoder<'a, S, HASH>,
     at: usize,
     count: u64,
     /// The hash of what came before it, and the sum of its elements' hashes.
-    before: Contents,
+    before: S::Hash,
     sum: u64,
 }
 
@@ -314,19 +337,19 @@ struct Fields<'a, S: Sink, const HASH: bool> {
 impl<S: Sink, const HASH: bool> Fields<'_, S, HASH> {
     #[inline(always)]
     fn next<T: Serialize + ?Sized, const INNER: bool>(&mut self, kind: Kind, value: &T) -> Done {
-        let before = if INNER { self.encoder.sink.begin_part() } else { Contents::default() };
+        let before = if INNER { self.encoder.sink.begin_field() } else { S::Hash::default() };
         self.encoder.item::<T, INNER>(value)?;
         let field = Field {
             type_name: type_name::<T>(),
             size: size_of_val(value),
-            offset: address::offset(self.encoder.parent, value),
+            offset: address::offset(self.encoder.place.address(), value),
             contents: if INNER { self.encoder.sink.end_field(before) } else { 0 },
         };
         self.record.field(kind, field);
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn close(self) -> Done {
         self.encoder.sink.close(self.record)
     }
@@ -343,7 +366,7 @@ macro_rules! fields {
                 self.next::<T, true>(Kind::Tuple, value)
             }
 
-            #[inline(always)]
+            #[inline]
             fn end(self) -> Done {
                 self.close()
             }
@@ -364,7 +387,7 @@ macro_rules! fields {
                 S::skip_field(&mut self.record, name)
             }
 
-            #[inline(always)]
+            #[inline]
             fn end(self) -> Done {
                 self.close()
             }

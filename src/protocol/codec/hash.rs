@@ -2,14 +2,14 @@
 //! accidents, not against an attacker.
 
 /// Scrambles a word.
-#[inline(always)]
+#[inline]
 pub(super) fn mix(word: u64) -> u64 {
     let product = u128::from(word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
     product as u64 ^ (product >> 64) as u64
 }
 
 /// Adds a word to a hash in which the order counts.
-#[inline(always)]
+#[inline]
 pub(super) fn chain(hash: u64, word: u64) -> u64 {
     mix(hash.rotate_left(23) ^ word)
 }
@@ -34,6 +34,12 @@ pub(super) fn of_bytes(bytes: &[u8]) -> u64 {
     chain(chain(hash, first), last)
 }
 
+/// Like [`chain`], but weaker and half the instructions.
+#[inline]
+pub(super) fn step(hash: u64, word: u64) -> u64 {
+    hash.wrapping_add(word).wrapping_mul(0x5851_f42d_4c95_7f2d).rotate_left(23)
+}
+
 /// A polynomial hash of a series of words, which does not depend on how they are grouped.
 #[derive(Clone, Copy)]
 pub(super) struct Contents {
@@ -43,25 +49,25 @@ pub(super) struct Contents {
 }
 
 impl Default for Contents {
-    #[inline(always)]
+    #[inline]
     fn default() -> Self {
         Self { hash: 0, scale: 1 }
     }
 }
 
 impl Contents {
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, word: u64) {
         self.append(Self { hash: mix(word), scale: 0x5851_f42d_4c95_7f2d });
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn append(&mut self, next: Self) {
         self.hash = self.hash.wrapping_mul(next.scale).wrapping_add(next.hash);
         self.scale = self.scale.wrapping_mul(next.scale);
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn hash(self) -> u64 {
         self.hash
     }

@@ -1,9 +1,6 @@
 //! What the encoder and the decoder report about a value, in the same terms on both sides.
 
-use std::mem;
-
 use super::CodecError;
-use super::hash::{Contents, mix};
 
 /// How a struct or a variant holds its fields.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -19,14 +16,15 @@ pub(super) enum Kind {
 pub(super) struct Field {
     pub type_name: &'static str,
     pub size: usize,
-    /// Where it lies in its parent's memory. Only the encoder can tell, and not for a temporary.
-    pub offset: Option<u16>,
+    /// Its distance from the start of its parent, which only the encoder can tell. It means nothing
+    /// for a temporary.
+    pub offset: u32,
     pub contents: u64,
 }
 
 impl Field {
     /// Stands for a named field that `skip_serializing_if` leaves out.
-    pub const LEFT_OUT: Self = Self { type_name: "(left out)", size: 0, offset: None, contents: 0 };
+    pub const LEFT_OUT: Self = Self { type_name: "(left out)", size: 0, offset: 0, contents: 0 };
 }
 
 /// Collects the facts about one struct or enum.
@@ -37,26 +35,29 @@ pub(super) trait Record {
     fn kind(&mut self, kind: Kind);
 
     /// The encoder gives the names one at a time. The decoder gives all at once, with aliases.
-    #[inline(always)]
+    #[inline]
     fn field_names(&mut self, _: &[&'static str]) {}
 
     /// The encoder gives the one that it writes. The decoder gives all, with aliases.
-    #[inline(always)]
+    #[inline]
     fn variant_names(&mut self, _: &[&'static str]) {}
 
-    fn field(&mut self, kind: Kind, field: Field);
+    #[inline]
+    fn field(&mut self, _: Kind, _: Field) {}
 
     /// The value that the decoder built.
-    #[inline(always)]
+    #[inline]
     fn built<T>(&mut self, _: &T) {}
 }
 
 /// Follows a value through the encoder or the decoder.
 pub(super) trait Observer {
     type Record: Record;
+    /// A hash of the numbers and bytes so far.
+    type Hash: Default;
 
     /// Announces the type of the value that the encoder is about to visit.
-    #[inline(always)]
+    #[inline]
     fn item(&mut self, _type_name: &'static str) {}
 
     /// Starts a struct or an enum. Newtype and unit structs are left out: serde skips nothing there.
@@ -64,49 +65,40 @@ pub(super) trait Observer {
 
     fn close(&mut self, record: Self::Record) -> Result<(), CodecError>;
 
-    /// The hash that `number` and `bytes` add to, if there is one.
-    #[inline(always)]
-    fn contents(&mut self) -> Option<&mut Contents> {
-        None
-    }
+    /// Starts the fields of a tuple struct or variant.
+    #[inline]
+    fn begin_tuple(&mut self, _: &mut Self::Record) {}
 
-    #[inline(always)]
+    #[inline]
     fn number<const N: usize>(&mut self, _: [u8; N]) {}
 
-    #[inline(always)]
+    #[inline]
     fn bytes(&mut self, _: &[u8]) {}
 
-    /// Starts a hash for one part of the value. Returns the hash of what came before.
-    #[inline(always)]
-    fn begin_part(&mut self) -> Contents {
-        self.contents().map(mem::take).unwrap_or_default()
+    /// Starts a hash for one field. Returns the hash of what came before.
+    #[inline]
+    fn begin_field(&mut self) -> Self::Hash {
+        Self::Hash::default()
     }
 
-    /// Ends the part that a field is, and returns its hash.
-    #[inline(always)]
-    fn end_field(&mut self, before: Contents) -> u64 {
-        self.contents().map_or(0, |contents| {
-            let field = mem::replace(contents, before);
-            contents.append(field);
-            field.hash()
-        })
+    /// Returns the hash of the field that has just ended.
+    #[inline]
+    fn end_field(&mut self, _before: Self::Hash) -> u64 {
+        0
     }
 
-    /// Ends the part that a sequence or a map is. Sets change their order on the way, so
-    /// `end_element` only adds to `sum`.
-    #[inline(always)]
-    fn end_sequence(&mut self, before: Contents, sum: u64) {
-        if let Some(contents) = self.contents() {
-            *contents = before;
-            contents.push(sum);
-        }
+    /// Starts a sequence or a map. Returns the hash of what came before.
+    #[inline]
+    fn begin_sequence(&mut self) -> Self::Hash {
+        Self::Hash::default()
     }
 
-    /// Adds the element or map entry that has just ended to `sum`.
-    #[inline(always)]
-    fn end_element(&mut self, sum: &mut u64) {
-        *sum = sum.wrapping_add(mix(self.begin_part().hash()));
-    }
+    /// Adds the element or map entry that has just ended to `sum`: sets change their order.
+    #[inline]
+    fn end_element(&mut self, _sum: &mut u64) {}
+
+    #[inline]
+    fn end_sequence(&mut self, _before: Self::Hash, _sum: u64) {}
 }
 
 /// An observer of the encoder, which may also keep the bytes.
@@ -115,7 +107,7 @@ pub(super) trait Sink: Observer {
 
     /// Notes a named field that `skip_serializing_if` leaves out. In a decoded value that is no
     /// fault: a conversion may have emptied it.
-    #[inline(always)]
+    #[inline]
     fn skip_field(record: &mut Self::Record, name: &'static str) -> Result<(), CodecError> {
         record.field_names(&[name]);
         record.field(Kind::Named, Field::LEFT_OUT);

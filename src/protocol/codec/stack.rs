@@ -24,7 +24,7 @@ thread_local! {
 
 /// Returns the depth of the next level. Options, sequences, maps and enums are levels, since every
 /// recursive type needs one of them to end.
-#[inline(always)]
+#[inline]
 pub(super) fn descend(depth: u32) -> Result<u32, CodecError> {
     if depth >= UNCHECKED_LEVELS {
         check(depth)?;

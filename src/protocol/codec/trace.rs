@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::mem;
 
 use super::CodecError;
+use super::address::MAX_OFFSET;
 use super::hash::{Contents, mix};
 use super::observer::{Field, Kind, Observer, Record, Sink};
 
@@ -70,7 +71,11 @@ impl Record for Box<Shape> {
     }
 
     fn field(&mut self, _: Kind, field: Field) {
-        self.fields.push(Field { contents: mix(field.contents), ..field });
+        self.fields.push(Field {
+            contents: mix(field.contents),
+            offset: field.offset.min(MAX_OFFSET),
+            ..field
+        });
     }
 
     fn built<T>(&mut self, value: &T) {
@@ -94,8 +99,17 @@ impl Hasher for Integer {
     }
 }
 
+impl Trace {
+    /// Hashes by the byte, since a conversion may read two `u32`s as one `u64`.
+    #[inline(never)]
+    fn push(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.contents.push(byte.into()));
+    }
+}
+
 impl Observer for Trace {
     type Record = Box<Shape>;
+    type Hash = Contents;
 
     fn item(&mut self, type_name: &'static str) {
         self.item = type_name;
@@ -118,18 +132,36 @@ impl Observer for Trace {
         Ok(())
     }
 
-    fn contents(&mut self) -> Option<&mut Contents> {
-        Some(&mut self.contents)
+    fn begin_field(&mut self) -> Contents {
+        mem::take(&mut self.contents)
     }
 
-    /// Goes by the byte, since a conversion may read two `u32`s as one `u64`.
+    fn end_field(&mut self, before: Contents) -> u64 {
+        let field = mem::replace(&mut self.contents, before);
+        self.contents.append(field);
+        field.hash()
+    }
+
+    fn begin_sequence(&mut self) -> Contents {
+        mem::take(&mut self.contents)
+    }
+
+    fn end_element(&mut self, sum: &mut u64) {
+        *sum = sum.wrapping_add(mix(mem::take(&mut self.contents).hash()));
+    }
+
+    fn end_sequence(&mut self, before: Contents, sum: u64) {
+        self.contents = before;
+        self.contents.push(sum);
+    }
+
     fn number<const N: usize>(&mut self, bytes: [u8; N]) {
-        bytes.into_iter().for_each(|byte| self.contents.push(byte.into()));
+        self.push(&bytes);
     }
 
     /// Hashes them as a sequence of `u8`, which has the same encoding.
     fn bytes(&mut self, bytes: &[u8]) {
-        let (before, mut sum) = (self.begin_part(), 0);
+        let (before, mut sum) = (self.begin_sequence(), 0);
         for &byte in bytes {
             self.number([byte]);
             self.end_element(&mut sum);
