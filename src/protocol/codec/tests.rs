@@ -78,3 +78,19 @@ fn attributes_that_need_field_names_are_refused_with_the_cure() {
     let error = from_bytes::<Loose>(&to_bytes(&Loose::Number(1)).unwrap()).unwrap_err();
     assert!(error.to_string().contains("untagged"), "{error}");
 }
+
+#[test]
+fn a_checked_encoding_reports_what_the_receiver_would() {
+    #[derive(Serialize, Deserialize)]
+    enum Order {
+        Keep,
+        #[serde(skip_deserializing)]
+        Local,
+        Delete,
+    }
+    let mut out = vec![9];
+    encode_checked(&vec![Order::Keep], &mut out).unwrap();
+    assert_eq!(out[1..], to_bytes(&vec![Order::Keep]).unwrap());
+    let error = encode_checked(&vec![Order::Local], &mut out).unwrap_err().to_string();
+    assert!(error.contains("Order") && error.contains("another variant"), "{error}");
+}
