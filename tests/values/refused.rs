@@ -17,6 +17,7 @@ crate::cases![
     a_skip_hides_behind_renames_and_aliases,
     an_unnamed_field_is_left_out,
     two_choices_of_fields_give_the_same_bytes,
+    the_changed_value_is_one_that_is_left_out,
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -182,5 +183,18 @@ fn two_choices_of_fields_give_the_same_bytes(w: &Worker) -> Outcome {
     assert_refused(w, Slots(0, 5, 0));
     assert_refused(w, vec![Slots(0, 5, 0)]);
     assert_refused(w, vec![Box::new(Slots(0, 5, 0))]);
+    Ok(())
+}
+
+fn the_changed_value_is_one_that_is_left_out(w: &Worker) -> Outcome {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Wrapper {
+        #[serde(skip_serializing_if = "has_no_total")]
+        inner: Crossed,
+    }
+    fn has_no_total(inner: &Crossed) -> bool {
+        inner.total == 0
+    }
+    assert_refused(w, Wrapper { inner: CROSSED });
     Ok(())
 }

@@ -23,10 +23,15 @@ pub(super) enum Evidence {
 /// Compares what the decoder read with what the encoder writes.
 pub(super) fn compare(read: &[Shape], written: &[Shape]) -> Result<Evidence, CodecError> {
     let mut evidence = Evidence::Shapes;
+    let has_field_left_out = written.iter().any(|shape| shape.field_left_out().is_some());
     for shape in read {
         let partners: Vec<_> = written.iter().filter(|other| is_same_type(shape, other)).collect();
         if shape.variant.is_some() && !partners.is_empty() {
             compare_variants(shape, read, &partners)?;
+        }
+        // A shifted value can be one that `skip_serializing_if` leaves out, with all that it holds.
+        if has_field_left_out && !partners.iter().any(|other| other.variant == shape.variant) {
+            return Err(other_fields(shape));
         }
         evidence = evidence.max(compare_fields(shape, read, &partners)?);
     }
