@@ -6,10 +6,13 @@ use std::mem;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::observer::{Field, Kind, Observer, Record};
-use super::{CodecError, stack, take, take_array, take_length};
+use super::{CodecError, stack, take, take_array, take_length, truncated};
 
 type Decoded<T> = Result<T, CodecError>;
 type Name = &'static str;
+
+/// The most elements that take no bytes in one sequence. A shifted length would loop for ever.
+const MAX_EMPTY_ELEMENTS: usize = (1 << 24) - 1;
 
 /// Takes a value off the front of `input`. Without `HASH`, the observer is told the contents of
 /// unnamed fields only.
@@ -83,6 +86,9 @@ impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
     #[inline(always)]
     fn counted<T>(self, f: impl FnOnce(Items<'_, 'de, O, HASH>) -> Decoded<T>) -> Decoded<T> {
         let left = take_length(&mut self.0.input)?;
+        if left > MAX_EMPTY_ELEMENTS && left > self.0.input.len() {
+            return Err(truncated());
+        }
         self.nested(|mut decoder| {
             if !HASH {
                 return f(Items { decoder, left });

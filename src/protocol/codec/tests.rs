@@ -58,6 +58,7 @@ fn a_damaged_length_is_an_error() {
     assert!(from_bytes::<Vec<u64>>(&huge).is_err());
     assert!(from_bytes::<Vec<String>>(&huge).is_err());
     assert!(from_bytes::<String>(&huge).is_err());
+    assert!(from_bytes::<Vec<()>>(&huge).is_err());
 }
 
 #[test]
