@@ -124,7 +124,16 @@ fn one_field_is_skipped_in_each_direction(w: &Worker) -> Outcome {
         Writes(#[serde(skip_deserializing)] u8),
         Reads(#[serde(skip_serializing)] u8),
     }
+    #[derive(Debug, Serialize, Deserialize)]
+    #[expect(dead_code)]
+    struct Uneven<T>(#[serde(skip_serializing)] u8, #[serde(skip_deserializing)] T);
     assert_refused(w, CROSSED);
+    // The second half makes up for the bytes that the first leaves unread.
+    #[derive(Debug, Serialize, Deserialize)]
+    #[expect(dead_code)]
+    struct Back(#[serde(skip_serializing)] u64, #[serde(skip_deserializing)] u8);
+    assert_refused(w, (Uneven(0, 7u64), Back(0, 0)));
+    assert_refused(w, (Uneven(0, String::new()), Back(0, 0)));
     // A harmless value first, so that a verdict that is kept for the type would show.
     w.call(far(w), |_, _: Pair| (), Pair(0, 0)).wait()?;
     assert_refused(w, Pair(0, 5));

@@ -97,7 +97,8 @@ impl Observer for Digest {
             let mut word = [0; 8];
             word[..part.len()].copy_from_slice(part);
             // With its width, a zero counts too.
-            self.contents = step(self.contents, u64::from_le_bytes(word).wrapping_add(N as u64));
+            self.contents =
+                step(self.contents, u64::from_le_bytes(word).wrapping_add(mix(N as u64)));
         }
     }
 

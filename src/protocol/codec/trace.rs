@@ -152,7 +152,8 @@ impl Observer for Trace {
 
     fn end_sequence(&mut self, before: Contents, sum: u64) {
         self.contents = before;
-        self.contents.push(sum);
+        // As wide as the length that it stands for, so that equal hashes mean equally many bytes.
+        self.push(&sum.to_le_bytes());
     }
 
     fn number<const N: usize>(&mut self, bytes: [u8; N]) {
