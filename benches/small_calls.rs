@@ -20,6 +20,15 @@ struct Edge {
     weight: u32,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Triple(u64, u64, u32);
+
+#[derive(Serialize, Deserialize)]
+enum Change {
+    Add(u64),
+    Subtract(u64),
+}
+
 fn main() -> Outcome<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [workload, calls] = &arguments[..] else {
@@ -37,6 +46,8 @@ fn main() -> Outcome<()> {
             "alternation" => alternation(w, sum, own),
             "histogram" => histogram(w, array, own),
             "struct" => structs(w, sum, own),
+            "tuple-struct" => tuple_structs(w, sum, own),
+            "enum" => enums(w, sum, own),
             "tuple" => tuples(w, sum, own),
             "view" => views(w, sum, own),
             "barrier" => total = barriers(w, calls)?.min(own),
@@ -108,6 +119,27 @@ fn structs(w: &Worker, sum: State<u64>, calls: u64) {
     };
     for one in ones(calls) {
         sum.send(w, to, add, Edge { from: one, to: one, weight: one as u32 });
+    }
+}
+
+#[inline(never)]
+fn tuple_structs(w: &Worker, sum: State<u64>, calls: u64) {
+    let to = last(w);
+    let add = |_: &Worker, sum: &mut u64, Triple(a, b, c): Triple| *sum += a + b - u64::from(c);
+    for one in ones(calls) {
+        sum.send(w, to, add, Triple(one, one, one as u32));
+    }
+}
+
+#[inline(never)]
+fn enums(w: &Worker, sum: State<u64>, calls: u64) {
+    let to = last(w);
+    let apply = |_: &Worker, sum: &mut u64, change: Change| match change {
+        Change::Add(amount) => *sum += amount,
+        Change::Subtract(amount) => *sum -= amount,
+    };
+    for one in ones(calls) {
+        sum.send(w, to, apply, if one == 1 { Change::Add(one) } else { Change::Subtract(one) });
     }
 }
 

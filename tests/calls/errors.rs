@@ -47,6 +47,8 @@ thread_local! {
 enum Awkward {
     Fails,
     Panics,
+    /// What every one is decoded as. The receiver's check serializes it again.
+    Arrived,
     Meddles,
 }
 
@@ -58,6 +60,7 @@ impl Serialize for Awkward {
         match self {
             Self::Fails => return Err(serde::ser::Error::custom("out of ink")),
             Self::Panics => quiet_panic("ink everywhere"),
+            Self::Arrived => {}
             Self::Meddles => MEDDLING.take().expect("the test set it")(),
         }
         tuple.end()
@@ -167,7 +170,7 @@ fn a_value_that_cannot_be_decoded(w: &Worker) -> Outcome {
     w.send(far(w), |_, _: WritesMore| unreachable!(), WritesMore::default());
     assert_error(w.barrier(), ErrorKind::Codec, &["(1 in a row)", "fewer bytes"]);
     w.send(far(w), |_, _: ReadsMore| unreachable!(), ReadsMore::default());
-    assert_error(w.barrier(), ErrorKind::Codec, &["(1 in a row)", "more bytes"]);
+    assert_error(w.barrier(), ErrorKind::Codec, &["cannot encode", "more bytes"]);
     assert_lane_works(w)
 }
 

@@ -131,7 +131,6 @@ pub(crate) fn encode_owned<T: Serialize + DeserializeOwned + 'static>(
 
 /// Like [`encode`], for a sender that must learn of the receiver's error itself. If the value holds
 /// a struct or an enum, this also decodes the bytes.
-#[allow(dead_code)]
 pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
     value: &T,
     out: &mut Vec<u8>,
@@ -139,18 +138,6 @@ pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
     let start = out.len();
     encode(value, out)?;
     if check::digest(value)? == 0 { Ok(()) } else { from_bytes::<T>(&out[start..]).map(drop) }
-}
-
-/// Like [`encode`], but also proves that the receiver will accept the bytes, for a sender that
-/// must learn of an error itself.
-#[allow(dead_code)]
-pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
-    value: &T,
-    out: &mut Vec<u8>,
-) -> Result<(), CodecError> {
-    let start = out.len();
-    encode(value, out)?;
-    from_bytes::<T>(&out[start..]).map(drop)
 }
 
 /// Takes one value off the front of `input`.
