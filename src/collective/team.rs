@@ -129,15 +129,22 @@ impl Team {
     }
 
     /// Whether `w` can enter a collective of this team now.
+    #[inline]
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
-        let which = match self.member(self.index) {
-            _ if self.job != w.home().job => {
-                "this Team: it is of another job. Split again".to_owned()
-            }
-            owner if owner != w.id() => format!("the Team that worker {owner} got from split"),
-            _ => return w.check_collectives(),
+        if self.job != w.home().job || self.member(self.index) != w.id() {
+            return Err(self.refusal(w));
+        }
+        w.check_collectives()
+    }
+
+    #[cold]
+    fn refusal(&self, w: &Worker) -> Error {
+        let which = if self.job == w.home().job {
+            format!("the Team that worker {} got from split", self.member(self.index))
+        } else {
+            "this Team: it is of another job. Split again".to_owned()
         };
-        Err(Error::new(ErrorKind::Usage, format!("{} cannot use {which}", w.name())))
+        Error::new(ErrorKind::Usage, format!("{} cannot use {which}", w.name()))
     }
 }

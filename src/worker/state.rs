@@ -55,7 +55,7 @@ pub struct State<T> {
 
 impl<T: 'static> State<T> {
     /// As [`Worker::send`], and the handler also gets the target's value.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn send<A, F>(self, w: &Worker, to: usize, f: F, a: A)
     where
@@ -63,7 +63,14 @@ impl<T: 'static> State<T> {
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
         // Some target refuses a foreign handle, so that a loop of sends has no new branch or call.
-        let to = if to >= w.reach() && self.is_foreign(w) { 0 } else { to };
+        let mut to = to;
+        if to >= w.reach() {
+            std::hint::cold_path();
+            if !self.is_foreign(w) {
+                w.no_such_id(to);
+            }
+            to = 0;
+        }
         w.send_in::<Self, A, F>(to, self.key_in(w), f, a, Pace::Wait);
     }
 
