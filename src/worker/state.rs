@@ -55,22 +55,16 @@ pub struct State<T> {
 
 impl<T: 'static> State<T> {
     /// As [`Worker::send`], and the handler also gets the target's value.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     pub fn send<A, F>(self, w: &Worker, to: usize, f: F, a: A)
     where
         A: Arg,
         F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
     {
-        // Some target refuses a foreign handle, so that a loop of sends has no new branch or call.
-        let mut to = to;
-        if to >= w.reach() {
-            std::hint::cold_path();
-            if !self.is_foreign(w) {
-                w.no_such_id(to);
-            }
-            to = 0;
-        }
+        // Worker 0 refuses a foreign handle, whose job may have had more workers. A mask costs a loop
+        // of sends no branch.
+        let to = to & usize::from(self.is_foreign(w)).wrapping_sub(1);
         w.send_in::<Self, A, F>(to, self.key_in(w), f, a, Pace::Wait);
     }
 
