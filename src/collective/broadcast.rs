@@ -46,7 +46,7 @@ impl Team {
     pub fn broadcast<T: Wire>(&self, w: &Worker, root: usize, value: Option<T>) -> Result<T> {
         self.member(root);
         let mut exchange = Exchange::new(w, self, Operation::Broadcast, root as u64).of::<T>();
-        let own = value.filter(|_| self.index() == root);
+        let mut own = value.filter(|_| self.index() == root);
         let (mut plan, mut large) = (Spread { root, notice: None }, Vec::new());
         if self.index() == root {
             let given = own
@@ -69,7 +69,7 @@ impl Team {
                 },
             );
         }
-        exchange.run(&mut plan)?;
+        exchange.run(&mut plan).inspect_err(|error| codec::discard(own.take(), error))?;
         let bytes = match plan.notice.expect("the notice reaches every member") {
             Notice::Small(bytes) => bytes.0,
             Notice::Large { len, group } => self.broadcast_large(w, root, large, len, group)?,

@@ -52,13 +52,13 @@ impl Team {
     #[track_caller]
     pub fn gather<T: Wire>(&self, w: &Worker, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.member(root);
-        conclude(w, self.collect(w, Operation::Gather, Some(root), &value)?)
+        conclude(w, self.collect(w, Operation::Gather, Some(root), value)?)
     }
 
     /// As [`Worker::all_gather`].
     #[track_caller]
     pub fn all_gather<T: Wire>(&self, w: &Worker, value: T) -> Result<Vec<T>> {
-        let values = self.collect(w, Operation::AllGather, None, &value)?;
+        let values = self.collect(w, Operation::AllGather, None, value)?;
         conclude(w, values.expect("without a root, every member gets the values"))
     }
 
@@ -68,14 +68,15 @@ impl Team {
         w: &Worker,
         operation: Operation,
         root: Option<usize>,
-        value: &T,
+        value: T,
     ) -> Result<Option<Vec<T>>> {
         let mut exchange = Exchange::new(w, self, operation, root.unwrap_or(0) as u64).of::<T>();
         let join = |mut first: Bytes, second: Bytes| {
             first.0.extend(second.0);
             first
         };
-        let mut plan = Reduce::trusted(exchange.accept(pack(w, value)), root, join);
+        let packed = pack(w, &value).inspect_err(|error| codec::discard(value, error));
+        let mut plan = Reduce::trusted(exchange.accept(packed), root, join);
         exchange.run(&mut plan)?;
         let Some(Bytes(all)) = plan.value else { return Ok(None) };
         let mut rest = &all[..];
@@ -150,6 +151,9 @@ impl Team {
             );
             return Err(misuse(w, &what));
         }
-        values.into_iter().map(|value| pack(w, &value)).collect()
+        let mut values = values.into_iter();
+        let pack = |value| pack(w, &value).inspect_err(|error| codec::discard(value, error));
+        let parcels: Result<_> = values.by_ref().map(pack).collect();
+        parcels.inspect_err(|error| codec::discard(values, error))
     }
 }

@@ -159,7 +159,8 @@ impl Team {
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let mut plan = Reduce::new(value, None, f);
-        Exchange::new(w, self, Operation::AllReduce, 0).of::<T>().run(&mut plan)?;
+        let exchange = Exchange::new(w, self, Operation::AllReduce, 0).of::<T>();
+        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.value.take(), error))?;
         conclude(w, plan.value.expect("without a root, every member keeps a value"))
     }
 
@@ -174,7 +175,8 @@ impl Team {
     ) -> Result<Option<T>> {
         self.member(root);
         let mut plan = Reduce::new(value, Some(root), f);
-        Exchange::new(w, self, Operation::Reduce, root as u64).of::<T>().run(&mut plan)?;
+        let exchange = Exchange::new(w, self, Operation::Reduce, root as u64).of::<T>();
+        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.value.take(), error))?;
         conclude(w, plan.value)
     }
 
@@ -196,8 +198,14 @@ impl Team {
     pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
         let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), error));
-        let before = self.scan_before(w, Operation::Scan, copy, &f)?;
-        conclude(w, before.into_iter().fold(value, |own, before| f(before, own)))
+        match self.scan_before(w, Operation::Scan, copy, &f) {
+            Ok(Some(before)) => conclude(w, f(before, value)),
+            Ok(None) => conclude(w, value),
+            Err(error) => {
+                codec::discard(value, &error);
+                Err(error)
+            }
+        }
     }
 
     /// As [`Worker::exclusive_scan`].
@@ -222,7 +230,7 @@ impl Team {
         let mut exchange = Exchange::new(w, self, operation, 0).of::<T>();
         let total = exchange.accept(value.map(Some));
         let mut plan = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
-        exchange.run(&mut plan)?;
+        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.total.take(), error))?;
         let (before, neighbour) = (plan.before.take(), plan.neighbour.take());
         Ok(plan.join(before, neighbour))
     }

@@ -101,7 +101,7 @@ impl Team {
     #[track_caller]
     pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
         let splits = w.seat().splits.get();
-        let entries = self.collect(w, Operation::Split, None, &(color, key, splits))?;
+        let entries = self.collect(w, Operation::Split, None, (color, key, splits))?;
         let entries = entries.expect("without a root, every member gets the values");
         w.seat().splits.set(splits.wrapping_add(1));
         let mut chosen: Vec<_> =

@@ -199,7 +199,7 @@ impl<T: Pod> Group<T> {
     ///
     /// A barrier does not wait for a subscription. The rank takes in up to four messages that `f` has
     /// not yet seen, and then holds the root back. A rank has one subscription at a time. If `state`
-    /// is gone when a message comes, this thread's next wait is an error.
+    /// is gone when a message comes, this thread gets an error as from a [`Worker::send`].
     pub fn subscribe<S, F>(&self, w: &Worker, state: State<S>, f: F) -> Reply<()>
     where
         S: 'static,

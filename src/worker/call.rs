@@ -33,7 +33,7 @@ impl Worker {
     /// Calls are batched. A batch leaves when it is full, when this thread waits or flushes, or
     /// after the flush interval. In a body, `send` may run this worker's own calls, and it waits
     /// while the lane is full. In a handler it never waits. If the call cannot be encoded or run,
-    /// the error comes from this worker's next wait.
+    /// the error comes from this worker's next wait that has no result to lose, such as a barrier.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {

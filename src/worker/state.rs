@@ -136,7 +136,7 @@ impl<T: 'static> State<T> {
         if self.is_foreign(w) { Err(self.refusal(w)) } else { Ok(()) }
     }
 
-    /// Fails a one-way call to a foreign handle, at this worker's next wait.
+    /// Fails a one-way call to a foreign handle, at a later wait of this worker.
     #[cold]
     #[inline(never)]
     fn refuse_send(self, w: &Worker) {

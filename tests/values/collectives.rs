@@ -10,13 +10,13 @@ use crate::refused::{CROSSED, Order, Payment};
 crate::cases![a_skip_fails_every_collective_on_every_member];
 
 fn a_skip_fails_every_collective_on_every_member(w: &Worker) -> Outcome {
-    assert_all_fail(w, Payment::to(w.id() as u64 + 1))?;
-    assert_all_fail(w, Order::Keep(5))?;
-    assert_all_fail(w, CROSSED)
+    assert_all_fail(w, || Payment::to(w.id() as u64 + 1))?;
+    assert_all_fail(w, || Order::Keep(5))?;
+    assert_all_fail(w, || CROSSED)
 }
 
-fn assert_all_fail<T: Wire + Clone>(w: &Worker, value: T) -> Outcome {
-    let (mine, each) = (|| value.clone(), || vec![value.clone(); w.size()]);
+pub fn assert_all_fail<T: Wire>(w: &Worker, mine: impl Fn() -> T + Copy) -> Outcome {
+    let each = || (0..w.size()).map(|_| mine()).collect::<Vec<_>>();
     let outcomes = [
         ("all_gather", w.all_gather(mine()).map(drop)),
         ("gather", w.gather(0, mine()).map(drop)),
@@ -26,6 +26,7 @@ fn assert_all_fail<T: Wire + Clone>(w: &Worker, value: T) -> Outcome {
         ("all_reduce", w.all_reduce(mine(), |_, b| b).map(drop)),
         ("reduce", w.reduce(0, mine(), |_, b| b).map(drop)),
         ("scan", w.scan(mine(), |_, b| b).map(drop)),
+        ("exclusive_scan", w.exclusive_scan(mine(), |_, b| b).map(drop)),
     ];
     for (collective, outcome) in outcomes {
         assert!(outcome.is_err(), "{collective} succeeded on worker {}", w.id());

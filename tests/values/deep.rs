@@ -5,6 +5,7 @@ use std::{mem, thread};
 use rankwire::{Config, ErrorKind, Ref, Result, View, Worker};
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::collectives::assert_all_fail;
 use crate::common::suite::far;
 use crate::common::{Outcome, assert_error, with_time_limit};
 
@@ -97,10 +98,17 @@ fn a_list_that_fits(w: &Worker) -> Outcome {
     Ok(())
 }
 
+/// Dropping such a value would overflow the stack too.
+#[test]
+fn a_value_that_is_too_deep_fails_every_collective() {
+    let config = Config::new().standalone().workers(3).stack_bytes(256 << 10);
+    on_a_small_stack(config, |w| assert_all_fail(w, || list(50_000)));
+}
+
 /// Some of these lengths just fit, so the recursion of `Drop` must fit as well.
 #[test]
 fn every_length_is_answered_or_refused_on_a_small_stack() {
-    let body = |w: &Worker| {
+    on_a_small_stack(Config::new().standalone().workers(1), |w| {
         let (mut answered, mut refused) = (0, 0);
         for nodes in (1..3000).step_by(7) {
             let kept = list(nodes);
@@ -115,9 +123,12 @@ fn every_length_is_answered_or_refused_on_a_small_stack() {
         }
         assert!(answered > 1 && refused > 1, "{answered} answered, {refused} refused");
         Ok(())
-    };
+    });
+}
+
+fn on_a_small_stack(config: Config, body: fn(&Worker) -> Outcome) {
     with_time_limit(move || {
-        let run = move || rankwire::run(Config::new().standalone().workers(1), body);
+        let run = move || rankwire::run(config, body);
         thread::Builder::new().stack_size(256 << 10).spawn(run)?.join().unwrap()?;
         Ok(())
     });

@@ -25,7 +25,7 @@ use super::digest::Digest;
 use super::hash::{self, chain};
 use super::observer::{Field, Kind, Observer, Record, Sink};
 use super::trace::{Shape, Trace};
-use super::{CodecError, decode, encode, expect_end};
+use super::{CodecError, decode, encode, expect_end, is_too_deep};
 
 /// The keys of the layouts that this process has proved, as a sender.
 static PROVED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
@@ -90,7 +90,7 @@ fn trace<T: Serialize>(value: &T) -> Result<Trace, CodecError> {
 
 #[cold]
 fn cannot_encode_again(error: CodecError) -> CodecError {
-    if error.is_too_deep() {
+    if is_too_deep(&error) {
         return error;
     }
     CodecError::new(format_args!(
@@ -131,7 +131,7 @@ where
                 PROVED.write().unwrap_or_else(PoisonError::into_inner).insert(key);
             }
         }
-        Ok(Err(error)) if error.is_truncated() || error.is_too_deep() => return Err(error),
+        Ok(Err(error)) if error.is_truncated() || is_too_deep(&error) => return Err(error),
         Ok(Err(_)) | Err(_) => {}
     }
     out.truncate(start);

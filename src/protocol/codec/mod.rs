@@ -51,12 +51,6 @@ impl CodecError {
         *self.0
     }
 
-    /// Goes by the message, which survives a `Serialize` that wraps the error in its own.
-    #[cold]
-    fn is_too_deep(&self) -> bool {
-        self.to_string().contains(stack::TOO_DEEP)
-    }
-
     fn is_truncated(&self) -> bool {
         self.to_string().contains(&truncated().to_string())
     }
@@ -115,18 +109,29 @@ pub(crate) fn encode<T: Serialize + DeserializeOwned + 'static>(
     encode::visit::<T, _, true>(value, out).or_else(|error| check::resume(error, value, out, start))
 }
 
-/// Like [`encode`], but consumes the value. One that is too deep to encode is leaked, since its
-/// `Drop` would overflow the stack.
+/// Like [`encode`], but consumes the value.
 #[inline]
 pub(crate) fn encode_owned<T: Serialize + DeserializeOwned + 'static>(
     value: T,
     out: &mut Vec<u8>,
 ) -> Result<(), CodecError> {
     let result = encode(&value, out);
-    if mem::needs_drop::<T>() && result.as_ref().is_err_and(CodecError::is_too_deep) {
+    result.inspect_err(|error| discard(value, error))
+}
+
+/// Disposes of a value that `error` kept from travelling. One that is too deep to encode is leaked,
+/// since its `Drop` would overflow the stack.
+#[inline]
+pub(crate) fn discard<T>(value: T, error: &dyn fmt::Display) {
+    if mem::needs_drop::<T>() && is_too_deep(error) {
         mem::forget(value);
     }
-    result
+}
+
+/// Goes by the message, which survives a `Serialize` that wraps the error, and a trip between ranks.
+#[cold]
+fn is_too_deep(error: &dyn fmt::Display) -> bool {
+    error.to_string().contains(stack::TOO_DEEP)
 }
 
 /// Like [`encode`], for a sender that must learn of the receiver's error itself. If the value holds
