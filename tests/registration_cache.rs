@@ -14,11 +14,17 @@ use rankwire::{Config, Worker};
 struct Entry {
     address: AtomicUsize,
     is_valid: AtomicBool,
+    is_in_use: AtomicBool,
 }
 
 /// One for each test, since they may share a process.
-static CACHE: [Entry; 3] =
-    [const { Entry { address: AtomicUsize::new(0), is_valid: AtomicBool::new(false) } }; 3];
+static CACHE: [Entry; 4] = [const {
+    Entry {
+        address: AtomicUsize::new(0),
+        is_valid: AtomicBool::new(false),
+        is_in_use: AtomicBool::new(false),
+    }
+}; _];
 
 impl Entry {
     fn register(&self, bytes: &[u8]) {
@@ -33,9 +39,13 @@ impl Entry {
     }
 }
 
+/// Each registration has at least a page. Open MPI aborts if a release begins with one that is in
+/// use, and here that one stays valid.
 fn invalidate(start: *mut c_void, len: usize) {
     for entry in &CACHE {
-        if entry.address.load(SeqCst).wrapping_sub(start.addr()) < len {
+        let address = entry.address.load(SeqCst);
+        let is_refused = address == start.addr() && entry.is_in_use.load(SeqCst);
+        if address < start.addr() + len && start.addr() < address + 4096 && !is_refused {
             entry.is_valid.store(false, SeqCst);
         }
     }
@@ -80,6 +90,25 @@ fn the_cache_sees_a_free_buffers_pages_go() {
     common::suite::job(2, 1).main(|| Ok(rankwire::run(config(), reuse_an_address).map(drop)?));
     common::with_time_limit(move || {
         Ok(rankwire::run(config().standalone(), reuse_an_address).map(drop)?)
+    });
+}
+
+/// The registration of an earlier, larger buffer serves a transfer of a live one.
+#[test]
+fn the_cache_gives_up_a_registration_that_a_neighbour_uses() {
+    let body = |w: &Worker| {
+        CACHE[3].register(&w.buffer(LIMIT)?);
+        let (first, _second) = (w.buffer::<u8>(LIMIT / 2)?, w.buffer::<u8>(LIMIT / 2)?);
+        let address = first.as_ptr();
+        assert!(CACHE[3].hits(address));
+        CACHE[3].is_in_use.store(true, SeqCst);
+        drop(first);
+        assert!(w.buffer_unfilled::<u8>(2 * LIMIT).is_err());
+        assert!(!CACHE[3].hits(address));
+        Ok(())
+    };
+    common::with_time_limit(move || {
+        Ok(rankwire::run(Config::new().memory_limit(LIMIT).standalone(), body).map(drop)?)
     });
 }
 

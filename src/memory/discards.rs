@@ -36,8 +36,7 @@ impl Discards {
             return;
         }
         drop(seen);
-        // Open MPI aborts if memory that it is using is announced. No other thread has a block in a
-        // granule of a new epoch, and the lock keeps it so.
+        // The lock keeps other threads from using a block of the new epoch before it is announced.
         let mut seen = self.0.write().unwrap_or_else(PoisonError::into_inner);
         for granule in granules {
             if seen.insert(granule, place.epoch) != Some(place.epoch) {

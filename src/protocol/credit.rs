@@ -4,6 +4,9 @@
 //! returns credit with its own packets, or by itself once it owes a quarter of the window. No
 //! packet costs more than a quarter, so a sender whose packets have all run can always send.
 
+/// The most that a lane holds on any transport, unless its size is set.
+pub(crate) const MAX_DEFAULT_LANE_BYTES: usize = 256 << 10;
+
 /// The credit of each network lane.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window(u32);
@@ -14,7 +17,8 @@ impl Window {
 
     /// By default, the lanes into one thread share 32 MiB, within limits.
     pub fn new(lane_bytes: Option<usize>, threads: usize) -> Self {
-        Self(lane_bytes.unwrap_or(((32 << 20) / threads).clamp(64 << 10, 256 << 10)) as u32)
+        Self(lane_bytes.unwrap_or(((32 << 20) / threads).clamp(64 << 10, MAX_DEFAULT_LANE_BYTES))
+            as u32)
     }
 
     pub fn largest_packet(self) -> usize {

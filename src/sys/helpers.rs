@@ -37,6 +37,12 @@ struct Queue {
     busy: usize,
 }
 
+impl Queue {
+    fn has_free_thread(&self) -> bool {
+        self.busy + self.jobs.len() < self.threads
+    }
+}
+
 thread_local! {
     /// The pool of the runtime that this thread works for.
     static CURRENT: RefCell<Option<Arc<Helpers>>> = const { RefCell::new(None) };
@@ -46,16 +52,23 @@ thread_local! {
 pub(crate) async fn run_blocking<R: Send + 'static>(
     work: impl FnOnce() -> R + Send + 'static,
 ) -> Result<R> {
-    let (sender, receiver) = oneshot::channel();
-    let job = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
-    {
+    let outcome = {
         let pool = Helpers::current();
         let queue = &mut *lock(&pool.queue);
         pool.grow(queue)?;
-        pool.add(queue, Box::new(job));
-    }
-    let outcome = receiver.await.expect("every job is run");
-    Ok(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)))
+        pool.submit(queue, work)
+    };
+    Ok(outcome.await)
+}
+
+/// Like [`run_blocking`], but gives `None` where `work` would have to wait for other work to end.
+pub(crate) fn try_run_blocking<R: Send + 'static>(
+    work: impl FnOnce() -> R + Send + 'static,
+) -> Option<impl Future<Output = R>> {
+    let pool = Helpers::current();
+    let queue = &mut *lock(&pool.queue);
+    pool.grow(queue).ok()?;
+    queue.has_free_thread().then(|| pool.submit(queue, work))
 }
 
 /// Runs `job` on a helper. If no thread can start, this says so, and `job` waits for the next one
@@ -98,7 +111,7 @@ impl Helpers {
 
     /// Gets a thread ready for one more job. Fails only if there is none at all.
     fn grow(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
-        if queue.busy + queue.jobs.len() >= queue.threads && queue.threads < MAX_HELPERS {
+        if !queue.has_free_thread() && queue.threads < MAX_HELPERS {
             let pool = self.clone();
             match sched::spawn("rankwire-helper", self.stack_bytes, move || pool.serve()) {
                 Ok(_detached) => queue.threads += 1,
@@ -107,6 +120,20 @@ impl Helpers {
             }
         }
         Ok(())
+    }
+
+    fn submit<R: Send + 'static, F: FnOnce() -> R + Send + 'static>(
+        &self,
+        queue: &mut Queue,
+        work: F,
+    ) -> impl Future<Output = R> + use<R, F> {
+        let (sender, receiver) = oneshot::channel();
+        let job = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
+        self.add(queue, Box::new(job));
+        async {
+            let outcome = receiver.await.expect("every job is run");
+            outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
+        }
     }
 
     fn add(&self, queue: &mut Queue, job: Job) {

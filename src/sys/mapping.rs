@@ -152,6 +152,7 @@ impl Mapping {
     /// No process uses the range.
     pub unsafe fn discard(&self, offset: usize, len: usize) {
         let advice = if self.shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
+        self.invalidate_registrations(offset, len);
         // SAFETY: the content matters to nobody.
         unsafe { self.advise(offset, len, advice) };
     }
@@ -159,8 +160,20 @@ impl Mapping {
     /// Tells libc's hooks that another process has discarded a shared range. Its content stays.
     pub fn announce_discard(&self, offset: usize, len: usize) {
         assert!(self.shared);
+        self.invalidate_registrations(offset, len);
         // SAFETY: in a shared mapping this drops only entries of the page table.
         unsafe { self.advise(offset, len, libc::MADV_DONTNEED) };
+    }
+
+    /// Makes Open MPI give up its cached registrations that touch some pages.
+    ///
+    /// One may reach into a live neighbour, and be in use for that. Open MPI aborts if such a one
+    /// begins exactly where a discard does, but marks it invalid for any other address. Its hook
+    /// runs before the system call.
+    fn invalidate_registrations(&self, offset: usize, len: usize) {
+        assert!(offset.is_multiple_of(2) && len > 1);
+        // SAFETY: the kernel refuses an address that is not page-aligned.
+        unsafe { self.advise(offset + 1, len - 1, libc::MADV_DONTNEED) };
     }
 
     /// Returns true if the kernel took the advice.

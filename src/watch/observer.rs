@@ -126,7 +126,8 @@ impl Observer {
 
 impl History {
     fn update(&mut self, activity: &Activity, now: Instant) -> Ages {
-        let running = activity.running().map(|running| (running, activity.tally().finished));
+        let finished = activity.tally().finished.wrapping_add(activity.steps.get());
+        let running = activity.running().map(|running| (running, finished));
         let collective = activity.is_in_collective().then(|| activity.collectives.get());
         let waiting =
             lock(&activity.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
@@ -141,8 +142,9 @@ impl History {
     }
 }
 
-/// A number that changes whenever the thread runs a call or enters a collective.
+/// A number that changes whenever the thread runs a call, enters a collective, or starts an RDMA.
 fn progress(activity: &Activity) -> u64 {
-    let calls = activity.run.iter().map(|count| count.get());
-    calls.fold(activity.collectives.get(), u64::wrapping_add).wrapping_sub(activity.probes.get())
+    let Activity { run, steps, collectives, bytes_by_rdma, probes, .. } = activity;
+    let counts = run.iter().chain([steps, collectives, bytes_by_rdma]).map(|count| count.get());
+    counts.fold(0, u64::wrapping_add).wrapping_sub(probes.get())
 }

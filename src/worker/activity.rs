@@ -61,6 +61,8 @@ pub(crate) struct Activity {
     pub nanoseconds_asleep: Counter,
     /// Calls of `poll`, and turns taken for another executor.
     pub polls: Counter,
+    /// With a stall limit: one-way calls, counted as each ends. `run` counts whole runs.
+    pub steps: Counter,
     /// Calls that have run only to test a link, and so are no sign of progress.
     pub probes: Counter,
     /// Collectives entered.

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::{Region, Reply, Worker, lease};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::memory::{Buffer, Exposures, Purpose, RegionId};
-use crate::sys::helpers::run_blocking;
+use crate::sys::helpers::try_run_blocking;
 
 /// How long memory stays free before it may go back to the system, unless the stall time is shorter.
 const IDLE_TIME: Duration = Duration::from_secs(10);
@@ -94,10 +94,10 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
         revocation.await?;
     }
     if exposures.is_in_use(id) {
-        // A copy may be long, or its process stopped. If no helper can start, this thread waits.
+        // A copy may be long, or its process stopped. If no helper is free, this thread waits.
         let exposures = exposures.clone();
-        if let Ok(block) = run_blocking(move || exposures.retire(id)).await {
-            return Ok(Buffer::new(block));
+        if let Some(block) = try_run_blocking(move || exposures.retire(id)) {
+            return Ok(Buffer::new(block.await));
         }
     }
     Ok(Buffer::new(exposures.retire(id)))

@@ -155,21 +155,38 @@ where
     A: Arg,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
+    /// Runs calls until `keep` of the `count` remain, and returns those.
+    ///
     /// A function of its own, so that the compiler knows that `data` has no alias. An error comes
     /// with the number of calls not run: without lengths, those behind a bad one cannot be found.
     #[inline(never)]
-    fn run_all(
+    fn run_some<'a>(
         w: &Worker,
         data: &mut S::Data,
-        mut calls: &[u8],
+        mut calls: &'a [u8],
         count: u32,
-    ) -> Result<(), (u32, CodecError)> {
-        for left in (1..count + 1).rev() {
+        keep: u32,
+    ) -> Result<&'a [u8], (u32, CodecError)> {
+        for left in (keep + 1..count + 1).rev() {
             let run = |a: A::Received<'_>, bytes_left| {
                 codec::expect_end(if left == 1 { bytes_left } else { 0 })
                     .map(|()| conjure::<F>()(w, data, a))
             };
             A::decode(&mut calls, w.source(), run).flatten().map_err(|error| (left, error))?;
+        }
+        Ok(calls)
+    }
+
+    #[inline(always)]
+    fn run_all(w: &Worker, data: &mut S::Data, run: &Run<'_>) -> Result<(), (u32, CodecError)> {
+        if w.0.rank.settings.stall_limit.is_none() {
+            return Self::run_some(w, data, run.calls, run.count, 0).map(drop);
+        }
+        // A batch of slow calls must not be taken for one stuck handler.
+        let mut calls = run.calls;
+        for keep in (0..run.count).rev() {
+            calls = Self::run_some(w, data, calls, keep + 1, keep)?;
+            w.0.seat.activity.steps.add(1);
         }
         Ok(())
     }
@@ -187,7 +204,7 @@ where
 
     fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         let ran = S::enter(w, run.state, |data| {
-            Self::run_all(w, data.map_err(|error| (run.count, error))?, run.calls, run.count)
+            Self::run_all(w, data.map_err(|error| (run.count, error))?, run)
                 .map_err(|(left, error)| (left, w.cannot_decode(type_name::<A>(), error)))
         });
         if let Err((dropped @ 1.., error)) = ran {

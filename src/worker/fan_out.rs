@@ -14,6 +14,7 @@ use super::dispatch::Relayed;
 use super::handler::Handler;
 use super::outbox::Address;
 use super::{Arg, View, Worker};
+use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::StateKey;
 
@@ -55,6 +56,21 @@ pub(super) struct FanOut {
     count: u64,
     /// By index.
     targets: Vec<Target>,
+    /// What the unanswered calls of handlers, tasks and borrows count for.
+    spill_bytes: usize,
+    /// The largest of them, which may have any size.
+    largest_spill: usize,
+}
+
+/// One call's part of those bytes, until it is dropped.
+pub(super) struct Spill<'a>(&'a Worker, usize);
+
+impl Drop for Spill<'_> {
+    fn drop(&mut self) {
+        let fan_out = &mut *self.0.0.fan_out.borrow_mut();
+        fan_out.spill_bytes -= self.1;
+        fan_out.largest_spill = fan_out.largest_spill.min(fan_out.spill_bytes);
+    }
 }
 
 impl Delivery {
@@ -84,6 +100,26 @@ impl Worker {
         indices.for_each(|index| fan_out.feed(self, index));
         let failed = |_| Error::new(ErrorKind::Failed, "the job failed during a call to many");
         async move { outcome.await.map_err(failed)? }
+    }
+
+    /// Counts a call with an argument of `len` bytes against the spill limit. Past it, the job ends.
+    pub(super) fn count_relayed_spill(&self, origin: usize, len: usize) -> Spill<'_> {
+        let (bytes, limit) = (len + size_of::<Pending>(), self.0.rank.settings.spill_limit);
+        let fan_out = &mut *self.0.fan_out.borrow_mut();
+        fan_out.spill_bytes += bytes;
+        fan_out.largest_spill = fan_out.largest_spill.max(bytes);
+        if fan_out.spill_bytes - fan_out.largest_spill > limit {
+            let message = format!(
+                "{} of calls to many, the last from {}, wait for their targets, and the spill limit \
+                 is {}. Handlers and tasks never wait for them: send from the body, await each \
+                 call_all, or raise RANKWIRE_SPILL_LIMIT.",
+                Size(fan_out.spill_bytes),
+                self.shape().name(origin),
+                Size(limit),
+            );
+            self.0.rank.fail(self.id(), message.into());
+        }
+        Spill(self, bytes)
     }
 }
 

@@ -30,6 +30,9 @@ impl Sink for Worker {
         if !self.0.partial.borrow().is_empty() && self.is_landing(from) {
             return false;
         }
+        if !self.0.paused.is_empty() && self.is_closed(from) {
+            return false;
+        }
         !flags.has(Flags::EPOCH) || self.admits_epoch(bytes)
     }
 
@@ -89,7 +92,8 @@ impl Worker {
         }
         if flags.has(Flags::EPOCH) {
             match packet::split_epoch(bytes) {
-                Some(([], _)) => return,
+                // A letter may be empty, and a frame of calls never is.
+                Some(([], _)) if !flags.has(Flags::COLLECTIVE) => return,
                 Some((frame, _)) => bytes = frame,
                 None => return self.within(Context::Handler, from, || self.reject_frame()),
             }

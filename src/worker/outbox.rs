@@ -259,8 +259,11 @@ impl Outbox {
     /// Whether a body must wait before it sends more on the lane.
     #[inline]
     pub fn is_full(&self, to: usize) -> bool {
-        let route = self.lanes[to].route.as_deref();
-        route.is_some_and(|route| route.is_blocked() || route.is_throttled())
+        self.is_blocked(to) || self.is_throttled(to)
+    }
+
+    pub fn is_throttled(&self, to: usize) -> bool {
+        self.lanes[to].route.as_deref().is_some_and(Route::is_throttled)
     }
 
     /// Whether more than `budget` bytes of replies wait for full lanes, and some of them for this one.

@@ -6,7 +6,8 @@
 //!
 //! The lane is still read: its replies and collectives are delivered, and the rest is held here.
 //! So two threads that pause each other both get rid of their replies, and go on. What is held is
-//! bounded in turn by throttling the sender, to which the lane then counts as full.
+//! bounded in turn by throttling the sender, to which the lane then counts as full. A sender that
+//! reads nothing never hears of that, so at the spill limit the lane is closed, and really fills.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -16,6 +17,7 @@ use super::Worker;
 use super::cargo::Attached;
 use crate::config::Size;
 use crate::memory::Purpose;
+use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, Run, StateKey};
 
 /// The most that the budget for replies can be.
@@ -45,9 +47,13 @@ struct Lane {
     frames: VecDeque<HeldFrame>,
     /// The keys of the sender's handlers that were woken.
     tasks: VecDeque<usize>,
+    /// The sums over the frames.
     bytes: usize,
+    spill_bytes: usize,
     largest_frame: usize,
     is_throttled: bool,
+    /// It is not read until the throttle ends.
+    is_closed: bool,
 }
 
 /// The calls at the end of a run that have not run.
@@ -131,6 +137,11 @@ impl Worker {
         self.0.paused.lanes.borrow().get(&from).is_some_and(|lane| !lane.frames.is_empty())
     }
 
+    #[inline(never)]
+    pub(super) fn is_closed(&self, from: usize) -> bool {
+        self.0.paused.lanes.borrow().get(&from).is_some_and(|lane| lane.is_closed)
+    }
+
     /// Keeps a woken handler of `caller` for when its lane resumes.
     pub(super) fn hold_task(&self, caller: usize, key: usize) {
         self.0.paused.with_lane(caller, |lane| lane.tasks.push_back(key));
@@ -165,8 +176,9 @@ impl Worker {
         let paused = &self.0.paused;
         paused.spill_bytes.update(|total| total + spill_bytes);
         paused.with_lane(from, |lane| {
-            (lane.bytes, lane.largest_frame) =
-                (lane.bytes + size, lane.largest_frame.max(spill_bytes));
+            lane.bytes += size;
+            lane.spill_bytes += spill_bytes;
+            lane.largest_frame = lane.largest_frame.max(spill_bytes);
             lane.frames.push_back(held);
         });
         if has_prelude {
@@ -175,7 +187,7 @@ impl Worker {
             paused.is_draining.set(false);
         }
         self.adjust_throttle(from);
-        self.check_held_bytes();
+        self.check_held_bytes(from);
     }
 
     /// Goes on with each lane whose replies have left. Returns true if anything ran.
@@ -216,7 +228,10 @@ impl Worker {
             paused.with_lane(from, |lane| lane.frames.push_front(held));
         } else {
             paused.spill_bytes.update(|total| total - held.spill_bytes);
-            paused.with_lane(from, |lane| lane.bytes -= held.size);
+            paused.with_lane(from, |lane| {
+                lane.bytes -= held.size;
+                lane.spill_bytes -= held.spill_bytes;
+            });
             self.0.seat.activity.finish_work();
         }
         true
@@ -226,32 +241,39 @@ impl Worker {
         self.0.paused.with_lane(from, |lane| {
             let threshold = if lane.is_throttled { THROTTLE_BYTES / 2 } else { THROTTLE_BYTES };
             if lane.is_throttled != (lane.bytes > threshold) {
-                lane.is_throttled = !lane.is_throttled;
+                (lane.is_throttled, lane.is_closed) = (!lane.is_throttled, false);
                 self.with_outbox(|outbox| outbox.throttle_peer(from, lane.is_throttled));
             }
         });
     }
 
-    /// Ends the job if handlers, which no throttle stops, have sent more than the spill limit.
-    fn check_held_bytes(&self) {
-        let (held, limit) = (self.0.paused.spill_bytes.get(), self.0.rank.settings.spill_limit);
-        if held <= limit {
+    /// Closes a lane that grows past the spill limit. If its sender has throttled this thread too,
+    /// neither would read again, so the job ends instead.
+    fn check_held_bytes(&self, from: usize) {
+        let (paused, settings) = (&self.0.paused, &self.0.rank.settings);
+        if paused.spill_bytes.get() <= settings.spill_limit {
             return;
         }
-        let lanes = self.0.paused.lanes.borrow();
-        let exempt = |lane: &Lane| THROTTLE_BYTES + EXEMPT_FRAMES * lane.largest_frame;
-        if held > limit + lanes.values().map(exempt).sum::<usize>()
-            && let Some((&from, lane)) = lanes.iter().max_by_key(|(_, lane)| lane.bytes)
-        {
-            let message = format!(
-                "{} of calls from {} wait until it has taken its replies, and the spill limit is {}. \
-                 Handlers and tasks never wait for a lane: send from the body, use try_send, or \
-                 raise RANKWIRE_SPILL_LIMIT.",
-                Size(lane.bytes),
-                self.shape().name(from),
-                Size(limit),
-            );
-            self.0.rank.fail(self.id(), message.into());
+        // More than that has come since the throttle, so one that was sent earlier has come too.
+        let lane_bytes = settings.lane_bytes.unwrap_or(MAX_DEFAULT_LANE_BYTES);
+        let under_way = |lane: &Lane| lane_bytes + EXEMPT_FRAMES * lane.largest_frame;
+        let (bytes, is_exempt) = paused.with_lane(from, |lane| {
+            (lane.bytes, lane.spill_bytes <= THROTTLE_BYTES + under_way(lane))
+        });
+        if is_exempt {
+            return;
         }
+        if from != self.id() && !self.with_outbox(|outbox| outbox.is_throttled(from)) {
+            return paused.with_lane(from, |lane| lane.is_closed = true);
+        }
+        let message = format!(
+            "{} of calls from {} wait until it has taken its replies, and the spill limit is {}. \
+             Handlers and tasks never wait for a lane: send from the body, use try_send, or raise \
+             RANKWIRE_SPILL_LIMIT.",
+            Size(bytes),
+            self.shape().name(from),
+            Size(settings.spill_limit),
+        );
+        self.0.rank.fail(self.id(), message.into());
     }
 }

@@ -5,7 +5,8 @@
 //! that computes delays only its own copy.
 //!
 //! A service thread keeps a call until all its targets have answered. That is bounded by the
-//! senders' windows, which shrink as the job grows.
+//! senders' windows, which shrink as the job grows. Handlers, tasks and borrows wait for no window,
+//! so their calls count against the service thread's spill limit.
 
 use std::any::type_name;
 use std::ops::Range;
@@ -54,6 +55,8 @@ struct Order {
     indices: Range<usize>,
     /// The ranks to reach, counted on from the origin's. The first is the one that gets this order.
     offsets: Range<usize>,
+    /// The origin could not wait for its window.
+    is_spill: bool,
 }
 
 impl Worker {
@@ -145,6 +148,7 @@ impl Worker {
             state: state.bits(),
             indices,
             offsets: 0..self.ranks(),
+            is_spill: !self.may_wait(),
         };
         let mut argument = Vec::new();
         let encoded = a.encode(&mut Output { bytes: &mut argument, hold: None });
@@ -194,6 +198,7 @@ fn decode_results<R: Wire>(bytes: &[u8], _: Source<'_>) -> Result<Vec<R>, CodecE
 /// Everything is sent or queued before the first `await`, which keeps one origin's calls in order.
 async fn relay(w: &Worker, (order, argument): (Order, Bytes)) -> Result<Results, BoxError> {
     let first_rank = w.rank_of(order.origin);
+    let pace = if order.is_spill { Pace::Spill } else { Pace::Relay };
     let branch = |offsets: Range<usize>| {
         let service = w.service_of((first_rank + offsets.start) % w.ranks());
         let address = Address::new(service, dispatch::for_async(relay), StateKey::NONE);
@@ -201,13 +206,14 @@ async fn relay(w: &Worker, (order, argument): (Order, Bytes)) -> Result<Results,
             codec::encode(&Order { offsets, ..order.clone() }, out.bytes)?;
             codec::encode(&argument, out.bytes)
         };
-        w.request(address, Pace::Relay, "relayed call", encode, decode_value::<Results>)
+        w.request(address, pace, "relayed call", encode, decode_value::<Results>)
     };
     let branches: Vec<_> = halves(order.offsets.clone()).map(branch).collect();
 
     let handler = Handler::with_id(order.handler).ok_or("a relayed call names no handler")?;
     let (state, count) = (StateKey::from_bits(order.state), order.indices.len());
     let delivery = Delivery::new(order.origin, handler, state, order.indices, &argument.0);
+    let _spill = order.is_spill.then(|| w.count_relayed_spill(order.origin, argument.0.len()));
     drop(argument);
 
     // An error waits for the other targets too, or it would free the window while memory is held.

@@ -55,9 +55,9 @@ impl Queued {
 pub(super) struct Route {
     link: Box<dyn Link>,
     largest_packet: usize,
-    /// The size at which a frame is full. It is 0 while the lane is throttled, so that every call
-    /// comes to the check for a full lane.
+    /// The size at which a frame is full.
     batch_bytes: usize,
+    is_throttled: bool,
     /// The epoch that the target was last told.
     epoch: u64,
     /// How much of a batch the open frame may fill so far.
@@ -132,7 +132,9 @@ impl Route {
         Box::new(Self {
             link,
             largest_packet,
-            batch_bytes: batch_bytes(largest_packet),
+            // A little under a packet, so that the call that fills a frame mostly fits in the same one.
+            batch_bytes: largest_packet.min(BATCH_BYTES) / 16 * 15,
+            is_throttled: false,
             epoch: 0,
             granted: 0,
             backlog,
@@ -188,13 +190,12 @@ impl Route {
     }
 
     pub fn is_throttled(&self) -> bool {
-        self.batch_bytes == 0
+        self.is_throttled
     }
 
     pub fn set_throttled(&mut self, throttled: bool, totals: &mut Backlogs) {
         totals.throttled_lanes += usize::from(throttled);
-        totals.throttled_lanes -= usize::from(self.is_throttled());
-        self.batch_bytes = if throttled { 0 } else { batch_bytes(self.largest_packet) };
+        totals.throttled_lanes -= usize::from(std::mem::replace(&mut self.is_throttled, throttled));
         totals.publish();
     }
 
@@ -345,11 +346,6 @@ impl Route {
             offset = (end < frame.len()).then_some(end)?;
         }
     }
-}
-
-/// A little under a packet, so that the call that fills a frame mostly fits in the same one.
-fn batch_bytes(largest_packet: usize) -> usize {
-    largest_packet.min(BATCH_BYTES) / 16 * 15
 }
 
 /// Emptied buffers. The last one given is the first taken, while it is still in the cache.

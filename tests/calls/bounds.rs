@@ -16,6 +16,7 @@ crate::cases![
     a_target_stops_making_replies_that_are_not_taken,
     large_replies_in_both_directions_keep_the_order_of_calls,
     a_paused_lane_delivers_replies_and_holds_its_sender_back,
+    a_sender_that_reads_nothing_finds_a_paused_lane_full,
     suspended_handlers_may_await_a_later_call,
     all_send_to_all_while_some_compute,
 ];
@@ -175,6 +176,44 @@ fn a_paused_lane_delivers_replies_and_holds_its_sender_back(w: &Worker) -> Outco
     w.all_reduce((), |(), ()| ())?;
     assert_eq!(ran.into_inner(w)?, if w.id() == 1 { (1 + scaled(30, 2)) * CALLS } else { 0 });
     Ok(())
+}
+
+/// Inside the borrow it never hears of the throttle. It pauses, so that its target keeps up.
+fn a_sender_that_reads_nothing_finds_a_paused_lane_full(w: &Worker) -> Outcome {
+    const CALLS: usize = 400;
+    let (heard, data) = (w.state(0)?, [0u8; 10_000]);
+    if w.id() == 0 {
+        let try_send = || {
+            std::thread::sleep(Duration::from_millis(1));
+            heard.try_send(w, 1, |_, heard, _| *heard += 1, View((), &data[..])).is_ok()
+        };
+        let (mut sent, mut refused) = (0, 0);
+        heard.with(w, |_| {
+            (0..30).for_each(|_| drop(w.call(1, |_, ()| vec![0u8; REPLY_BYTES], ())));
+            while sent < CALLS && refused < 200 {
+                (sent, refused) = if try_send() { (sent + 1, 0) } else { (sent, refused + 1) };
+            }
+        });
+        assert!(sent < CALLS, "the lane never filled");
+        assert_eq!(heard.call(w, 1, |_, heard, ()| *heard, ()).wait()?, sent);
+    }
+    Ok(w.barrier()?)
+}
+
+/// The target computes meanwhile, and the task's own lane never fills.
+pub fn a_task_floods_all_workers(w: &Worker) -> Outcome {
+    if w.id() == 1 {
+        std::thread::sleep(Duration::from_secs(1));
+        return Ok(());
+    }
+    let flood = w.spawn(async |w| {
+        for _ in 0..100 {
+            w.send_all(Targets::WorkerOfEachRank(1), |_, _| (), View((), &[0u8; 100_000][..]));
+            w.call(w.service_of(0), |_, ()| (), ()).await?;
+        }
+        Ok::<_, rankwire::Error>(())
+    });
+    Ok(flood.wait()??)
 }
 
 fn suspended_handlers_may_await_a_later_call(w: &Worker) -> Outcome {

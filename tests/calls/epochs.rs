@@ -19,6 +19,7 @@ const COLLECTIVES: &[(&str, Collective)] = &[
     ("gather", |w, _| w.gather(1, 1).map(drop)),
     ("scan", |w, _| w.scan(1, |a, b| a + b).map(drop)),
     ("all_to_all", |w, _| w.all_to_all(vec![1; w.size()]).map(drop)),
+    ("all_to_all of nothing", |w, _| w.all_to_all(vec![(); w.size()]).map(drop)),
     ("state", |w, _| w.state(()).map(drop)),
     ("barrier", |w, _| w.barrier()),
     ("sync of a team of all", |w, all| all.sync(w)),

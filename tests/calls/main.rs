@@ -39,6 +39,16 @@ fn bounds_in_one_rank() {
 }
 
 #[test]
+fn calls_to_many_from_a_task_have_the_spill_limit() {
+    with_time_limit(|| {
+        let config = bounds::config().standalone().workers(2);
+        let outcome = rankwire::run(config, bounds::a_task_floods_all_workers);
+        common::assert_error(outcome, ErrorKind::Failed, &["calls to many", "from worker 0"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wrong_team_of_other_members_in_one_rank() {
     for workers in [4, 5, 6, 8] {
         with_time_limit(move || {

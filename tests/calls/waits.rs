@@ -54,7 +54,8 @@ fn a_loop_of_finished_accesses_serves_calls(w: &Worker) -> Outcome {
         while lock.compare_swap(w, 0, 0, 1).await? != 0 {}
         Ok(())
     }
-    let spins: [fn(&Worker, Region<u64>) -> rankwire::Result<()>; 4] = [
+    type Spin = fn(&Worker, Region<u64>) -> rankwire::Result<()>;
+    let spins: [Spin; 4] = [
         |w, lock| {
             while lock.compare_swap(w, 0, 0, 1).wait()? != 0 {}
             Ok(())

@@ -192,6 +192,24 @@ fn the_stall_limit_spares_a_long_wait_while_calls_flow() {
 }
 
 #[test]
+fn the_stall_limit_spares_one_batch_of_slow_calls() {
+    with_time_limit(|| {
+        let limit = Duration::from_secs(1);
+        rankwire::run(Config::new().standalone().workers(1).stall_limit(limit), |w| {
+            let naps = w.state(0)?;
+            let nap = |_: &Worker, naps: &mut u32, time: Duration| {
+                std::thread::sleep(time);
+                *naps += 1;
+            };
+            naps.with(w, |_| (0..60).for_each(|_| naps.send(w, 0, nap, limit / 20)));
+            assert_eq!(naps.into_inner(w)?, 60);
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wait_for_what_a_failed_send_would_have_done_ends_with_its_error() {
     with_time_limit(|| {
         rankwire::run(Config::new().standalone().stall_time(STALL_TIME), |w| {

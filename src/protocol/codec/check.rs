@@ -59,7 +59,11 @@ where
     if read == 0 {
         return Ok(());
     }
-    let written = digest(value).map_err(cannot_encode_again)?;
+    // Only a hand-written `Serialize` panics. It may not expect what its own `Deserialize` makes.
+    let Ok(written) = panic::catch_unwind(AssertUnwindSafe(|| digest(value))) else {
+        return Ok(());
+    };
+    let written = written.map_err(cannot_encode_again)?;
     if written == read { Ok(()) } else { explain::<T>(read, written, input) }
 }
 

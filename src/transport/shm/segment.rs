@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use super::ring::{LINE, Reader, RingMemory, Writer};
 use super::shuttle::Berth;
+use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
 use crate::sys::mapping::Mapping;
 use crate::sys::sync::{AtomicU32, AtomicU64, Ordering};
 use crate::transport::bell::Bell;
@@ -40,8 +41,10 @@ impl Layout {
     /// By default, the rings into one thread share 4 MiB, within limits.
     pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
         let page = rustix::param::page_size();
-        let ring_bytes =
-            lane_bytes.unwrap_or(((4 << 20) / threads).clamp(8 << 10, 256 << 10)) / PAIR * PAIR;
+        let ring_bytes = lane_bytes
+            .unwrap_or(((4 << 20) / threads).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES))
+            / PAIR
+            * PAIR;
         let turns = (PAIR + 8 * threads.div_ceil(64)).next_multiple_of(PAIR);
         let shuttles = (turns + 4 * threads).next_multiple_of(PAIR);
         let front_bytes = (shuttles + PAIR * threads).next_multiple_of(page);

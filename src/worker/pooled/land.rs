@@ -23,6 +23,8 @@ impl Worker {
     pub(super) fn expect(&self, notices: Vec<Notice>) {
         let (w, from) = (self.another_handle(), self.caller());
         self.0.partial.borrow_mut().entry(from).or_default().is_landing = true;
+        // The end of a throttle could not be heard now, and the body may hold the pool's buffers.
+        self.with_outbox(|outbox| outbox.set_throttled(from, false));
         self.start_task(None, async move {
             let landed = match w.land(from, &notices).await {
                 Ok(loans) => loans.into_iter().map(Ok).collect(),
