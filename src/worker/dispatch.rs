@@ -155,41 +155,59 @@ where
     A: Arg,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
-    /// Runs calls until `keep` of the `count` remain, and returns those.
+    /// Runs the next of the `left` calls until `keep` remain, and returns how many bytes those have.
     ///
-    /// A function of its own, so that the compiler knows that `data` has no alias. An error comes
-    /// with the number of calls not run: without lengths, those behind a bad one cannot be found.
+    /// A function of its own, so that the compiler knows that `data` has no alias.
     #[inline(never)]
-    fn run_some<'a>(
+    fn run_some(
         w: &Worker,
         data: &mut S::Data,
-        mut calls: &'a [u8],
-        count: u32,
+        mut calls: &[u8],
+        mut left: u32,
         keep: u32,
-    ) -> Result<&'a [u8], (u32, CodecError)> {
-        for left in (keep + 1..count + 1).rev() {
+    ) -> Result<usize, Undecoded> {
+        while left != keep {
             let run = |a: A::Received<'_>, bytes_left| {
                 codec::expect_end(if left == 1 { bytes_left } else { 0 })
                     .map(|()| conjure::<F>()(w, data, a))
             };
-            A::decode(&mut calls, w.source(), run).flatten().map_err(|error| (left, error))?;
+            A::decode(&mut calls, w.source(), run)
+                .flatten()
+                .map_err(|error| undecoded(left, error))?;
+            left -= 1;
         }
-        Ok(calls)
+        Ok(calls.len())
     }
 
     #[inline(always)]
-    fn run_all(w: &Worker, data: &mut S::Data, run: &Run<'_>) -> Result<(), (u32, CodecError)> {
-        if w.0.rank.settings.stall_limit.is_none() {
-            return Self::run_some(w, data, run.calls, run.count, 0).map(drop);
+    fn run_all(w: &Worker, data: &mut S::Data, run: &Run<'_>) -> Result<(), Undecoded> {
+        if run.count > 1 && w.0.rank.settings.stall_limit.is_some() {
+            return Self::run_in_steps(w, data, run);
         }
-        // A batch of slow calls must not be taken for one stuck handler.
+        Self::run_some(w, data, run.calls, run.count, 0).map(drop)
+    }
+
+    /// Counts each call, so that a batch of slow ones is not taken for one stuck handler.
+    #[cold]
+    #[inline(never)]
+    fn run_in_steps(w: &Worker, data: &mut S::Data, run: &Run<'_>) -> Result<(), Undecoded> {
         let mut calls = run.calls;
         for keep in (0..run.count).rev() {
-            calls = Self::run_some(w, data, calls, keep + 1, keep)?;
+            calls = &calls[calls.len() - Self::run_some(w, data, calls, keep + 1, keep)?..];
             w.0.seat.activity.steps.add(1);
         }
         Ok(())
     }
+}
+
+/// An error, with the number of calls not run: without lengths, those behind a bad one cannot be
+/// found. It is boxed so that results travel in registers.
+type Undecoded = Box<(u32, CodecError)>;
+
+#[cold]
+#[inline(never)]
+fn undecoded(calls: u32, error: CodecError) -> Undecoded {
+    Box::new((calls, error))
 }
 
 impl<S, A, F> Trampoline for Sends<S, A, F>
@@ -205,7 +223,7 @@ where
     fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
         let ran = S::enter(w, run.state, |data| {
             Self::run_all(w, data.map_err(|error| (run.count, error))?, run)
-                .map_err(|(left, error)| (left, w.cannot_decode(type_name::<A>(), error)))
+                .map_err(|failed| (failed.0, w.cannot_decode(type_name::<A>(), failed.1)))
         });
         if let Err((dropped @ 1.., error)) = ran {
             w.bounce(dropped, &error);
