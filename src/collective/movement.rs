@@ -39,6 +39,11 @@ pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
     packed.map(|()| Bytes(bytes)).map_err(|error| w.cannot_encode(type_name::<T>(), error))
 }
 
+/// Like [`pack`], but consumes the value.
+fn pack_owned<T: Wire>(w: &Worker, value: T) -> Result<Bytes> {
+    pack(w, &value).inspect_err(|error| codec::discard(value, error))
+}
+
 pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &[u8]) -> Result<T> {
     codec::from_bytes(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
 }
@@ -75,8 +80,7 @@ impl Team {
             first.0.extend(second.0);
             first
         };
-        let packed = pack(w, &value).inspect_err(|error| codec::discard(value, error));
-        let mut plan = Reduce::trusted(exchange.accept(packed), root, join);
+        let mut plan = Reduce::trusted(exchange.accept(pack_owned(w, value)), root, join);
         exchange.run(&mut plan)?;
         let Some(Bytes(all)) = plan.value else { return Ok(None) };
         let mut rest = &all[..];
@@ -152,8 +156,7 @@ impl Team {
             return Err(misuse(w, &what));
         }
         let mut values = values.into_iter();
-        let pack = |value| pack(w, &value).inspect_err(|error| codec::discard(value, error));
-        let parcels: Result<_> = values.by_ref().map(pack).collect();
+        let parcels: Result<_> = values.by_ref().map(|value| pack_owned(w, value)).collect();
         parcels.inspect_err(|error| codec::discard(values, error))
     }
 }

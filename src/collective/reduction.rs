@@ -158,10 +158,8 @@ impl Team {
     /// As [`Worker::all_reduce`].
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
-        let mut plan = Reduce::new(value, None, f);
-        let exchange = Exchange::new(w, self, Operation::AllReduce, 0).of::<T>();
-        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.value.take(), error))?;
-        conclude(w, plan.value.expect("without a root, every member keeps a value"))
+        let value = self.reduce_to(w, Operation::AllReduce, None, value, f)?;
+        conclude(w, value.expect("without a root, every member keeps a value"))
     }
 
     /// As [`Worker::reduce`].
@@ -174,10 +172,23 @@ impl Team {
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
         self.member(root);
-        let mut plan = Reduce::new(value, Some(root), f);
-        let exchange = Exchange::new(w, self, Operation::Reduce, root as u64).of::<T>();
+        conclude(w, self.reduce_to(w, Operation::Reduce, Some(root), value, f)?)
+    }
+
+    /// Combines the members' values at `root`, or at all of them.
+    #[track_caller]
+    fn reduce_to<T: Wire>(
+        &self,
+        w: &Worker,
+        operation: Operation,
+        root: Option<usize>,
+        value: T,
+        f: impl Fn(T, T) -> T,
+    ) -> Result<Option<T>> {
+        let mut plan = Reduce::new(value, root, f);
+        let exchange = Exchange::new(w, self, operation, root.unwrap_or(0) as u64).of::<T>();
         exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.value.take(), error))?;
-        conclude(w, plan.value)
+        Ok(plan.value)
     }
 
     /// As [`Worker::all_reduce_slice`].

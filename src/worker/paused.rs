@@ -254,13 +254,13 @@ impl Worker {
         if paused.spill_bytes.get() <= settings.spill_limit {
             return;
         }
-        // More than that has come since the throttle, so one that was sent earlier has come too.
-        let lane_bytes = settings.lane_bytes.unwrap_or(MAX_DEFAULT_LANE_BYTES);
-        let under_way = |lane: &Lane| lane_bytes + EXEMPT_FRAMES * lane.largest_frame;
-        let (bytes, is_exempt) = paused.with_lane(from, |lane| {
-            (lane.bytes, lane.spill_bytes <= THROTTLE_BYTES + under_way(lane))
-        });
-        if is_exempt {
+        let (bytes, spill_bytes, largest_frame) =
+            paused.with_lane(from, |lane| (lane.bytes, lane.spill_bytes, lane.largest_frame));
+        // What can be under way when the throttle is sent. Once more than that has come, so has any
+        // throttle that the sender sent earlier.
+        let under_way =
+            settings.lane_bytes.unwrap_or(MAX_DEFAULT_LANE_BYTES) + EXEMPT_FRAMES * largest_frame;
+        if spill_bytes <= THROTTLE_BYTES + under_way {
             return;
         }
         if from != self.id() && !self.with_outbox(|outbox| outbox.is_throttled(from)) {
