@@ -1,7 +1,6 @@
 //! What a program can set, and the words for it.
 
 mod settings;
-mod units;
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +9,6 @@ pub use settings::Setting;
 pub(crate) use settings::Settings;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::TEST_JOB_VARIABLE;
-pub use units::Size;
 
 /// How to start a job.
 ///

@@ -36,13 +36,16 @@ pub mod gpu;
 mod log;
 mod memory;
 mod multicast;
+mod platform;
 mod protocol;
 pub mod queue;
 mod runtime;
+mod sync;
 mod sys;
 #[cfg(feature = "mpi")]
 pub mod testing;
 mod transport;
+mod units;
 mod watch;
 mod worker;
 
@@ -66,10 +69,11 @@ pub use worker::{
 /// For the `rankwire` command, the benchmarks and the fuzz target. It may change in any release.
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::config::{Setting, Size};
+    pub use crate::config::Setting;
     pub use crate::runtime::survey::*;
     #[cfg(feature = "mpi")]
     pub use crate::sys::singleton::prepare_mpi;
+    pub use crate::units::Size;
     pub use crate::worker::probes::{decode_all, sample_frame};
 }
 

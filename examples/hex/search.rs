@@ -32,7 +32,7 @@ const PLAYOUTS_PER_LEAF: u32 = 16;
 const DESCENTS_PER_WAVE: u32 = 16;
 const WAVES_PER_WORKER: usize = 8;
 /// No more than this part of a search is under way at once, or it would learn too late.
-const LEAST_ROUNDS: u32 = 16;
+const MIN_ROUNDS: u32 = 16;
 const EXPLORATION: f32 = 0.25;
 const ROOT: u64 = 0;
 
@@ -232,7 +232,7 @@ fn send_waves<G: Game>(
     playouts: u32,
 ) -> Outcome<u64> {
     let waves = playouts.div_ceil(DESCENTS_PER_WAVE * PLAYOUTS_PER_LEAF);
-    let at_once = (WAVES_PER_WORKER * w.size()).min(waves.div_ceil(LEAST_ROUNDS) as usize);
+    let at_once = (WAVES_PER_WORKER * w.size()).min(waves.div_ceil(MIN_ROUNDS) as usize);
     let mut progress = Progress::new(w, "searching", waves.into());
     let is_open = |_: &_| tree.with(w, |tree| tree.nodes.get(&ROOT)?.proof).is_none();
     let wave = |_| w.call_async(0, descend::<G>, (tree, ROOT, position.clone(), DESCENTS_PER_WAVE));

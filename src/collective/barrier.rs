@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::protocol::quiescence::{Tally, Verdict};
 use crate::worker::{Awaited, Worker};
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 impl Worker {
     /// Returns when every worker has entered, and all calls, replies, callbacks, async handlers and
@@ -44,7 +44,7 @@ impl Worker {
             self.seat().detector.set(detector);
             match verdict {
                 Verdict::Quiet => {
-                    self.home().station.memory.collect_returns();
+                    self.home().local.memory.collect_returns();
                     return Ok(());
                 }
                 Verdict::Moving => standstill = None,
@@ -57,7 +57,7 @@ impl Worker {
 
     /// Slows the waves down while some long handler runs.
     fn pause(&self, waited: Duration) -> Result<()> {
-        let until = Instant::now() + (waited / 8).min(LONGEST_PAUSE);
+        let until = Instant::now() + (waited / 8).min(MAX_PAUSE);
         self.wait(Awaited::Time(until), || Instant::now() >= until)
     }
 }

@@ -55,7 +55,9 @@ impl Team {
             let pack = |value| if self.size() > 1 { pack(w, value) } else { Ok(Bytes::default()) };
             let bytes = exchange.accept(given.and_then(pack));
             plan.notice = Some(
-                if bytes.0.len() >= LARGE_BYTES && self.size() > 1 && w.home().fabric.pins_freely()
+                if bytes.0.len() >= LARGE_BYTES
+                    && self.size() > 1
+                    && w.home().fabric.memlock_unlimited()
                 {
                     large = bytes.0;
                     // Apart from the ids of `Worker::group`, and from those of other roots.
@@ -87,7 +89,7 @@ impl Team {
         len: usize,
         id: u64,
     ) -> Result<Vec<u8>> {
-        let host_of = |worker: usize| w.home().station.hosts[w.rank_of(worker)];
+        let host_of = |worker: usize| w.home().local.hosts[w.rank_of(worker)];
         let members = || (0..self.size()).map(|step| self.member((root + step) % self.size()));
         let mut hosts = HashSet::new();
         let leaders: Vec<_> = members().filter(|&worker| hosts.insert(host_of(worker))).collect();

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::units::{count, size, switch, time, word};
 use super::{CompletionQueues, Config, Idle, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, report};
+use crate::units::{count, size, switch, time, word};
 
 const PREFIX: &str = "RANKWIRE_";
 

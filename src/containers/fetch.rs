@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::{Reply, Result, Wire, Worker};
 
 /// Small enough that a batch stays in the cache until its answers are put in order.
-const LEAST_BATCH: usize = 2048;
+const MIN_BATCH: usize = 2048;
 /// With many owners, batches grow so that each call is still worth making.
 const BATCH_PER_OWNER: usize = 256;
 const BATCHES_UNDER_WAY: usize = 4;
@@ -25,7 +25,7 @@ pub(super) fn in_batches<Q, R: Wire>(
     mut questions: impl Iterator<Item = (usize, Q)>,
     ask: impl Fn(usize, &Vec<Q>) -> Reply<Vec<R>>,
 ) -> Result<Vec<R>> {
-    let batch_len = LEAST_BATCH.max(BATCH_PER_OWNER * w.size());
+    let batch_len = MIN_BATCH.max(BATCH_PER_OWNER * w.size());
     let mut answers = Vec::with_capacity(questions.size_hint().0);
     let mut shares: Vec<Vec<Q>> = (0..w.size()).map(|_| Vec::new()).collect();
     let mut under_way = VecDeque::new();

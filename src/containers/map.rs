@@ -123,7 +123,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         let read = |_: &Worker, table: &mut Table<K, V>, keys: Vec<K>| {
             let mut values = Vec::with_capacity(keys.len());
             for keys in keys.chunks(WARM_KEYS) {
-                table.warm(keys);
+                table.prefetch(keys);
                 values.extend(keys.iter().map(|key| table.get(key).cloned()));
             }
             values
@@ -238,7 +238,7 @@ impl<K: Key> Map<K, u64> {
         let count = |_: &Worker, table: &mut Table<K, u64>, keys: Vec<K>| {
             let mut keys = keys.into_iter();
             while keys.len() > 0 {
-                table.warm(&keys.as_slice()[..keys.len().min(WARM_KEYS)]);
+                table.prefetch(&keys.as_slice()[..keys.len().min(WARM_KEYS)]);
                 for key in keys.by_ref().take(WARM_KEYS) {
                     let (_, count) = table.get_or_insert_with(key, || 0);
                     *count = count.saturating_add(1);

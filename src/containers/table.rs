@@ -55,7 +55,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
     /// Reads what lookups of up to `WARM_KEYS` keys will read: first the tags, then the entries. The
     /// loops that wait for memory do little else, so that many cache misses overlap.
     #[inline]
-    pub fn warm(&self, keys: &[K]) {
+    pub fn prefetch(&self, keys: &[K]) {
         let Some(first) = keys.first() else { return };
         let (mut places, mut seen) = ([(&self.shards[0], 0); WARM_KEYS], 0);
         for (place, key) in places.iter_mut().zip(keys) {

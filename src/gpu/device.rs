@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use cudarc::driver::CudaContext;
 
+use super::budget::{Budget, Limit};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Budget, Limit};
 use crate::sys::cuda;
 use crate::sys::sync::lock;
 

@@ -20,18 +20,19 @@
 //! ```
 #![cfg(feature = "cuda")]
 
+mod budget;
 mod buffer;
 mod device;
+pub(crate) mod event;
 pub(crate) mod nearest;
 mod pool;
 mod shelf;
 mod stock;
 
+pub use budget::{Allocation, Budget, Limit, Reservation, Share, Usage};
 pub use buffer::{DeviceBuffer, PinnedBuffer, PoolBuffer};
 /// The CUDA bindings whose streams and views the buffers work with.
 pub use cudarc;
 pub use device::{Gpu, pinned_budget};
 pub use pool::{Device, DevicePool, Kind, Pinned, PinnedPool, Pool, PoolConfig, PoolStats};
 pub(crate) use stock::{Loan, Place, Stock};
-
-pub use crate::memory::{Allocation, Budget, Limit, Reservation, Share, Usage};

@@ -8,8 +8,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 
+use super::budget::Allocation;
 use crate::error::Error;
-use crate::memory::Allocation;
 use crate::sys::cuda::Memory;
 use crate::sys::sync::lock;
 

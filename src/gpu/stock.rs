@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::shelf::{Open, Shelf, Slot, Waiter, open};
 use super::{Gpu, PoolStats, pinned_budget};
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
+use crate::platform::blocking_pool::run_detached;
 use crate::sys::cuda::Memory;
-use crate::sys::helpers::run_detached;
+use crate::units::Size;
 
 /// Where a pool's buffers lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

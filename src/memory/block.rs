@@ -85,7 +85,7 @@ impl Block {
     }
 
     pub fn purpose(&self) -> Purpose {
-        [Purpose::Buffers, Purpose::Transit][usize::from(self.claim.place.purpose)]
+        [Purpose::Buffers, Purpose::Bounce][usize::from(self.claim.place.purpose)]
     }
 
     /// Whether it is in this job's mapping, and not in another runtime's.
@@ -179,7 +179,7 @@ impl Allocator {
         let mut block = self.allocate(purpose, bytes.len())?;
         match purpose {
             Purpose::Buffers => block.copy_from_slice(bytes),
-            Purpose::Transit => copy_for_another_reader(&mut block, bytes),
+            Purpose::Bounce => copy_for_another_reader(&mut block, bytes),
         }
         Ok(block)
     }

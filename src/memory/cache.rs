@@ -11,11 +11,11 @@ use slab::Slab;
 
 use super::block::{ALIGNMENT, Allocator, Claim};
 use super::heap::Purpose;
-use crate::sys::gate::{Door, Owner, Visitor, gate};
+use crate::sync::biased_lock::{self, Owner, OwnerPtr, RemoteSide};
 use crate::sys::sync::lock;
 
-const LARGEST_CACHED: usize = 256 << 10;
-const CLASSES: usize = class_of(LARGEST_CACHED).0 + 1;
+const MAX_CACHED: usize = 256 << 10;
+const CLASSES: usize = class_of(MAX_CACHED).0 + 1;
 const CACHE_BYTES: usize = 2 << 20;
 const PAGE: usize = 4096;
 
@@ -27,7 +27,7 @@ struct Cache {
 
 thread_local! {
     /// The cache of the innermost `with` on this thread.
-    static CACHE: Cell<Option<Door<Cache>>> = const { Cell::new(None) };
+    static CACHE: Cell<Option<OwnerPtr<Cache>>> = const { Cell::new(None) };
 }
 
 /// The class of a length from 1 up, and its size. Each doubling has four, so under a fifth is waste.
@@ -40,7 +40,7 @@ const fn class_of(len: usize) -> (usize, usize) {
 
 /// The size of the block that serves `len` bytes. An absurd length stays absurd.
 pub(super) fn size_for(len: usize) -> usize {
-    if len <= LARGEST_CACHED {
+    if len <= MAX_CACHED {
         class_of(len).1
     } else {
         len.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX)
@@ -61,7 +61,7 @@ pub(super) fn take(allocator: &Allocator, len: usize) -> Option<Claim> {
     enter(|cache| {
         let is_ours = Arc::ptr_eq(&cache.allocator.memory, &allocator.memory)
             && cache.allocator.zone == allocator.zone;
-        let class = cache.classes.get_mut(class_of(len.min(2 * LARGEST_CACHED)).0);
+        let class = cache.classes.get_mut(class_of(len.min(2 * MAX_CACHED)).0);
         let claim = class.filter(|_| is_ours)?.pop()?;
         cache.bytes -= claim.place.size;
         Some(claim)
@@ -83,10 +83,11 @@ pub(super) fn keep_or_free(claim: Claim) {
 /// Runs `f` with a cache of the allocator's blocks on the calling thread.
 pub(super) fn with<R>(allocator: &Allocator, f: impl FnOnce() -> R) -> R {
     let classes = [const { Vec::new() }; CLASSES];
-    let (owner, visitor) = gate(Cache { allocator: allocator.clone(), classes, bytes: 0 });
+    let (owner, visitor) =
+        biased_lock::new(Cache { allocator: allocator.clone(), classes, bytes: 0 });
     let caches = &allocator.memory.caches;
     let key = lock(&caches.0).insert(visitor);
-    let _installed = Installed { outer: CACHE.replace(Some(owner.door())), owner, caches, key };
+    let _installed = Installed { outer: CACHE.replace(Some(owner.as_ptr())), owner, caches, key };
     f()
 }
 
@@ -96,7 +97,7 @@ impl Cache {
         Arc::ptr_eq(memory, &self.allocator.memory)
             && (place.owner, place.purpose, place.zone)
                 == (memory.own, Purpose::Buffers as u8, self.allocator.zone)
-            && place.size <= LARGEST_CACHED
+            && place.size <= MAX_CACHED
             && self.bytes + place.size <= CACHE_BYTES
     }
 
@@ -109,7 +110,7 @@ impl Cache {
 /// The caches of one rank's threads. Its lock is held while their blocks are on the way to a heap,
 /// so that `empty_all` misses none.
 #[derive(Default)]
-pub(super) struct Caches(Mutex<Slab<Visitor<Cache>>>);
+pub(super) struct Caches(Mutex<Slab<RemoteSide<Cache>>>);
 
 impl Caches {
     /// Frees all cached blocks, whatever their threads are doing.
@@ -117,7 +118,7 @@ impl Caches {
         for (_, visitor) in lock(&self.0).iter() {
             // An owner is inside only for one push or pop.
             loop {
-                match visitor.visit(false, Cache::take_all) {
+                match visitor.try_enter(false, Cache::take_all) {
                     Some(claims) => break claims.into_iter().for_each(Claim::free),
                     None => std::thread::yield_now(),
                 }
@@ -130,7 +131,7 @@ impl Caches {
 struct Installed<'a> {
     owner: Owner<Cache>,
     /// The cache of an outer runtime.
-    outer: Option<Door<Cache>>,
+    outer: Option<OwnerPtr<Cache>>,
     caches: &'a Caches,
     key: usize,
 }
@@ -152,7 +153,7 @@ mod tests {
     #[test]
     fn classes_are_dense_and_each_size_is_its_own_class() {
         let mut last = (0, ALIGNMENT);
-        for len in 1..=LARGEST_CACHED {
+        for len in 1..=MAX_CACHED {
             let (class, size) = class_of(len);
             assert!(
                 size >= len
@@ -163,6 +164,6 @@ mod tests {
             assert_eq!(class, last.0 + usize::from(size > last.1));
             last = (class, size);
         }
-        assert_eq!(class_of(LARGEST_CACHED + 1).0, CLASSES);
+        assert_eq!(class_of(MAX_CACHED + 1).0, CLASSES);
     }
 }

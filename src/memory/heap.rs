@@ -11,9 +11,9 @@ use super::host::{Backing, Registered};
 use super::limits::Limit;
 use super::ranges::Ranges;
 use super::zone::{Chunk, GRANULE, Trim, Zone};
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;
+use crate::units::Size;
 
 /// A zone doubles with each new chunk, but by no more than this unless one block needs it.
 const MAX_GROWTH: usize = 64 << 20;
@@ -23,7 +23,7 @@ const MAX_GROWTH: usize = 64 << 20;
 pub(crate) enum Purpose {
     Buffers,
     /// Large arguments and replies on their way.
-    Transit,
+    Bounce,
 }
 
 /// It deals in offsets of the host's mapping. None of its locks is held while a chunk is made or
@@ -154,12 +154,12 @@ impl Heap {
     fn exhausted(&self, size: usize) -> Error {
         let (what, less) = match self.purpose {
             Purpose::Buffers => ("a buffer", "Drop some buffers"),
-            Purpose::Transit => ("a payload", "Send it in smaller pieces"),
+            Purpose::Bounce => ("a payload", "Send it in smaller pieces"),
         };
         let more = match (self.limit.source.name(), self.purpose) {
             (Some(name), _) => format!(", or raise {name}"),
             (None, Purpose::Buffers) => ", or raise RANKWIRE_MEMORY_LIMIT".to_owned(),
-            (None, Purpose::Transit) => String::new(),
+            (None, Purpose::Bounce) => String::new(),
         };
         let message = format!(
             "cannot allocate {what} of {}: the rank has {} in use and {} reserved, and its limit is {}. {less}{more}.",

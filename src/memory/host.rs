@@ -20,9 +20,9 @@ use super::discards::{Discards, Epoch};
 use super::heap::{Heap, Purpose};
 use super::limits::{Limits, Source};
 use super::zone::{GRANULE, Trim};
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::mapping::{Mapping, locked_memory_limit};
+use crate::units::Size;
 
 pub(super) const HEADER_BYTES: usize = 3 * GRANULE;
 /// Where the table of exposed regions starts in a header.
@@ -46,8 +46,25 @@ pub(crate) trait Registrar: Send + Sync {
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 pub(crate) struct Registered {
     pub local_key: u32,
-    pub remote_key: u32,
+    pub remote_key: RemoteKey,
     pub _owner: Arc<dyn Send + Sync>,
+}
+
+/// What a peer needs, besides an address, to reach registered memory. Only the transport that
+/// registered the memory gives its bits a meaning.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable, serde::Serialize, serde::Deserialize)]
+#[repr(transparent)]
+pub(crate) struct RemoteKey(u64);
+
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
+impl RemoteKey {
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
 }
 
 /// The locked-memory limit, in words.
@@ -136,7 +153,7 @@ impl HostMemory {
         let second = first + 2 * buffers.bytes;
         let heaps = [
             Heap::new(Purpose::Buffers, first..second, buffers, nodes),
-            Heap::new(Purpose::Transit, second..second + transit.bytes, transit, nodes),
+            Heap::new(Purpose::Bounce, second..second + transit.bytes, transit, nodes),
         ];
         Arc::new(Self {
             backing: Backing { mapping: Arc::new(mapping), registrar: OnceLock::new() },
@@ -191,7 +208,7 @@ impl HostMemory {
         // An allocation that has the lock is at its limit, and trims more than this would.
         let Ok(_shared) = self.unsettled.try_read() else { return };
         self.free_returned();
-        for purpose in [Purpose::Buffers, Purpose::Transit] {
+        for purpose in [Purpose::Buffers, Purpose::Bounce] {
             let heap = &self.heaps[purpose as usize];
             if heap.reserved() > heap.in_use() + MAX_SLACK {
                 if purpose == Purpose::Buffers {

@@ -2,31 +2,26 @@
 //! RDMA device.
 
 mod block;
-#[cfg(feature = "cuda")]
-mod budget;
 mod buffer;
 mod cache;
 mod discards;
-mod exposure;
 mod heap;
 mod host;
 mod limits;
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 mod packets;
 mod ranges;
+mod region_table;
 #[cfg(test)]
 mod tests;
-mod turnstile;
 mod zone;
 
 pub(crate) use block::{Allocator, Block, Ticket};
-#[cfg(feature = "cuda")]
-pub use budget::{Allocation, Budget, Limit, Reservation, Share, Usage};
 pub use buffer::Buffer;
-pub(crate) use exposure::{Access, Exposures, RegionId, Window};
 pub(crate) use heap::Purpose;
-pub(crate) use host::{HostMemory, Registered};
+pub(crate) use host::{HostMemory, Registered, RemoteKey};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) use host::{Registrar, locked_memory};
 pub(crate) use limits::Limits;
 pub(crate) use packets::{Packet, PacketPool};
+pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};

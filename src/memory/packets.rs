@@ -14,7 +14,7 @@ use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Device, RemoteAccess, Span};
 
 const SMALLEST_CLASS: u32 = 7;
-const LARGEST_CLASS: u32 = 16;
+const MAX_CLASS: u32 = 16;
 const CHUNK_BYTES: usize = 256 << 10;
 /// A trim leaves each class this many unused chunks.
 const KEPT_CHUNKS: usize = 2;
@@ -53,7 +53,7 @@ pub(crate) struct PacketPool {
     /// `None` where it is unknown or there is only one.
     zone: Option<usize>,
     /// Free packets, by power of two.
-    classes: [SegQueue<Packet>; (LARGEST_CLASS - SMALLEST_CLASS + 1) as usize],
+    classes: [SegQueue<Packet>; (MAX_CLASS - SMALLEST_CLASS + 1) as usize],
 }
 
 impl PacketPool {

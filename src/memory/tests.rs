@@ -193,7 +193,7 @@ impl host::Registrar for Arc<Device> {
         }
         self.registrations.fetch_add(1, SeqCst);
         pin.notify();
-        Ok(Registered { local_key: 1, remote_key: 1, _owner: Arc::new(pin) })
+        Ok(Registered { local_key: 1, remote_key: RemoteKey::from_bits(1), _owner: Arc::new(pin) })
     }
 }
 
@@ -268,7 +268,7 @@ fn a_registered_chunk_goes_back_whole_or_not_at_all() {
     };
     (10..=40).for_each(|len| drop(blocks(&allocator, 1, len * MIB)));
     let small = blocks(&allocator, 1, 64);
-    let refusal = allocator.allocate(Purpose::Transit, MIB).err().unwrap();
+    let refusal = allocator.allocate(Purpose::Bounce, MIB).err().unwrap();
     assert!(refusal.to_string().contains("ulimit -l"), "{refusal}");
     assert_eq!(pinned_after_trims(), 40);
     drop(small);
@@ -304,7 +304,7 @@ fn caches_can_be_emptied_while_their_threads_use_them() {
 #[test]
 fn barriers_and_other_regions_do_not_wait_for_a_registration() {
     let (allocator, device) = rank_with_device(usize::MAX);
-    let exposures = Exposures::new(&allocator.memory, 0);
+    let exposures = RegionTable::new(&allocator.memory, 0);
     let (weak, answers) = (Arc::downgrade(&exposures), Arc::new(AtomicUsize::new(0)));
     let use_the_table = {
         let answers = answers.clone();

@@ -298,7 +298,7 @@ impl Member {
         }
     }
 
-    /// Carries the next message.
+    /// ZeroCopy the next message.
     fn begin(&mut self, w: &Worker, buffer: Result<Buffer<u8>>, taker: Taker) {
         let (plan, me, message) = (self.plan.clone(), self.me, self.begun);
         self.announced.pop_front();

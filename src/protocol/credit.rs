@@ -13,7 +13,7 @@ pub(crate) struct Window(u32);
 
 impl Window {
     /// Bounds the receive buffers that a burst of tiny packets can take.
-    const MOST_PACKETS: u32 = 128;
+    const MAX_PACKETS: u32 = 128;
 
     /// By default, the lanes into one thread share 32 MiB, within limits.
     pub fn new(lane_bytes: Option<usize>, threads: usize) -> Self {
@@ -21,13 +21,13 @@ impl Window {
             as u32)
     }
 
-    pub fn largest_packet(self) -> usize {
+    pub fn max_packet_bytes(self) -> usize {
         self.0 as usize / 4
     }
 
     /// Of a packet, or of a block of any size.
     pub fn cost(self, bytes: usize) -> u32 {
-        (bytes.min(self.largest_packet()) as u32).max(self.0.div_ceil(Self::MOST_PACKETS))
+        (bytes.min(self.max_packet_bytes()) as u32).max(self.0.div_ceil(Self::MAX_PACKETS))
     }
 
     pub fn admits(self, in_flight: u32, cost: u32) -> bool {

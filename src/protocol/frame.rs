@@ -15,7 +15,7 @@ const STATE_BITS: u32 = 44;
 pub(crate) const RUN_HEADER_BYTES: usize = 16;
 
 /// Handler ids are below this.
-pub(crate) const MOST_HANDLERS: usize = 1 << (64 - STATE_BITS);
+pub(crate) const MAX_HANDLERS: usize = 1 << (64 - STATE_BITS);
 
 /// Names a `State`: a slot, and the generation that tells the slot's tenants apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +24,7 @@ pub(crate) struct StateKey(u64);
 impl StateKey {
     const SLOT_BITS: u32 = 16;
     /// The last slot is never given out, so `NONE` names no state.
-    pub const MOST_SLOTS: usize = (1 << Self::SLOT_BITS) - 1;
+    pub const MAX_SLOTS: usize = (1 << Self::SLOT_BITS) - 1;
     pub const NONE: Self = Self((1 << STATE_BITS) - 1);
     /// No state, and the run is not held back when its lane is paused. Replies have it.
     pub const URGENT: Self = Self(Self::NONE.0 - (1 << Self::SLOT_BITS));
@@ -39,7 +39,7 @@ impl StateKey {
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
         let key = Self(bits.min(Self::NONE.0));
-        if key.slot() == Self::MOST_SLOTS { Self::NONE } else { key }
+        if key.slot() == Self::MAX_SLOTS { Self::NONE } else { key }
     }
 
     #[inline]
@@ -49,7 +49,7 @@ impl StateKey {
 
     #[inline]
     pub fn slot(self) -> usize {
-        self.0 as usize & Self::MOST_SLOTS
+        self.0 as usize & Self::MAX_SLOTS
     }
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Run<'a> {
     pub calls: &'a [u8],
 }
 
-/// Only the bits of `handler` below [`MOST_HANDLERS`] count.
+/// Only the bits of `handler` below [`MAX_HANDLERS`] count.
 #[inline(always)]
 pub(crate) fn key(handler: usize, state: StateKey) -> u64 {
     (handler as u64) << STATE_BITS | state.0
@@ -150,7 +150,7 @@ mod tests {
     fn runs_and_records_come_back_as_written() {
         let state = StateKey::new(7, u32::MAX);
         let mut frame = Vec::new();
-        let run = open_run(&mut frame, MOST_HANDLERS - 1, state);
+        let run = open_run(&mut frame, MAX_HANDLERS - 1, state);
         let record = open_record(&mut frame);
         frame.extend_from_slice(b"abc");
         close_record(&mut frame, record, 9);
@@ -161,7 +161,7 @@ mod tests {
 
         let mut rest = &frame[..];
         let mut first = next_run(&mut rest).unwrap();
-        assert_eq!((first.handler, first.state, first.state.slot()), (MOST_HANDLERS - 1, state, 7));
+        assert_eq!((first.handler, first.state, first.state.slot()), (MAX_HANDLERS - 1, state, 7));
         assert_eq!(first.count, 1);
         assert_eq!(next_record(&mut first.calls).unwrap(), (9, &b"abc"[..]));
         assert_eq!(next_run(&mut rest).unwrap().calls, b"the rest");
@@ -171,7 +171,7 @@ mod tests {
     #[test]
     fn a_forged_key_cannot_reach_the_handler_bits() {
         assert_eq!(StateKey::from_bits(1 << 50), StateKey::NONE);
-        assert_eq!(StateKey::from_bits(StateKey::MOST_SLOTS as u64), StateKey::NONE);
+        assert_eq!(StateKey::from_bits(StateKey::MAX_SLOTS as u64), StateKey::NONE);
         assert_ne!(StateKey::new(3, (1 << 28) - 1), StateKey::new(3, 1 << 28));
     }
 }

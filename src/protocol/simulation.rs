@@ -126,7 +126,7 @@ impl Simulation {
         let worker = &mut self.workers[me];
         worker.tally.started = worker.tally.started.wrapping_add(1);
         self.outstanding[worker.phase as usize] += 1;
-        let bytes = self.random.usize(1..=self.window.largest_packet());
+        let bytes = self.random.usize(1..=self.window.max_packet_bytes());
         self.send(me, to, Content::Call { depth, bytes });
     }
 

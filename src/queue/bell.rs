@@ -7,8 +7,8 @@
 
 use std::time::Duration;
 
-use crate::sys::process::futex_wake_all;
-use crate::sys::sync::{AtomicU32, Ordering, fence, futex_wait};
+use crate::sync::primitives::futex_wake_all;
+use crate::sync::primitives::{AtomicU32, Ordering, fence, futex_wait};
 
 const ARMED: u32 = 1;
 

@@ -2,8 +2,8 @@
 
 use super::bell::Bell;
 use super::layout::{Flaw, OWNERS, Phase, State, seal, unseal};
-use crate::sys::sync::AtomicU64;
-use crate::sys::sync::Ordering::{Acquire, Relaxed};
+use crate::sync::primitives::AtomicU64;
+use crate::sync::primitives::Ordering::{Acquire, Relaxed};
 
 pub(super) const UNLOCKED: u64 = 0;
 

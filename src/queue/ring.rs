@@ -10,8 +10,8 @@ use std::sync::atomic::compiler_fence;
 
 use super::control::{CLOSED, Control, Member, OPEN, Obstacle, Slot, UNLOCKED};
 use super::layout::{Cursor, FIRST_TICKET, Flaw, Geometry, Phase, Record, State, seal, unseal};
-use crate::sys::sync::AtomicU64;
-use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use crate::sync::primitives::AtomicU64;
+use crate::sync::primitives::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 /// A writer that lacks room frees this many slots if it can, though fewer might do.
 const RECLAIM_BATCH: u64 = 64;

@@ -29,8 +29,8 @@ use crate::collective::Operation;
 use crate::config::Config;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::log::{Origin, report};
-use crate::sys::crew::Crew;
-use crate::sys::helpers::Helpers;
+use crate::platform::blocking_pool::BlockingPool;
+use crate::platform::scoped_pool::ScopedPool;
 #[cfg(feature = "mpi")]
 use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
@@ -80,8 +80,8 @@ struct Live {
     /// Empty while a thread occupies it, and after a failure.
     seats: Vec<Mutex<Option<Seat>>>,
     threads: Threads,
-    crew: Crew,
-    helpers: Arc<Helpers>,
+    crew: ScopedPool,
+    helpers: Arc<BlockingPool>,
     cleanup: Arc<StateCleanup>,
     timeline: Option<timeline::Destination>,
 }
@@ -123,7 +123,7 @@ impl Runtime {
         let started = startup::connect(&world, config).and_then(|connected| {
             let cleanup = Arc::new(StateCleanup::new(connected.rank.clone()));
             let own_threads = Threads::start(&connected, &cleanup).and_then(|(threads, seats)| {
-                let mut crew = Crew::default();
+                let mut crew = ScopedPool::default();
                 for index in 1..seats.len() {
                     crew.add(&format!("rankwire-{index}"), connected.stack_bytes)?;
                 }
@@ -238,7 +238,7 @@ impl Live {
                     format!("worker {index} of this rank is already attached"),
                 )
             };
-            return Err(self.rank.station.failure().cloned().unwrap_or_else(taken));
+            return Err(self.rank.local.failure().cloned().unwrap_or_else(taken));
         };
         let _pinned = BorrowedThread::pin(&self.placement.workers[index].cpus);
         let _helpers = self.helpers.enter();
@@ -262,7 +262,7 @@ impl Live {
 
     fn finish(self) -> Result<()> {
         // As a collective of the workers, so that a rank that leaves early is noticed and named.
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.rank.station.failure() {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.rank.local.failure() {
             Some(failure) if self.world.ranks == 1 => Err(failure.clone()),
             _ => self.on_every_worker(Operation::Finish, |_| Ok(())).map(drop),
         }));
@@ -304,13 +304,13 @@ impl Live {
 impl Drop for Runtime {
     fn drop(&mut self) {
         let Some(live) = self.live.take() else { return };
-        let station = &live.rank.station;
+        let local = &live.rank.local;
         if thread::panicking() {
             live.rank
-                .fail(station.shape.id(station.rank, 0), "its thread panicked between runs".into());
+                .fail(local.shape.id(local.rank, 0), "its thread panicked between runs".into());
         }
         // An earlier failure has been returned to the program already.
-        let known = station.failure().is_some();
+        let known = local.failure().is_some();
         if let (Err(error), false) = (live.finish(), known) {
             report!(error, "{error}");
         }

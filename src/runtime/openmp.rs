@@ -3,8 +3,9 @@
 //! If a binding is asked for, libgomp binds the main thread to the first OpenMP place as it loads.
 //! The rank then seems to have only that place, which is the same one for all unbound ranks.
 
-use super::world::{World, host_name};
+use super::world::World;
 use crate::log::report;
+use crate::sys::process::host_name;
 use crate::sys::{sched, topology};
 
 /// Collective. `workers` is the number on this host that share the CPUs `allowed`.

@@ -16,7 +16,7 @@ use crate::log::report;
 use crate::memory::PacketPool;
 use crate::protocol::credit::Window;
 use crate::sys::mpi::Comm;
-use crate::transport::Station;
+use crate::transport::LocalRank;
 use crate::transport::mpi::MpiNetwork;
 use crate::transport::network::{Exchange, Networks};
 
@@ -26,7 +26,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 pub(super) fn open(
     world: &World,
     everyone: &[Introduction],
-    station: &Arc<Station>,
+    local: &Arc<LocalRank>,
     settings: &Settings,
     placement: &Placement,
 ) -> Result<Option<Arc<Networks>>> {
@@ -79,7 +79,7 @@ pub(super) fn open(
             _ => {}
         }
     }
-    let remote = (0..world.ranks).filter(|&rank| station.position_of(rank).is_none());
+    let remote = (0..world.ranks).filter(|&rank| local.position_of(rank).is_none());
     let (over_verbs, over_mpi): (Vec<_>, Vec<_>) =
         remote.partition(|&rank| share_fabric(world.rank, rank));
     report!(
@@ -96,9 +96,9 @@ pub(super) fn open(
         callable: placement.callable().map(&mut allocator).collect(),
         services: placement.services.iter().map(allocator).collect(),
     };
-    let window = Window::new(settings.lane_bytes, station.shape.threads());
+    let window = Window::new(settings.lane_bytes, local.shape.threads());
     let hosts = everyone.iter().map(|rank| rank.host_name.clone()).collect();
-    let exchange = Exchange::new(station.clone(), window, &zones.callable, hosts);
+    let exchange = Exchange::new(local.clone(), window, &zones.callable, hosts);
     let is_limited = !over_verbs.is_empty() && crate::sys::mapping::locked_memory_limit().is_some();
     let mut networks =
         Networks::new(exchange.clone(), !world.all_gather(is_limited).contains(&true));

@@ -9,17 +9,19 @@ use serde::{Deserialize, Serialize};
 use super::openmp;
 use super::placement::Placement;
 use super::timeline::Destination;
-use super::world::{World, host_name};
-use crate::config::{Config, Idle, Settings, Size, Transport};
+use super::world::World;
+use crate::config::{Config, Idle, Settings, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::memory::{HostMemory, Limits};
+use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::protocol::shape::Shape;
-use crate::sys::helpers::{Helpers, MAX_HELPERS};
 use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
+use crate::sys::process::host_name;
 use crate::sys::{sched, stack, topology};
 use crate::transport::shm::{Layout, Segment};
-use crate::transport::{self, Fabric, Station};
+use crate::transport::{self, Fabric, LocalRank};
+use crate::units::Size;
 use crate::worker::{Rank, build_identity};
 
 /// What each rank tells the others first.
@@ -43,7 +45,7 @@ pub(super) struct Connected {
     pub timeline: Option<Destination>,
     /// The stack of each thread that runs the program's code.
     pub stack_bytes: usize,
-    pub helpers: Arc<Helpers>,
+    pub helpers: Arc<BlockingPool>,
 }
 
 pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
@@ -102,22 +104,22 @@ pub(super) fn connect(world: &World, config: &Config) -> Result<Connected> {
         neighbours.partition_point(|&rank| rank < world.rank),
         &nodes,
     );
-    let station =
-        Station::new(shape, world.rank, Segment::new(lanes, layout), hosts, memory, zones);
+    let local =
+        LocalRank::new(shape, world.rank, Segment::new(lanes, layout), hosts, memory, zones);
     for (index, spot) in placement.callable().enumerate() {
-        spot.zone.inspect(|&zone| station.place_inbox(index, zone));
+        spot.zone.inspect(|&zone| local.place_inbox(index, zone));
     }
 
     #[cfg(feature = "mpi")]
-    let networks = super::paths::open(world, &everyone, &station, &settings, &placement)?;
+    let networks = super::paths::open(world, &everyone, &local, &settings, &placement)?;
     #[cfg(not(feature = "mpi"))]
     let networks = None;
     let job = world.all_gather(RandomState::new().hash_one(SystemTime::now()))[0];
     // The ranks leave that collective together, as nearly as they can without a common clock.
     let start = everyone[0].timeline.then(Instant::now);
     let stack_bytes = choose_stack(world, &settings);
-    let helpers = Helpers::new(placement.helpers.clone(), stack_bytes);
-    let fabric = Fabric::new(station, networks);
+    let helpers = BlockingPool::new(placement.helpers.clone(), stack_bytes);
+    let fabric = Fabric::new(local, networks);
     let rank = Rank::new(fabric, settings, local_rank, job, start, world.aborter());
     Ok(Connected { rank, placement, timeline, stack_bytes, helpers })
 }

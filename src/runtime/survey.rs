@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Runtime;
 use super::placement::Spot;
-use super::world::host_name;
 use crate::config::{Config, Setting, Settings};
 use crate::error::BoxError;
+use crate::sys::process::host_name;
 use crate::sys::{sched, topology};
 
 /// What a rank finds before it starts.
@@ -165,22 +165,21 @@ fn gpus() -> Result<Vec<Gpu>, BoxError> {
 
 pub fn choices(runtime: &Runtime) -> Choices {
     let live = runtime.live();
-    let (station, networks) = (&live.rank.station, live.rank.fabric.networks.as_ref());
+    let (local, networks) = (&live.rank.local, live.rank.fabric.networks.as_ref());
     let thread =
         |name: String, spot: &Spot| Thread { name, cpus: spot.cpus.clone(), zone: spot.zone };
-    let workers = (live.placement.workers.iter().enumerate()).map(|(index, spot)| {
-        thread(format!("worker {}", station.shape.id(station.rank, index)), spot)
-    });
+    let workers = (live.placement.workers.iter().enumerate())
+        .map(|(index, spot)| thread(format!("worker {}", local.shape.id(local.rank, index)), spot));
     let services = (live.placement.services.iter().enumerate())
         .map(|(nth, spot)| thread(format!("service {nth}"), spot));
     let transport = |rank| match networks {
-        _ if station.position_of(rank).is_some() => "shm",
+        _ if local.position_of(rank).is_some() => "shm",
         Some(networks) if networks.has_rdma_to(rank) => "verbs",
         _ => "mpi",
     };
     Choices {
         threads: workers.chain(services).collect(),
-        transports: (0..station.shape.ranks).map(|rank| transport(rank).to_owned()).collect(),
+        transports: (0..local.shape.ranks).map(|rank| transport(rank).to_owned()).collect(),
         port: live.rank.fabric.rdma().map(|rdma| rdma.port().to_owned()),
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
 use crate::multicast;
-use crate::sys::{sched, stack};
+use crate::sys::stack;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
 use crate::worker::{Flusher, Patience, Rank, Seat, StateCleanup, Worker};
 
@@ -34,7 +34,7 @@ impl Threads {
         let spin_time = if placement.services_are_alone { spin_time } else { Duration::ZERO };
         let service = Seat::new(rank, workers, Patience::new(spin_time, true), &mut flusher);
         let patience = Patience::new(Duration::ZERO, true);
-        let watcher = Seat::new(rank, rank.station.shape.watcher_index(), patience, &mut flusher);
+        let watcher = Seat::new(rank, rank.local.shape.watcher_index(), patience, &mut flusher);
 
         let cpus = &placement.services[0].cpus;
         flusher.start(rank, cpus, fail_job(rank))?;
@@ -70,7 +70,13 @@ impl Threads {
         stack_bytes: usize,
         main: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let thread = sched::spawn_prompt(name, cpus, stack_bytes, main, fail_job(&self.rank))?;
+        let thread = crate::platform::thread::spawn_low_latency(
+            name,
+            cpus,
+            stack_bytes,
+            main,
+            fail_job(&self.rank),
+        )?;
         self.running.push(thread);
         Ok(())
     }
@@ -78,8 +84,8 @@ impl Threads {
 
 /// Returns a function that fails the job in the name of the rank's service thread.
 fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
-    let (rank, shape) = (rank.clone(), rank.station.shape);
-    move |why| rank.fail(shape.id(rank.station.rank, shape.workers), why.into())
+    let (rank, shape) = (rank.clone(), rank.local.shape);
+    move |why| rank.fail(shape.id(rank.local.rank, shape.workers), why.into())
 }
 
 fn serve(w: &Worker, stopping: &AtomicBool) -> Result<()> {
@@ -94,7 +100,7 @@ fn serve(w: &Worker, stopping: &AtomicBool) -> Result<()> {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.stopping.store(true, Ordering::Relaxed);
-        self.rank.station.wake_all();
+        self.rank.local.wake_all();
         for thread in self.running.drain(..) {
             // A panic there has failed the job.
             let _ = thread.join();

@@ -6,10 +6,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use super::world::{World, host_name};
+use super::world::World;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::protocol::shape::Shape;
+use crate::sys::process::host_name;
 use crate::sys::sync::lock;
 use crate::worker::{Event, Handler, Rank, Stretch};
 
@@ -51,7 +52,7 @@ pub(super) fn write(
 
 /// Every entry but the job's first begins with a comma.
 fn parts(rank: &Rank, start: Instant) -> impl Iterator<Item = String> {
-    let (shape, pid) = (rank.station.shape, rank.station.rank);
+    let (shape, pid) = (rank.local.shape, rank.local.rank);
     let name = move |kind: &str, tid: usize, name: &str| {
         let name = quoted(name);
         format!(

@@ -6,10 +6,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use super::world::host_name;
 use crate::config::{Config, Settings};
 use crate::log::report;
-use crate::sys::{mpi, sched, stack};
+use crate::sys::process::host_name;
+use crate::sys::{mpi, stack};
 
 /// The threads that watch one wait. Dropping it ends them.
 pub(super) struct Vigil(Vec<(Sender<()>, JoinHandle<()>)>);
@@ -58,7 +58,10 @@ impl Vigil {
     /// Starts a thread whose receiver is disconnected when the wait ends.
     fn spawn(&mut self, main: impl FnOnce(Receiver<()>) + Send + 'static) {
         let (end, ended) = mpsc::channel();
-        let thread = sched::spawn("rankwire-vigil", stack::min_bytes(), move || main(ended));
+        let thread =
+            crate::platform::thread::spawn("rankwire-vigil", stack::min_bytes(), move || {
+                main(ended)
+            });
         self.0.extend(thread.ok().map(|thread| (end, thread)));
     }
 }

@@ -8,6 +8,7 @@ use crate::error::{Error, Fault, Result};
 use crate::protocol::codec;
 #[cfg(feature = "mpi")]
 use crate::sys::mpi::Comm;
+use crate::sys::process::host_name;
 use crate::worker::Wire;
 
 pub(super) struct World {
@@ -107,8 +108,4 @@ impl World {
 #[cfg(feature = "mpi")]
 pub(super) fn decode_all<T: Wire>(parts: Vec<Vec<u8>>) -> Vec<T> {
     parts.iter().map(|part| codec::from_bytes(part).expect("all ranks run one build")).collect()
-}
-
-pub(super) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -3,14 +3,11 @@
 
 pub(crate) mod build_id;
 pub(crate) mod copy;
-pub(crate) mod crew;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod erased;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
-pub(crate) mod gate;
-pub(crate) mod helpers;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;

@@ -7,9 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::thread::futex;
-
-use super::sync::AtomicU32;
 
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 
@@ -107,11 +104,6 @@ fn byte_lock(file: &File, command: i32, offset: u32) -> io::Result<libc::flock> 
     if status == 0 { Ok(lock) } else { Err(io::Error::last_os_error()) }
 }
 
-pub(crate) fn futex_wake_all(word: &AtomicU32) {
-    futex::wake(word, futex::Flags::empty(), i32::MAX as u32)
-        .expect("a futex word is mapped and aligned");
-}
-
 pub(crate) fn random_id() -> io::Result<u128> {
     let mut bytes = [0u8; 16];
     loop {
@@ -130,4 +122,9 @@ pub(crate) fn random_id() -> io::Result<u128> {
 pub(crate) fn host_memory() -> u64 {
     let info = rustix::system::sysinfo();
     (info.totalram + info.totalswap) * u64::from(info.mem_unit)
+}
+
+/// The name of this host.
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

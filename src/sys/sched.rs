@@ -1,14 +1,10 @@
 //! Where and how eagerly the calling thread runs.
 
 use std::io;
-use std::panic::{self, AssertUnwindSafe};
-use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, getppid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::config::Size;
-use crate::error::{Error, Result, panic_message};
 use crate::log::report;
 
 pub(crate) fn allowed_cpus() -> io::Result<Vec<usize>> {
@@ -33,7 +29,7 @@ pub(crate) fn try_pin(cpus: &[usize]) -> io::Result<()> {
 }
 
 /// As [`try_pin`], and a failure is a warning.
-fn pin(cpus: &[usize]) {
+pub(crate) fn pin(cpus: &[usize]) {
     if let Err(error) = try_pin(cpus) {
         report!(
             warn,
@@ -67,49 +63,9 @@ impl Drop for BorrowedThread {
     }
 }
 
-/// Starts a thread of the runtime's own on `cpus`, one that runs briefly but must run promptly.
-///
-/// If it panics, `fail_job` gets the words "the thread NAME panicked: MESSAGE". Without the thread,
-/// the job would hang.
-pub(crate) fn spawn_prompt(
-    name: &'static str,
-    cpus: &[usize],
-    stack_bytes: usize,
-    main: impl FnOnce() + Send + 'static,
-    fail_job: impl FnOnce(String) + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    let cpus = cpus.to_vec();
-    spawn(name, stack_bytes, move || {
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            pin(&cpus);
-            ask_for_short_slices();
-            main();
-        }));
-        if let Err(panic) = outcome {
-            fail_job(format!("the thread {name} panicked: {}", panic_message(&panic)));
-        }
-    })
-}
-
-/// Starts a thread that logs as the calling one does.
-pub(crate) fn spawn(
-    name: &str,
-    stack_bytes: usize,
-    main: impl FnOnce() + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    let builder = thread::Builder::new().name(name.to_owned()).stack_size(stack_bytes);
-    builder.spawn(crate::log::inherit(main)).map_err(|error| {
-        Error::startup(format!(
-            "cannot start the thread {name} with a stack of {}: {error}. Raise ulimit -u and \
-             ulimit -v, use fewer workers, or lower RANKWIRE_STACK_BYTES.",
-            Size(stack_bytes),
-        ))
-    })
-}
-
-/// From Linux 6.12, a thread with a short slice preempts a computing one as soon as it wakes.
-/// Older kernels ignore the request.
-fn ask_for_short_slices() {
+/// Asks the scheduler for short time slices for the calling thread. From Linux 6.12, it then preempts
+/// a computing thread as soon as it wakes. Older kernels ignore the request.
+pub(crate) fn ask_for_short_slices() {
     // SAFETY: all-zero bytes are a valid `sched_attr`.
     let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
     let size = size_of_val(&attr);

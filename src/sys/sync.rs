@@ -1,8 +1,7 @@
-//! The primitives under the lock-free code. `tests/loom` builds that code on models of them.
+//! Futexes, `membarrier`, and locking a mutex that may be poisoned.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
-pub(crate) use std::sync::{Arc, Mutex};
-use std::sync::{LazyLock, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, futex, membarrier};
@@ -41,16 +40,7 @@ pub(crate) fn heavy_fence() {
     membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier was registered");
 }
 
-/// `std`'s cell, with the interface of loom's.
-pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
-
-impl<T> UnsafeCell<T> {
-    pub fn new(value: T) -> Self {
-        Self(value.into())
-    }
-
-    #[inline(always)]
-    pub fn with_mut<R>(&self, f: impl FnOnce(*mut T) -> R) -> R {
-        f(self.0.get())
-    }
+pub(crate) fn futex_wake_all(word: &AtomicU32) {
+    futex::wake(word, futex::Flags::empty(), i32::MAX as u32)
+        .expect("a futex word is mapped and aligned");
 }

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll, Wake, Waker};
+use std::task::{self, Poll, Waker};
 
 use futures_channel::oneshot;
 
-use super::network::{Delivery, Direction, Loan, Networks, Remote};
-use super::{Sink, Station};
+use super::network::{Delivery, Direction, Loan, Networks, RemoteMemory};
+use super::{Sink, Source};
 use crate::error::Result;
 use crate::memory::{Allocator, Block};
 use crate::protocol::packet::Flags;
@@ -43,19 +43,10 @@ struct Reader {
     creditors: Vec<usize>,
 }
 
-struct Ringer(Arc<Station>, usize);
-
-impl Wake for Ringer {
-    fn wake(self: Arc<Self>) {
-        self.0.bell(self.1).ring();
-    }
-}
-
 impl Arrivals {
     pub fn new(networks: &Arc<Networks>, index: usize) -> Self {
-        let station = &networks.exchange.station;
-        let (allocator, waker) =
-            (station.allocator(index), Arc::new(Ringer(station.clone(), index)).into());
+        let local = &networks.exchange.local;
+        let (allocator, waker) = (local.allocator(index), local.waker(index));
         Self {
             reader: Reader {
                 networks: networks.clone(),
@@ -67,13 +58,18 @@ impl Arrivals {
             held: HashMap::new(),
         }
     }
+}
 
-    pub fn networks(&self) -> &Networks {
-        &self.reader.networks
+impl<S: Sink> Source<S> for Arrivals {
+    fn progress(&self) {
+        self.reader.networks.help();
     }
 
-    #[inline(never)]
-    pub fn poll(&mut self, sink: &impl Sink) -> bool {
+    fn prepare_to_sleep(&mut self) {
+        self.reader.networks.stop_helping();
+    }
+
+    fn poll(&mut self, sink: &S) -> bool {
         let Self { reader, held } = self;
         reader.creditors.retain(|&peer| !reader.networks.settle(reader.index, peer));
         let (mut changed, mut bytes) = (false, 0);
@@ -111,7 +107,7 @@ impl Reader {
         // Reading ahead overlaps transfers with handlers. Under a limit, it would take the memory
         // that the calls before this one need.
         let has_room =
-            self.networks.pins_freely() && !self.allocator.memory.is_limited(loan.purpose());
+            self.networks.memlock_unlimited() && !self.allocator.memory.is_limited(loan.purpose());
         Item::Pull { flags, loan, read: has_room.then(|| self.pull(from, loan).ok()).flatten() }
     }
 
@@ -123,7 +119,7 @@ impl Reader {
             from,
             Direction::Read,
             (Arc::new(block), 0..len),
-            Remote { address, key, _lease: None },
+            RemoteMemory { address, key, _lease: None },
         )
     }
 

@@ -1,7 +1,6 @@
 //! Moving packets between threads: through shared memory, verbs or MPI.
 
 mod arrivals;
-pub(crate) mod bell;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
@@ -12,31 +11,35 @@ pub(crate) mod verbs;
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
+
+use futures_channel::oneshot;
 
 use arrivals::Arrivals;
-use bell::Bell;
+pub(crate) use network::{DeviceCounters, Direction, RemoteMemory};
 use network::{NetworkLink, Networks, Rdma};
-use shm::{RingLink, Rings, Segment};
+use shm::{RingLink, RingSource, Segment};
 
 use crate::error::{Error, Result};
 use crate::memory::{Allocator, Block, HostMemory};
 use crate::protocol::packet::Flags;
 use crate::protocol::shape::Shape;
+use crate::sync::doorbell::Doorbell;
 
 /// The sending end of a lane. Packets arrive once, in order.
 pub(crate) trait Link: Send {
-    fn largest_packet(&self) -> usize;
+    fn max_packet_bytes(&self) -> usize;
 
     /// A hint that a packet may follow at once.
-    fn warm(&self) {}
+    fn prefetch(&self) {}
 
     /// A hint that a packet of `len` bytes is being written, and that these of them are next.
-    fn warm_part(&mut self, _part: Range<usize>, _len: usize) {}
+    fn prefetch_part(&mut self, _part: Range<usize>, _len: usize) {}
 
     /// Returns false if the lane is full. The sender's bell then rings when there is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
 
-    fn carries(&self) -> Carries;
+    fn zero_copy(&self) -> ZeroCopy;
 
     /// As `push`, for a block of this rank's mapping, on a link that carries blocks. It takes as
     /// much room as its whole memory would, up to one packet's, which bounds the blocks in flight.
@@ -45,11 +48,11 @@ pub(crate) trait Link: Send {
 
 /// Which blocks a link moves without copying them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Carries {
-    Bytes,
+pub(crate) enum ZeroCopy {
+    None,
     /// The program's own, but none of the runtime's: the target may be short of locked memory.
     Buffers,
-    Anything,
+    All,
 }
 
 /// Where a thread's packets go.
@@ -65,7 +68,7 @@ pub(crate) trait Sink {
 }
 
 /// What the threads of one rank share: their bells, their memory, and whether the rank can go on.
-pub(crate) struct Station {
+pub(crate) struct LocalRank {
     pub shape: Shape,
     pub rank: usize,
     pub memory: Arc<HostMemory>,
@@ -80,7 +83,7 @@ pub(crate) struct Station {
     failure: OnceLock<Error>,
 }
 
-impl Station {
+impl LocalRank {
     pub fn new(
         shape: Shape,
         rank: usize,
@@ -107,8 +110,8 @@ impl Station {
 
     /// The bell of this rank's thread with that index.
     #[inline]
-    pub fn bell(&self, index: usize) -> Bell<'_> {
-        self.segment.bell(self.first_slot + index)
+    pub fn doorbell(&self, index: usize) -> Doorbell<'_> {
+        self.segment.doorbell(self.first_slot + index)
     }
 
     /// A rank's position among those that share memory with this one, if it does.
@@ -121,8 +124,25 @@ impl Station {
         Allocator::new(&self.memory, self.zones[index])
     }
 
+    /// A waker that rings the doorbell of the thread `index`.
+    pub fn waker(self: &Arc<Self>, index: usize) -> Waker {
+        struct DoorbellWaker(Arc<LocalRank>, usize);
+
+        impl Wake for DoorbellWaker {
+            fn wake(self: Arc<Self>) {
+                self.wake_by_ref();
+            }
+
+            fn wake_by_ref(self: &Arc<Self>) {
+                self.0.doorbell(self.1).ring();
+            }
+        }
+
+        Arc::new(DoorbellWaker(self.clone(), index)).into()
+    }
+
     pub fn wake_all(&self) {
-        (0..self.shape.threads_per_rank()).for_each(|index| self.bell(index).ring());
+        (0..self.shape.threads_per_rank()).for_each(|index| self.doorbell(index).ring());
     }
 
     pub fn place_inbox(&self, index: usize, zone: usize) {
@@ -149,24 +169,24 @@ pub(crate) fn neighbours(hosts: &[usize], rank: usize) -> Vec<usize> {
 
 /// A rank's ways to every thread of the job.
 pub(crate) struct Fabric {
-    pub station: Arc<Station>,
+    pub local: Arc<LocalRank>,
     pub networks: Option<Arc<Networks>>,
     /// The thread id of each slot of the segment.
     ids: Arc<[usize]>,
 }
 
 impl Fabric {
-    pub fn new(station: Arc<Station>, networks: Option<Arc<Networks>>) -> Arc<Self> {
-        let shape = station.shape;
+    pub fn new(local: Arc<LocalRank>, networks: Option<Arc<Networks>>) -> Arc<Self> {
+        let shape = local.shape;
         let threads_of =
             |&rank| (0..shape.threads_per_rank()).map(move |index| shape.id(rank, index));
-        let ids = station.neighbours.iter().flat_map(threads_of).collect();
-        Arc::new(Self { station, networks, ids })
+        let ids = local.neighbours.iter().flat_map(threads_of).collect();
+        Arc::new(Self { local, networks, ids })
     }
 
     /// Opens the lane from this rank's thread `index` to the thread `to`. Once for each lane.
     pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
-        let Station { shape, segment, neighbours, first_slot, memory, .. } = &*self.station;
+        let LocalRank { shape, segment, neighbours, first_slot, memory, .. } = &*self.local;
         let (rank, their_index) = shape.locate(to);
         match neighbours.binary_search(&rank) {
             Ok(position) => {
@@ -181,12 +201,41 @@ impl Fabric {
     }
 
     /// Whether the runtime may take transit blocks on every rank.
-    pub fn pins_freely(&self) -> bool {
-        self.networks.as_ref().is_none_or(|networks| networks.pins_freely())
+    pub fn memlock_unlimited(&self) -> bool {
+        self.networks.as_ref().is_none_or(|networks| networks.memlock_unlimited())
     }
 
     pub fn rdma(&self) -> Option<&dyn Rdma> {
         self.networks.as_ref()?.rdma()
+    }
+
+    /// Whether `transfer` reaches the memory of `rank`.
+    pub fn has_rdma_to(&self, rank: usize) -> bool {
+        self.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(rank))
+    }
+
+    /// Starts an RDMA between a block of the thread `index` and the memory of the thread `peer`. The
+    /// block comes back when the transfer is complete.
+    pub fn transfer(
+        &self,
+        index: usize,
+        peer: usize,
+        direction: Direction,
+        local: (Arc<Block>, Range<usize>),
+        remote: RemoteMemory,
+    ) -> Result<oneshot::Receiver<Arc<Block>>> {
+        let networks = self.networks.as_ref().expect("the remote key came over a network");
+        networks.transfer(index, peer, direction, local, remote)
+    }
+
+    /// What the rank has asked of its RDMA device.
+    pub fn device_counters(&self) -> DeviceCounters {
+        self.rdma().map(|rdma| rdma.counters()).unwrap_or_default()
+    }
+
+    /// Gives the networks' idle receive memory back to the system.
+    pub fn trim(&self) {
+        self.networks.iter().for_each(|networks| networks.exchange.trim_pools());
     }
 
     pub fn stop_networks(&self) {
@@ -194,45 +243,39 @@ impl Fabric {
     }
 
     /// Opens the receiving ends of this rank's thread `index`. Once for each thread.
-    pub fn inbox(&self, index: usize) -> Inbox {
+    pub fn inbox<S: Sink>(&self, index: usize) -> Inbox<S> {
         Inbox {
-            rings: Rings::new(
-                &self.station.segment,
-                self.station.first_slot + index,
+            rings: RingSource::new(
+                &self.local.segment,
+                self.local.first_slot + index,
                 self.ids.clone(),
-                &self.station.memory,
+                &self.local.memory,
             ),
-            arrivals: self.networks.as_ref().map(|networks| Arrivals::new(networks, index)),
+            networks: self
+                .networks
+                .as_ref()
+                .map(|networks| Box::new(Arrivals::new(networks, index)) as _),
         }
     }
 }
 
-/// The receiving ends of all the lanes into one thread.
-pub(crate) struct Inbox {
-    rings: Rings,
-    arrivals: Option<Arrivals>,
+/// The receiving ends of the lanes that one transport leads into a thread. It is generic over the
+/// sink, so that passing on a packet takes no virtual call.
+pub(crate) trait Source<S: Sink>: Send {
+    /// Offers `sink` some of the packets that have come. Returns true if anything changed.
+    fn poll(&mut self, sink: &S) -> bool;
+
+    /// Does the pollers' work on the calling thread, which saves an idle thread the hop through them.
+    fn progress(&self) {}
+
+    /// From now until a `poll` reports a change, every new packet rings the thread's doorbell.
+    fn prepare_to_sleep(&mut self);
 }
 
-impl Inbox {
-    /// Offers `sink` some of the packets that have come. Returns whether anything changed.
-    #[inline]
-    pub fn poll(&mut self, sink: &impl Sink) -> bool {
-        self.rings.poll(sink) | self.arrivals.as_mut().is_some_and(|arrivals| arrivals.poll(sink))
-    }
-
-    /// Does the service threads' polling, which saves a waiting thread the hop through them.
-    #[inline]
-    pub fn help_networks(&self) {
-        if let Some(arrivals) = &self.arrivals {
-            arrivals.networks().help();
-        }
-    }
-
-    /// From now until a `poll` reports a change, every new packet rings the thread's bell.
-    pub fn prepare_to_sleep(&mut self) {
-        self.rings.unwatch(0);
-        if let Some(arrivals) = &self.arrivals {
-            arrivals.networks().stop_helping();
-        }
-    }
+/// The sources of one thread.
+pub(crate) struct Inbox<S> {
+    /// The lanes from this host. Their type is known, so that polling them is inlined.
+    pub rings: RingSource,
+    /// The lanes from other hosts, if there are any.
+    pub networks: Option<Box<dyn Source<S>>>,
 }

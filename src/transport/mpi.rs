@@ -10,15 +10,15 @@ use super::network::{Exchange, Network, Rdma};
 use crate::error::Result;
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, Transfer};
+use crate::sys::stack;
 use crate::sys::sync::lock;
-use crate::sys::{sched, stack};
 
 const MESSAGE_BYTES: usize = 32 << 10;
 const POSTED_RECEIVES: usize = 16;
 const SPARE_BUFFERS: usize = 64;
 /// MPI cannot wake a sleeper, so an idle rank polls, ever less often.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+const MIN_PAUSE: Duration = Duration::from_micros(20);
+const MAX_PAUSE: Duration = Duration::from_millis(1);
 
 pub(crate) struct MpiNetwork {
     shared: Arc<Shared>,
@@ -58,23 +58,28 @@ impl MpiNetwork {
         let (polled, exchange) = (shared.clone(), shared.exchange.clone());
         let main = move || polled.poll_until_stopped();
         let fail_job = move |why| exchange.fail(&format!("cannot receive over MPI: {why}"));
-        let running =
-            sched::spawn_prompt("rankwire-mpi", cpus, stack::min_bytes(), main, fail_job)?;
+        let running = crate::platform::thread::spawn_low_latency(
+            "rankwire-mpi",
+            cpus,
+            stack::min_bytes(),
+            main,
+            fail_job,
+        )?;
         Ok(Self { shared, poller: running.thread().clone(), running: Mutex::new(Some(running)) })
     }
 }
 
 impl Shared {
     fn poll_until_stopped(&self) {
-        let mut pause = SHORTEST_PAUSE;
+        let mut pause = MIN_PAUSE;
         while !self.stopping.load(Ordering::Relaxed) {
             if lock(&self.transfers).advance(&self.exchange)
                 || self.hurry.swap(false, Ordering::Relaxed)
             {
-                pause = SHORTEST_PAUSE;
+                pause = MIN_PAUSE;
             } else {
                 thread::park_timeout(pause);
-                pause = (pause + pause / 2).min(LONGEST_PAUSE);
+                pause = (pause + pause / 2).min(MAX_PAUSE);
             }
         }
     }
@@ -108,12 +113,12 @@ fn finish_first(transfers: &mut VecDeque<Transfer>) -> Option<(Vec<u8>, usize)> 
 }
 
 impl Network for MpiNetwork {
-    fn largest_packet(&self) -> usize {
+    fn max_packet_bytes(&self) -> usize {
         MESSAGE_BYTES - Envelope::BYTES
     }
 
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
-        let (rank, _) = self.shared.exchange.station.shape.locate(envelope.to as usize);
+        let (rank, _) = self.shared.exchange.local.shape.locate(envelope.to as usize);
         let transfers = &mut *lock(&self.shared.transfers);
         if let Some(comm) = &transfers.comm {
             let mut bytes = transfers.spare.pop().unwrap_or_default();

@@ -5,23 +5,24 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
 use crossbeam_queue::SegQueue;
 use futures_channel::oneshot;
 
-use super::{Carries, Link, Station};
+use super::{Link, LocalRank, ZeroCopy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
-use crate::memory::{Block, Packet, PacketPool, Purpose, Registered};
+use crate::memory::{Block, Packet, PacketPool, Purpose, Registered, RemoteKey};
 use crate::protocol::credit::Window;
 use crate::protocol::packet::{Envelope, Flags};
+use crate::sync::room_flag::RoomFlag;
 use crate::sys::sync::lock;
 
 pub(crate) trait Network: Send + Sync {
-    fn largest_packet(&self) -> usize;
+    fn max_packet_bytes(&self) -> usize;
 
     /// Returns false if there is no room now. The rank's threads are then woken when there is.
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool;
@@ -46,7 +47,7 @@ pub(crate) trait Rdma {
     /// Reads the device's events, and probes a few links. One thread calls it now and then.
     fn check_links(&self);
 
-    fn work(&self) -> Work;
+    fn counters(&self) -> DeviceCounters;
 
     /// The device, port and GID, in words.
     fn port(&self) -> &str;
@@ -54,7 +55,7 @@ pub(crate) trait Rdma {
 
 /// What a rank has asked of its device.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Work {
+pub(crate) struct DeviceCounters {
     pub requests: u64,
     pub inline: u64,
     pub signalled: u64,
@@ -68,9 +69,9 @@ pub(crate) enum Direction {
 }
 
 /// Registered memory on another host.
-pub(crate) struct Remote {
+pub(crate) struct RemoteMemory {
     pub address: u64,
-    pub key: u32,
+    pub key: RemoteKey,
     /// Keeps the key valid.
     pub _lease: Option<Arc<dyn Send + Sync>>,
 }
@@ -81,7 +82,7 @@ pub(crate) struct Transfer {
     pub local: Registered,
     pub block: Arc<Block>,
     pub range: Range<usize>,
-    pub remote: Remote,
+    pub remote: RemoteMemory,
     done: oneshot::Sender<Arc<Block>>,
 }
 
@@ -102,13 +103,13 @@ pub(super) struct Loan {
     pub len: usize,
     /// The memory that it takes at the sender, which is what it costs.
     pub size: usize,
-    pub key: u32,
-    pub is_buffer: u32,
+    pub key: RemoteKey,
+    pub is_buffer: u64,
 }
 
 impl Loan {
     pub fn purpose(&self) -> Purpose {
-        if self.is_buffer != 0 { Purpose::Buffers } else { Purpose::Transit }
+        if self.is_buffer != 0 { Purpose::Buffers } else { Purpose::Bounce }
     }
 }
 
@@ -148,7 +149,7 @@ struct Mailbox {
 
 /// Where the networks hand over what they receive.
 pub(crate) struct Exchange {
-    pub station: Arc<Station>,
+    pub local: Arc<LocalRank>,
     pub window: Window,
     /// By thread index.
     mailboxes: Vec<Mailbox>,
@@ -157,14 +158,13 @@ pub(crate) struct Exchange {
     /// Messages, for the drain at shutdown. Relaxed: read when no thread sends any more.
     sent: AtomicU64,
     received: AtomicU64,
-    /// A sender found no room. SeqCst: see `note_no_room`.
-    starved: AtomicBool,
+    starved: RoomFlag,
 }
 
 impl Exchange {
     /// `zones` has the allocator of each of the rank's threads.
     pub fn new(
-        station: Arc<Station>,
+        local: Arc<LocalRank>,
         window: Window,
         zones: &[Arc<PacketPool>],
         hosts: Vec<String>,
@@ -173,19 +173,19 @@ impl Exchange {
             queue: SegQueue::new(),
             zone: zone.clone(),
             lent: Mutex::default(),
-            accounts: (0..station.shape.threads()).map(|_| Account::default()).collect(),
+            accounts: (0..local.shape.threads()).map(|_| Account::default()).collect(),
         };
         let mailboxes = zones.iter().map(mailbox).collect();
         let (sent, received, starved) = Default::default();
-        Arc::new(Self { station, window, mailboxes, hosts, sent, received, starved })
+        Arc::new(Self { local, window, mailboxes, hosts, sent, received, starved })
     }
 
     /// Takes one message off a network. Those of one lane must be passed one at a time, in order.
     #[cfg(feature = "mpi")]
     pub fn deliver(&self, message: &[u8]) {
-        let shape = self.station.shape;
+        let shape = self.local.shape;
         let is_sound = |(envelope, payload): &(Envelope, &[u8])| {
-            envelope.fits(shape, self.station.rank)
+            envelope.fits(shape, self.local.rank)
                 && (!Flags(envelope.flags as u8).has(Flags::BLOCK)
                     || payload.len() == size_of::<Loan>())
         };
@@ -213,7 +213,7 @@ impl Exchange {
             mailbox.queue.push(Delivery { from, flags, packet, len: payload.len() });
         }
         self.received.fetch_add(1, Ordering::Relaxed);
-        self.station.bell(index).ring();
+        self.local.doorbell(index).ring();
     }
 
     pub(super) fn next_delivery(&self, index: usize) -> Option<Delivery> {
@@ -231,15 +231,13 @@ impl Exchange {
 
     /// Call it before a last look for room: then either the look or `note_room` sees the other.
     pub fn note_no_room(&self) {
-        self.starved.store(true, Ordering::SeqCst);
-        std::sync::atomic::fence(Ordering::SeqCst);
+        self.starved.raise();
     }
 
     /// Call it after making room.
     pub fn note_room(&self) {
-        std::sync::atomic::fence(Ordering::SeqCst);
-        if self.starved.load(Ordering::SeqCst) && self.starved.swap(false, Ordering::SeqCst) {
-            self.station.wake_all();
+        if self.starved.lower() {
+            self.local.wake_all();
         }
     }
 
@@ -256,8 +254,8 @@ impl Exchange {
     #[cold]
     pub fn fail(&self, what: &str) {
         let error =
-            Error::new(ErrorKind::Transport, format!("{} {what}", self.name(self.station.rank)));
-        if self.station.fail(error.clone()) {
+            Error::new(ErrorKind::Transport, format!("{} {what}", self.name(self.local.rank)));
+        if self.local.fail(error.clone()) {
             report!(error, "{error}");
         }
     }
@@ -269,14 +267,14 @@ pub(crate) struct Networks {
     all: Vec<Box<dyn Network>>,
     /// By rank: an index into `all`.
     routes: Vec<Option<u8>>,
-    pins_freely: bool,
+    memlock_unlimited: bool,
 }
 
 impl Networks {
-    pub fn new(exchange: Arc<Exchange>, pins_freely: bool) -> Self {
+    pub fn new(exchange: Arc<Exchange>, memlock_unlimited: bool) -> Self {
         Self {
-            pins_freely,
-            routes: vec![None; exchange.station.shape.ranks],
+            memlock_unlimited,
+            routes: vec![None; exchange.local.shape.ranks],
             exchange,
             all: Vec::new(),
         }
@@ -300,8 +298,8 @@ impl Networks {
     }
 
     /// Whether any amount of memory may be registered, here and on all other ranks.
-    pub fn pins_freely(&self) -> bool {
-        self.pins_freely
+    pub fn memlock_unlimited(&self) -> bool {
+        self.memlock_unlimited
     }
 
     pub fn rdma(&self) -> Option<&dyn Rdma> {
@@ -319,7 +317,7 @@ impl Networks {
         peer: usize,
         direction: Direction,
         (block, range): (Arc<Block>, Range<usize>),
-        remote: Remote,
+        remote: RemoteMemory,
     ) -> Result<oneshot::Receiver<Arc<Block>>> {
         assert!(!range.is_empty() && range.end <= block.len());
         let (done, receiver) = oneshot::channel();
@@ -343,7 +341,7 @@ impl Networks {
     }
 
     fn towards(&self, id: usize) -> &dyn Network {
-        let (rank, _) = self.exchange.station.shape.locate(id);
+        let (rank, _) = self.exchange.local.shape.locate(id);
         &*self.all[usize::from(self.routes[rank].expect("start-up found a path to every rank"))]
     }
 
@@ -353,11 +351,11 @@ impl Networks {
 
     /// Sends a message from the local thread `index`, with all the credit that it owes `to`.
     fn send(&self, index: usize, to: usize, flags: Flags, payload: &[u8]) -> bool {
-        let station = &self.exchange.station;
+        let local = &self.exchange.local;
         let owed = &self.account(index, to).owed;
         let told = owed.swap(0, Ordering::Relaxed);
         let envelope = Envelope {
-            from: station.shape.id(station.rank, index) as u32,
+            from: local.shape.id(local.rank, index) as u32,
             to: to as u32,
             credit: told as u32,
             pulled: (told >> 32) as u16,
@@ -411,22 +409,22 @@ impl NetworkLink {
 }
 
 impl Link for NetworkLink {
-    fn largest_packet(&self) -> usize {
+    fn max_packet_bytes(&self) -> usize {
         self.networks
             .towards(self.to)
-            .largest_packet()
-            .min(self.networks.exchange.window.largest_packet())
+            .max_packet_bytes()
+            .min(self.networks.exchange.window.max_packet_bytes())
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
         self.send(flags, bytes, bytes.len())
     }
 
-    fn carries(&self) -> Carries {
+    fn zero_copy(&self) -> ZeroCopy {
         match self.networks.towards(self.to).rdma() {
-            None => Carries::Bytes,
-            Some(_) if self.networks.pins_freely => Carries::Anything,
-            Some(_) => Carries::Buffers,
+            None => ZeroCopy::None,
+            Some(_) if self.networks.memlock_unlimited => ZeroCopy::All,
+            Some(_) => ZeroCopy::Buffers,
         }
     }
 

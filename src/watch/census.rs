@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::observer::{self, Ages};
+use crate::sys::process::host_name;
 use crate::sys::sync::lock;
 use crate::worker::{Awaited, Handler, Meeting, Running, Waiting, Worker};
 
@@ -66,7 +67,7 @@ pub(super) fn take(w: &Worker) -> Census {
         (total.sent, total.run) = (total.sent + counts.sent, total.run + counts.run);
     }
     Census {
-        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        host: host_name(),
         threads: (seen.threads.iter().enumerate())
             .filter_map(|(index, &ages)| status(w, index, ages, &mut teams))
             .collect(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::census::{self, Census, Counts};
-use super::stall_report::{self, Findings, MOST_LINES};
+use super::stall_report::{self, Findings, MAX_LINES};
 use super::{observer, watcher_of};
 use crate::error::Result;
 use crate::log::report;
@@ -145,7 +145,7 @@ fn uneven_pairs(ranks: &[Option<Census>]) -> BTreeSet<(usize, usize)> {
         let run = |target: &Census| target.traffic.get(&from).map_or(0, |counts| counts.run);
         ranks[to].as_ref().is_some_and(|target| run(target) < sent)
     };
-    sent.filter(is_uneven).take(MOST_LINES).flat_map(|(a, b, _)| [(a, b), (b, a)]).collect()
+    sent.filter(is_uneven).take(MAX_LINES).flat_map(|(a, b, _)| [(a, b), (b, a)]).collect()
 }
 
 /// `None` for each reply that did not come in time.

@@ -94,7 +94,7 @@ thread_local! {
 /// Makes every wait fail on each rank that can still be reached.
 fn tell_all(w: &Worker, error: &Error) {
     let hear = |w: &Worker, fault: Fault| {
-        WAS_TOLD.set(w.home().station.fail(fault.into()) || WAS_TOLD.get())
+        WAS_TOLD.set(w.home().local.fail(fault.into()) || WAS_TOLD.get())
     };
     for rank in (0..w.ranks()).filter(|&rank| rank != w.rank()) {
         w.send(watcher_of(w, rank), hear, Fault::from(error));

@@ -7,7 +7,7 @@ use super::census::{Attendance, Census, Counts, Members, Status};
 use crate::protocol::shape::Shape;
 
 /// In each part of the report.
-pub(super) const MOST_LINES: usize = 24;
+pub(super) const MAX_LINES: usize = 24;
 
 /// What an inquiry has found.
 pub(super) struct Findings {
@@ -41,8 +41,8 @@ pub(super) fn write(shape: Shape, findings: &Findings) -> String {
         format!("stall report: a wait has made no progress for {:.1?}", longest.min(quiet))
     };
     for mut lines in parts {
-        if lines.len() > MOST_LINES {
-            let more = lines.drain(MOST_LINES..).len();
+        if lines.len() > MAX_LINES {
+            let more = lines.drain(MAX_LINES..).len();
             lines.push(format!("and {more} more such lines"));
         }
         lines.iter().for_each(|line| report.extend(["\n  ", line]));
@@ -139,7 +139,7 @@ fn list(noun: &str, numbers: &[usize]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => range[0].to_string(),
     });
-    let shown: Vec<_> = ranges.by_ref().take(MOST_LINES).collect();
+    let shown: Vec<_> = ranges.by_ref().take(MAX_LINES).collect();
     let plural = if numbers.len() == 1 { "" } else { "s" };
     let rest = ranges.next().map_or(String::new(), |_| format!(", ... ({} in all)", numbers.len()));
     format!("{noun}{plural} {}{rest}", shown.join(", "))

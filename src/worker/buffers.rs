@@ -8,8 +8,8 @@ use bytemuck::Pod;
 
 use super::{Region, Reply, Worker, lease};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::memory::{Buffer, Exposures, Purpose, RegionId};
-use crate::sys::helpers::try_run_blocking;
+use crate::memory::{Buffer, Purpose, RegionId, RegionTable};
+use crate::platform::blocking_pool::try_run_blocking;
 
 /// How long memory stays free before it may go back to the system, unless the stall time is shorter.
 const IDLE_TIME: Duration = Duration::from_secs(10);
@@ -40,7 +40,7 @@ impl Worker {
 
     /// A buffer of the runtime's own, which the memory limit does not count.
     pub(crate) fn transit_buffer(&self, len: usize) -> Result<Buffer<u8>> {
-        Buffer::unfilled(&self.0.seat.allocator, Purpose::Transit, len)
+        Buffer::unfilled(&self.0.seat.allocator, Purpose::Bounce, len)
     }
 
     /// Opens a buffer to one-sided access by every thread that is given its [`Region`].
@@ -78,7 +78,7 @@ impl Worker {
     pub(crate) fn trim_idle_memory(&self, due: &mut Instant) {
         let rank = &self.0.rank;
         if Instant::now() >= *due {
-            rank.station.memory.trim_idle();
+            rank.local.memory.trim_idle();
             rank.fabric.networks.iter().for_each(|networks| networks.exchange.trim_pools());
             *due = Instant::now() + IDLE_TIME.min(rank.settings.stall_time);
         }
@@ -111,7 +111,7 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
 #[must_use = "dropping it ends the exposure"]
 pub struct Exposed<T> {
     region: Region<T>,
-    exposures: Arc<Exposures>,
+    exposures: Arc<RegionTable>,
     released: bool,
 }
 

@@ -10,11 +10,11 @@ use super::outbox::{Address, Outbox};
 use super::reply::{self, Decode};
 use super::route::Bound;
 use super::{Arg, Awaited, Reply, Stretch, Value, Worker};
-use crate::config::Size;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::{self, StateKey};
-use crate::sys::gate::News;
+use crate::sync::biased_lock::Signal;
+use crate::units::Size;
 
 /// Whether a call that fills its lane may wait for the target, where the context allows, and what
 /// bounds it otherwise.
@@ -203,10 +203,10 @@ impl Worker {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn hear(&self, news: News, outbox: &mut Outbox, to: usize) {
+    pub(super) fn hear(&self, news: Signal, outbox: &mut Outbox, to: usize) {
         self.answer_flusher(news, outbox);
         // A sender too slow to fill a frame must still run its own calls now and then.
-        if news == News::Knocked {
+        if news == Signal::Requested {
             outbox.cut_short(to);
         }
     }
@@ -221,11 +221,11 @@ impl Worker {
     }
 
     #[inline]
-    fn answer_flusher(&self, news: News, outbox: &mut Outbox) {
+    fn answer_flusher(&self, news: Signal, outbox: &mut Outbox) {
         match news {
-            News::Nothing => {}
-            News::Knocked => _ = outbox.flush(),
-            News::Deserted => self.0.rank.flusher.get().into_iter().for_each(Thread::unpark),
+            Signal::None => {}
+            Signal::Requested => _ = outbox.flush(),
+            Signal::Parked => self.0.rank.flusher.get().into_iter().for_each(Thread::unpark),
         }
     }
 
@@ -274,7 +274,7 @@ impl Worker {
             );
             self.0.rank.fail(
                 self.id(),
-                self.0.rank.station.failure().cloned().map_or(message.into(), BoxError::from),
+                self.0.rank.local.failure().cloned().map_or(message.into(), BoxError::from),
             );
             self.leave_if_job_failed();
         }

@@ -35,7 +35,7 @@ impl Hold {
     #[inline]
     pub fn copy_if_large(&self, bytes: &[u8]) -> Option<Block> {
         (bytes.len() >= self.bulk_from)
-            .then(|| self.allocator.copy_of(Purpose::Transit, bytes).ok())?
+            .then(|| self.allocator.copy_of(Purpose::Bounce, bytes).ok())?
     }
 }
 

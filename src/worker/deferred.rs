@@ -25,7 +25,7 @@ impl Worker {
     #[cold]
     pub(crate) fn defer(&self, error: Error) {
         self.0.deferred.error.borrow_mut().get_or_insert(error);
-        self.0.rank.station.bell(self.index()).ring();
+        self.0.rank.local.doorbell(self.index()).ring();
     }
 
     #[inline]

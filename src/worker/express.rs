@@ -12,7 +12,7 @@ use super::cargo::Output;
 use super::outbox::{Address, Lane, Outbox};
 use super::{Core, Worker};
 use crate::protocol::codec::CodecError;
-use crate::sys::gate::{Door, News};
+use crate::sync::biased_lock::{OwnerPtr, Signal};
 
 /// A boxed slice that other pointers may alias, as a `Box` may not be.
 pub(super) struct Lanes(NonNull<[Lane]>);
@@ -53,16 +53,16 @@ impl Drop for Lanes {
 
 #[derive(Clone, Copy)]
 pub(super) struct Express {
-    door: Door<Outbox>,
+    door: OwnerPtr<Outbox>,
     /// Those of the threads that this one may call. An outbox never replaces its lanes.
     lanes: NonNull<[Lane]>,
 }
 
 impl Express {
-    pub fn new(outbox: &crate::sys::gate::Owner<Outbox>, reach: usize) -> Self {
+    pub fn new(outbox: &crate::sync::biased_lock::Owner<Outbox>, reach: usize) -> Self {
         let lanes = outbox.enter(false, |outbox, _| outbox.lanes().0).expect("nobody is inside");
         assert!(reach <= lanes.len());
-        Self { door: outbox.door(), lanes: NonNull::slice_from_raw_parts(lanes.cast(), reach) }
+        Self { door: outbox.as_ptr(), lanes: NonNull::slice_from_raw_parts(lanes.cast(), reach) }
     }
 }
 
@@ -92,7 +92,7 @@ impl Worker {
         // SAFETY: in bounds, as just checked.
         let mut lane = unsafe { lanes.cast::<Lane>().add(address.to) };
         let append = |outbox: &mut Outbox, news| {
-            if news != News::Nothing {
+            if news != Signal::None {
                 self.hear(news, outbox, address.to);
             }
             // SAFETY: the gate gives us the outbox, and so its lanes. This borrow ends at once.

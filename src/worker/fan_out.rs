@@ -14,9 +14,9 @@ use super::dispatch::Relayed;
 use super::handler::Handler;
 use super::outbox::Address;
 use super::{Arg, View, Worker};
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::StateKey;
+use crate::units::Size;
 
 /// What the unanswered calls to one target may count for. A single call may be larger.
 const TARGET_WINDOW_BYTES: usize = 1 << 20;

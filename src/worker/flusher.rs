@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Rank;
 use super::outbox::Outbox;
 use crate::error::Result;
-use crate::sys::gate::Visitor;
-use crate::sys::{sched, stack};
+use crate::sync::biased_lock::RemoteSide;
+use crate::sys::stack;
 
 /// After this many ticks with nothing to send, an outbox is left alone until its owner next sends.
 const QUIET_TICKS: u32 = 20;
@@ -17,14 +17,14 @@ const QUIET_TICKS: u32 = 20;
 #[derive(Default)]
 pub(crate) struct Flusher {
     /// By thread index, until the thread starts.
-    outboxes: Vec<Visitor<Outbox>>,
+    outboxes: Vec<RemoteSide<Outbox>>,
     /// Relaxed: unparking orders it.
     stopping: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Flusher {
-    pub(super) fn watch(&mut self, outbox: Visitor<Outbox>) {
+    pub(super) fn watch(&mut self, outbox: RemoteSide<Outbox>) {
         self.outboxes.push(outbox);
     }
 
@@ -40,8 +40,13 @@ impl Flusher {
             let rank = rank.clone();
             move || run(&rank, &outboxes, &stopping)
         };
-        let thread =
-            sched::spawn_prompt("rankwire-flush", cpus, stack::min_bytes(), main, fail_job)?;
+        let thread = crate::platform::thread::spawn_low_latency(
+            "rankwire-flush",
+            cpus,
+            stack::min_bytes(),
+            main,
+            fail_job,
+        )?;
         rank.flusher.get_or_init(|| thread.thread().clone());
         self.thread = Some(thread);
         Ok(())
@@ -59,11 +64,11 @@ impl Drop for Flusher {
     }
 }
 
-fn run(rank: &Rank, outboxes: &[Visitor<Outbox>], stopping: &AtomicBool) {
+fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stopping: &AtomicBool) {
     let mut quiet_ticks = vec![0; outboxes.len()];
     let mut next_tick = None;
     while !stopping.load(Ordering::Relaxed) {
-        if outboxes.iter().all(Visitor::has_deserted) {
+        if outboxes.iter().all(RemoteSide::is_parked) {
             thread::park();
             continue;
         }
@@ -75,21 +80,21 @@ fn run(rank: &Rank, outboxes: &[Visitor<Outbox>], stopping: &AtomicBool) {
         }
         next_tick = None;
         for (index, (outbox, quiet)) in outboxes.iter().zip(&mut quiet_ticks).enumerate() {
-            if outbox.has_deserted() {
+            if outbox.is_parked() {
                 *quiet = 0;
                 continue;
             }
             *quiet += 1;
             let desert = *quiet >= QUIET_TICKS;
             if desert || rank.activities[index].has_unsent() {
-                match outbox.visit(desert, Outbox::flush) {
+                match outbox.try_enter(desert, Outbox::flush) {
                     Some(false) => {}
                     // The owner is sending, and will flush when it hears the knock.
                     None => *quiet = 0,
                     // The owner may be waiting for the very backlog that just left.
                     Some(true) => {
                         *quiet = 0;
-                        rank.station.bell(index).ring();
+                        rank.local.doorbell(index).ring();
                     }
                 }
             }

@@ -12,7 +12,7 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::Worker;
-use crate::protocol::frame::{MOST_HANDLERS, Run};
+use crate::protocol::frame::{MAX_HANDLERS, Run};
 use crate::sys::build_id;
 
 /// Runs the calls of one run. It must be sound for any bytes.
@@ -41,7 +41,7 @@ pub(super) struct Table(&'static [Entry]);
 impl Table {
     pub fn get() -> Self {
         let table = table();
-        Self(&table[..table.len().min(MOST_HANDLERS)])
+        Self(&table[..table.len().min(MAX_HANDLERS)])
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Parcel, Reply, State, Value, Worker};
-use crate::sys::helpers::run_blocking;
+use crate::platform::blocking_pool::run_blocking;
 
 impl Worker {
     /// Runs `f(a)` on a helper thread of `rank`, where it may block without holding up any other

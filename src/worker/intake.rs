@@ -221,12 +221,12 @@ impl Worker {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::frame::MOST_HANDLERS;
+    use crate::protocol::frame::MAX_HANDLERS;
 
     #[test]
     fn a_damaged_frame_ends_the_job_and_names_its_sender() {
         let mut unknown_handler = Vec::new();
-        frame::open_run(&mut unknown_handler, MOST_HANDLERS - 1, StateKey::NONE);
+        frame::open_run(&mut unknown_handler, MAX_HANDLERS - 1, StateKey::NONE);
         for frame in [&unknown_handler[..], &unknown_handler[..9]] {
             let outcome = crate::run(crate::Config::new().standalone(), |w| {
                 w.take_frame(0, Flags::default(), frame);

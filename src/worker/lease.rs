@@ -13,12 +13,12 @@ use futures_channel::oneshot;
 
 use super::{Reply, Worker};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Block, RegionId, Window};
+use crate::memory::{Block, RegionId, RemoteRange};
 use crate::sys::sync::lock;
-use crate::transport::network::{Direction, Remote};
+use crate::transport::network::{Direction, RemoteMemory};
 
 pub(super) struct Lease {
-    pub window: Window,
+    pub window: RemoteRange,
     /// Its drop, with the last transfer's handle, ends the revocation.
     _in_force: oneshot::Sender<()>,
 }
@@ -48,7 +48,7 @@ pub(super) fn offer(w: &Worker, id: RegionId, grantee: usize) {
     let reaches =
         rank.fabric.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(grantee));
     if let Some(window) = reaches.then(|| rank.exposures.grant(id, grantee)).flatten() {
-        let accept = |w: &Worker, (id, window): (RegionId, Window)| {
+        let accept = |w: &Worker, (id, window): (RegionId, RemoteRange)| {
             let (_in_force, ended) = oneshot::channel();
             lock(&w.0.rank.leases.0).insert(
                 (w.rank_of(w.caller()), id),
@@ -98,7 +98,7 @@ impl Worker {
         assert!(offset + local.1.len() <= lease.window.len);
         self.0.seat.activity.bytes_by_rdma.add(local.1.len() as u64);
         let networks = self.0.rank.fabric.networks.as_ref().expect("a lease came over one");
-        let remote = Remote {
+        let remote = RemoteMemory {
             address: lease.window.address + offset as u64,
             key: lease.window.key,
             _lease: Some(lease),

@@ -157,7 +157,7 @@ impl Worker {
     /// This process's rank.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.0.rank.station.rank
+        self.0.rank.local.rank
     }
 
     /// The number of ranks in the job.

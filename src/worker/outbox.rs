@@ -17,10 +17,10 @@ use crate::protocol::packet::Flags;
 use crate::transport::Fabric;
 
 /// In a job of up to so many threads, a lane keeps its frame's memory while it is empty.
-const MOST_KEPT_FRAMES: usize = 32;
+const MAX_KEPT_FRAMES: usize = 32;
 
 /// It has the last slot for its state, which only the keys that name no state have.
-const NO_RUN: u64 = StateKey::MOST_SLOTS as u64;
+const NO_RUN: u64 = StateKey::MAX_SLOTS as u64;
 
 /// The line of the program that makes a call, for stall reports.
 type Site = &'static Location<'static>;
@@ -81,11 +81,11 @@ impl Outbox {
             route: None,
         };
         Self {
-            lanes: (0..fabric.station.shape.threads()).map(lane).collect(),
+            lanes: (0..fabric.local.shape.threads()).map(lane).collect(),
             handlers: Table::get(),
             listed: Vec::new(),
             backlogs: Backlogs::new(activity.clone()),
-            allocator: fabric.station.allocator(index),
+            allocator: fabric.local.allocator(index),
             fabric,
             index,
             activity,
@@ -130,7 +130,7 @@ impl Outbox {
             self.open_route(to);
             return self.open_frame(to, handler, state);
         };
-        route.warm();
+        route.prefetch();
         let activity = &*self.activity;
         if !mem::replace(&mut route.listed, true) {
             self.listed.push(to);
@@ -166,7 +166,7 @@ impl Outbox {
 
     /// Ends the lane's open frame, and sends it or queues it. A lane with a frame is listed.
     pub fn seal(&mut self, to: usize, bound: Bound) {
-        let keeps_frames = self.lanes.len() <= MOST_KEPT_FRAMES;
+        let keeps_frames = self.lanes.len() <= MAX_KEPT_FRAMES;
         let lane = &mut self.lanes[to];
         if lane.frame.is_empty() {
             return;

@@ -10,7 +10,7 @@ const POLLS_WITHOUT_PAUSE: u64 = 64;
 /// After this long, taking a lock to show the wait to the watcher delays nothing that matters.
 const LONG_LULL: Duration = Duration::from_micros(50);
 const LONG_YIELD: Duration = Duration::from_micros(600);
-const LONGEST_BAN: Duration = Duration::from_millis(200);
+const MAX_BAN: Duration = Duration::from_millis(200);
 
 /// How a thread passes the time before it sleeps.
 pub(crate) struct Patience {
@@ -67,7 +67,7 @@ impl Lull {
             // been woken ahead of it.
             let took = now.elapsed();
             if took >= LONG_YIELD {
-                patience.no_yields_until.set(Some(now + (took * 30).min(LONGEST_BAN)));
+                patience.no_yields_until.set(Some(now + (took * 30).min(MAX_BAN)));
             }
         }
         waited

@@ -15,10 +15,10 @@ use std::ops::{ControlFlow, Range};
 
 use super::Worker;
 use super::cargo::Attached;
-use crate::config::Size;
 use crate::memory::Purpose;
 use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, Run, StateKey};
+use crate::units::Size;
 
 /// The most that the budget for replies can be.
 const MAX_REPLY_BYTES: usize = 32 << 20;
@@ -169,7 +169,7 @@ impl Worker {
         let start =
             rest.map_or(0, |(at, rest)| rest.reopen(&mut bytes, at.start - done..at.end - done));
         attached.swap(&self.0.attached);
-        let spill_bytes = size_of::<HeldFrame>() + bytes.len() + attached.bytes(Purpose::Transit);
+        let spill_bytes = size_of::<HeldFrame>() + bytes.len() + attached.bytes(Purpose::Bounce);
         let size = spill_bytes + attached.bytes(Purpose::Buffers);
         let held = HeldFrame { bytes, start, attached, size, spill_bytes };
 

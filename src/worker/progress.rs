@@ -8,6 +8,7 @@ use super::patience::Lull;
 use super::{Activity, Stretch, Waiting, Worker};
 use crate::error::{ErrorKind, Result};
 use crate::sys::sync::lock;
+use crate::transport::Source;
 
 /// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
 /// begun is finished, and runs up to a batch from each lane.
@@ -17,8 +18,8 @@ const WAITS_PER_TURN: u8 = 32;
 /// A wait is shown to the watcher once so many of its rounds have found other work.
 const BUSY_ROUNDS_UNSHOWN: u32 = 4;
 /// Bounds on the pauses between looks at a condition that may change without a call.
-const SHORTEST_RECHECK: Duration = Duration::from_micros(100);
-const LONGEST_RECHECK: Duration = Duration::from_millis(20);
+const MIN_RECHECK: Duration = Duration::from_micros(100);
+const MAX_RECHECK: Duration = Duration::from_millis(20);
 
 /// What a wait is for. One that `has_value` would lose something by ending with another's error.
 #[derive(Clone, Copy)]
@@ -108,14 +109,14 @@ impl Worker {
         if self.is_turn_due() {
             self.serve_once();
         }
-        let (seat, station) = (&self.0.seat, &*self.0.rank.station);
+        let (seat, local) = (&self.0.seat, &*self.0.rank.local);
         let (mut lull, mut busy_rounds, mut shown) = (Lull::default(), 0u32, None);
         let outcome = loop {
             // Armed first, so that everything below is the last look before sleep.
             if lull.sleepy {
-                station.bell(seat.index).arm();
+                local.doorbell(seat.index).arm();
             }
-            if let Some(failure) = station.failure() {
+            if let Some(failure) = local.failure() {
                 break Err(failure.clone());
             }
             if self.0.deferred.is_some() && self.yields_to_deferred(awaited, &shown) {
@@ -125,7 +126,9 @@ impl Worker {
                 break Ok(());
             }
             if lull.sleepy {
-                seat.inbox.borrow_mut().prepare_to_sleep();
+                let inbox = &mut *seat.inbox.borrow_mut();
+                Source::<Self>::prepare_to_sleep(&mut inbox.rings);
+                inbox.networks.iter_mut().for_each(|source| source.prepare_to_sleep());
             }
             // Batches grow while there is work, and leave when there is none.
             if self.serve() || self.ship_all() {
@@ -141,7 +144,7 @@ impl Worker {
                 self.show_once(awaited, &mut lull, &mut shown);
                 self.sleep(awaited, &mut lull);
             } else {
-                seat.inbox.borrow().help_networks();
+                seat.inbox.borrow().networks.iter().for_each(|source| source.progress());
                 if lull.pause(&seat.patience) {
                     self.show_once(awaited, &mut lull, &mut shown);
                 }
@@ -155,7 +158,7 @@ impl Worker {
     #[inline]
     fn end(&self, lull: &Lull) {
         if lull.sleepy {
-            self.0.rank.station.bell(self.index()).disarm();
+            self.0.rank.local.doorbell(self.index()).disarm();
         }
     }
 
@@ -215,7 +218,7 @@ impl Worker {
     #[inline]
     fn serve(&self) -> bool {
         let core = &*self.0;
-        let mut busy = core.seat.inbox.borrow_mut().poll(self);
+        let mut busy = self.poll_inbox();
         if core.seat.activity.is_blocked() {
             busy |= self.with_outbox(Outbox::drain_all);
         }
@@ -240,15 +243,21 @@ impl Worker {
         let now = Instant::now();
         let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
         if overdue {
-            repeat_while_busy(now, || self.0.seat.inbox.borrow_mut().poll(self));
+            repeat_while_busy(now, || self.poll_inbox());
             self.0.replies.expire(now);
         }
         overdue
     }
 
+    #[inline]
+    fn poll_inbox(&self) -> bool {
+        let inbox = &mut *self.0.seat.inbox.borrow_mut();
+        inbox.rings.poll(self) | inbox.networks.as_mut().is_some_and(|source| source.poll(self))
+    }
+
     /// Returns true if there was any work.
     pub(crate) fn serve_arrived(&self) -> bool {
-        self.0.seat.inbox.borrow().help_networks();
+        self.0.seat.inbox.borrow().networks.iter().for_each(|source| source.progress());
         let busy = self.serve();
         if busy {
             repeat_while_busy(Instant::now(), || self.serve());
@@ -266,7 +275,7 @@ impl Worker {
     /// A program that cannot unwind prints it, and exits.
     #[inline]
     pub(super) fn leave_if_job_failed(&self) {
-        if let Some(failure) = self.0.rank.station.failure()
+        if let Some(failure) = self.0.rank.local.failure()
             && failure.kind() != ErrorKind::Transport
             && !thread::panicking()
         {
@@ -286,14 +295,14 @@ impl Worker {
             Some(self.0.rank.settings.stall_time),
             self.0.replies.next_deadline().map(|deadline| deadline - now),
             match awaited {
-                Awaited::Condition => Some((waited / 8).clamp(SHORTEST_RECHECK, LONGEST_RECHECK)),
+                Awaited::Condition => Some((waited / 8).clamp(MIN_RECHECK, MAX_RECHECK)),
                 Awaited::Time(time) => Some(time - now),
                 _ => None,
             },
         ];
         let limit = limits.into_iter().flatten().min().expect("there is a stall time");
         let _traced = self.trace(Stretch::Sleep);
-        self.0.rank.station.bell(self.index()).sleep(limit);
+        self.0.rank.local.doorbell(self.index()).sleep(limit);
         activity.sleeps.add(1);
         activity.nanoseconds_asleep.add(now.elapsed().as_nanos() as u64);
     }

@@ -11,16 +11,16 @@ use super::lease::Leases;
 use crate::config::Settings;
 use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
 use crate::log::report;
-use crate::memory::Exposures;
+use crate::memory::RegionTable;
 use crate::protocol::quiescence::Tally;
 use crate::sys::sync::lock;
-use crate::transport::{Fabric, Station};
+use crate::transport::{Fabric, LocalRank};
 
 /// Ends every rank of the job, and does not return.
 pub(crate) type Abort = Box<dyn Fn() + Send + Sync>;
 
 pub(crate) struct Rank {
-    pub station: Arc<Station>,
+    pub local: Arc<LocalRank>,
     pub fabric: Arc<Fabric>,
     pub settings: Settings,
     pub local_rank: usize,
@@ -28,7 +28,7 @@ pub(crate) struct Rank {
     pub serial: u64,
     /// A random number that all ranks share. It tells this job's handles from another's.
     pub job: u64,
-    pub(super) exposures: Arc<Exposures>,
+    pub(super) exposures: Arc<RegionTable>,
     pub(super) leases: Leases,
     #[cfg(feature = "cuda")]
     pub(super) dock: super::pooled::Dock,
@@ -59,19 +59,19 @@ impl Rank {
         timeline_start: Option<Instant>,
         abort: Option<Abort>,
     ) -> Arc<Self> {
-        let station = fabric.station.clone();
+        let local = fabric.local.clone();
         Arc::new(Self {
-            activities: (0..station.shape.threads_per_rank())
-                .map(|_| Activity::new(station.shape.threads()))
+            activities: (0..local.shape.threads_per_rank())
+                .map(|_| Activity::new(local.shape.threads()))
                 .collect(),
             timeline_start,
             serial: Self::next_serial(),
             job,
-            exposures: Exposures::new(&station.memory, job),
+            exposures: RegionTable::new(&local.memory, job),
             leases: Leases::default(),
             #[cfg(feature = "cuda")]
             dock: Default::default(),
-            station,
+            local,
             fabric,
             settings,
             local_rank,
@@ -85,16 +85,16 @@ impl Rank {
     /// The counts that the worker `index` adds to a wave. Worker 0 speaks for the service thread.
     pub fn tally(&self, index: usize) -> Tally {
         let own = self.activities[index].tally();
-        if index == 0 { own.plus(self.activities[self.station.shape.workers].tally()) } else { own }
+        if index == 0 { own.plus(self.activities[self.local.shape.workers].tally()) } else { own }
     }
 
     /// Ends the job because the thread `id` met an error that nobody can handle.
     #[cold]
     pub fn fail(&self, id: usize, cause: BoxError) {
-        let context = format_args!("{} failed", self.station.shape.name(id));
+        let context = format_args!("{} failed", self.local.shape.name(id));
         let error = Error::wrap(ErrorKind::Failed, context, cause);
         // The caller gets the error only once the other workers stop, which may take long.
-        if self.stop(&error) && self.station.shape.workers > 1 {
+        if self.stop(&error) && self.local.shape.workers > 1 {
             report!(error, "{error:?}");
         }
     }
@@ -102,8 +102,7 @@ impl Rank {
     /// Ends the job because the thread `id` panicked.
     #[cold]
     pub fn crash(&self, id: usize, panic: Panic) {
-        let message =
-            format!("{} panicked: {}", self.station.shape.name(id), panic_message(&panic));
+        let message = format!("{} panicked: {}", self.local.shape.name(id), panic_message(&panic));
         let mut kept = lock(&self.panic);
         if self.stop(&Error::new(ErrorKind::Failed, message)) {
             *kept = Some(panic);
@@ -121,7 +120,7 @@ impl Rank {
             announce_abort(error);
             abort();
         }
-        self.station.fail(error.clone())
+        self.local.fail(error.clone())
     }
 }
 

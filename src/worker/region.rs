@@ -76,7 +76,7 @@ impl<T: Pod> Region<T> {
         self.begin(w, offset, items.len(), |path, at| match path {
             Path::Shared(access) => Ok(w.ready_number(self.check(access.write(at, bytes)))),
             Path::Leased(target)
-                if let Ok(block) = w.0.seat.allocator.copy_of(Purpose::Transit, bytes) =>
+                if let Ok(block) = w.0.seat.allocator.copy_of(Purpose::Bounce, bytes) =>
             {
                 Ok(w.transfer(target, Direction::Write, block, drop))
             }
@@ -173,7 +173,7 @@ impl<T: Pod> Region<T> {
             Path::Service => {
                 let get = |w: &Worker, (region, at, len): (Self, usize, usize)| {
                     region.serve(w, |access| {
-                        Some(region.copy_out(w, access, at, len, Purpose::Transit))
+                        Some(region.copy_out(w, access, at, len, Purpose::Bounce))
                     })?
                 };
                 Ok(self.ask(w, get, (self, at, len)))
@@ -240,12 +240,12 @@ impl<T: Pod> Region<T> {
     /// `None` if the owner shares no memory with this rank.
     #[inline]
     fn shared_access(self, w: &Worker) -> Result<Option<Access<'_>>> {
-        let station = &w.0.rank.station;
+        let local = &w.0.rank.local;
         if self.owner >= w.reach() {
             return Err(self.gone());
         }
-        let position = station.position_of(w.shape().locate(self.owner).0);
-        position.map(|position| self.check(station.memory.access(position, self.id))).transpose()
+        let position = local.position_of(w.shape().locate(self.owner).0);
+        position.map(|position| self.check(local.memory.access(position, self.id))).transpose()
     }
 
     /// Calls the owner's service thread.

@@ -7,7 +7,7 @@ use super::activity::Activity;
 use super::cargo::Hold;
 use crate::memory::{Allocator, Block, Purpose};
 use crate::protocol::packet::{EPOCH_BYTES, Flags};
-use crate::transport::{Carries, Link};
+use crate::transport::{Link, ZeroCopy};
 
 /// A frame is full near this size, at which it still stays in the sender's first-level cache.
 pub(super) const BATCH_BYTES: usize = 16 << 10;
@@ -15,7 +15,7 @@ pub(super) const BATCH_BYTES: usize = 16 << 10;
 /// be copied to, which would otherwise stall the copy.
 const STAGE_BYTES: usize = 1 << 10;
 /// Below this, the round trip of a pull costs more than the copies that it saves.
-const LEAST_BULK_BYTES: usize = 32 << 10;
+const MIN_BULK_BYTES: usize = 32 << 10;
 const SPARE_BYTES: usize = 4 << 20;
 
 enum Load {
@@ -54,7 +54,7 @@ impl Queued {
 /// The sending side of one lane.
 pub(super) struct Route {
     link: Box<dyn Link>,
-    largest_packet: usize,
+    max_packet_bytes: usize,
     /// The size at which a frame is full.
     batch_bytes: usize,
     is_throttled: bool,
@@ -119,11 +119,11 @@ impl Backlogs {
 impl Route {
     #[cold]
     pub fn new(link: Box<dyn Link>, allocator: &Allocator) -> Box<Self> {
-        let largest_packet = link.largest_packet();
-        let bulk_from = match link.carries() {
-            Carries::Bytes => None,
-            Carries::Buffers => Some(usize::MAX),
-            Carries::Anything => Some(LEAST_BULK_BYTES.max(largest_packet + 1)),
+        let max_packet_bytes = link.max_packet_bytes();
+        let bulk_from = match link.zero_copy() {
+            ZeroCopy::None => None,
+            ZeroCopy::Buffers => Some(usize::MAX),
+            ZeroCopy::All => Some(MIN_BULK_BYTES.max(max_packet_bytes + 1)),
         };
         let hold = bulk_from.map(|bulk_from| {
             Box::new(Hold { blocks: Vec::new(), allocator: allocator.clone(), bulk_from })
@@ -131,9 +131,9 @@ impl Route {
         let backlog = VecDeque::new();
         Box::new(Self {
             link,
-            largest_packet,
+            max_packet_bytes,
             // A little under a packet, so that the call that fills a frame mostly fits in the same one.
-            batch_bytes: largest_packet.min(BATCH_BYTES) / 16 * 15,
+            batch_bytes: max_packet_bytes.min(BATCH_BYTES) / 16 * 15,
             is_throttled: false,
             epoch: 0,
             granted: 0,
@@ -168,7 +168,7 @@ impl Route {
             return Some(self.granted - blocks);
         }
         let warmed = if before > STAGE_BYTES { before } else { 0 };
-        self.link.warm_part(warmed..self.granted, batch);
+        self.link.prefetch_part(warmed..self.granted, batch);
         Some(full_at + self.granted - before)
     }
 
@@ -209,8 +209,8 @@ impl Route {
     }
 
     #[inline]
-    pub fn warm(&self) {
-        self.link.warm();
+    pub fn prefetch(&self) {
+        self.link.prefetch();
     }
 
     /// Sends or queues a frame, behind the blocks in the hold, and leaves `frame` empty.
@@ -220,7 +220,7 @@ impl Route {
         let is_alone =
             self.backlog.is_empty() && self.hold.as_ref().is_none_or(|hold| hold.blocks.is_empty());
         let has_left = if self.epoch == totals.activity.epoch() {
-            is_alone && len <= self.largest_packet && self.link.push(flags, frame)
+            is_alone && len <= self.max_packet_bytes && self.link.push(flags, frame)
         } else {
             self.tell_epoch(frame, flags, is_alone, totals)
         };
@@ -247,7 +247,7 @@ impl Route {
     ) -> bool {
         self.epoch = totals.activity.epoch();
         let (len, epoch) = (frame.len(), self.epoch.to_le_bytes());
-        if is_alone && len + EPOCH_BYTES <= self.largest_packet {
+        if is_alone && len + EPOCH_BYTES <= self.max_packet_bytes {
             frame.extend(epoch);
             if self.link.push(flags.with(Flags::EPOCH, true), frame) {
                 return true;
@@ -339,7 +339,7 @@ impl Route {
     /// Returns where the lane filled up, or `None` if the whole frame has left.
     fn push_pieces(&mut self, frame: &[u8], mut offset: usize, flags: Flags) -> Option<usize> {
         loop {
-            let end = frame.len().min(offset + self.largest_packet);
+            let end = frame.len().min(offset + self.max_packet_bytes);
             if !self.link.push(flags.with(Flags::MORE, end < frame.len()), &frame[offset..end]) {
                 return Some(offset);
             }

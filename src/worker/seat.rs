@@ -20,7 +20,7 @@ use crate::log;
 use crate::memory::Allocator;
 use crate::protocol::quiescence::Detector;
 use crate::protocol::shape::Shape;
-use crate::sys::gate::{self, Owner};
+use crate::sync::biased_lock::{self, Owner};
 use crate::transport::Inbox;
 
 pub(crate) struct Seat {
@@ -28,7 +28,7 @@ pub(crate) struct Seat {
     pub(super) shape: Shape,
     pub(super) index: usize,
     pub(super) activity: Arc<Activity>,
-    pub(super) inbox: RefCell<Inbox>,
+    pub(super) inbox: RefCell<Inbox<Worker>>,
     pub(super) patience: Patience,
     pub(super) allocator: Allocator,
     pub(super) ledger: RefCell<Ledger>,
@@ -41,10 +41,10 @@ pub(crate) struct Seat {
 
 impl Seat {
     pub fn new(rank: &Rank, index: usize, patience: Patience, flusher: &mut Flusher) -> Self {
-        let shape = rank.station.shape;
+        let shape = rank.local.shape;
         let activity = rank.activities[index].clone();
         let (outbox, visitor) =
-            gate::gate(Outbox::new(rank.fabric.clone(), index, activity.clone()));
+            biased_lock::new(Outbox::new(rank.fabric.clone(), index, activity.clone()));
         flusher.watch(visitor);
         Self {
             outbox,
@@ -53,7 +53,7 @@ impl Seat {
             activity,
             inbox: RefCell::new(rank.fabric.inbox(index)),
             patience,
-            allocator: rank.station.allocator(index),
+            allocator: rank.local.allocator(index),
             ledger: RefCell::new(Ledger::new(rank.job)),
             detector: Cell::default(),
             splits: Cell::default(),
@@ -68,10 +68,10 @@ impl Seat {
         rank: &Arc<Rank>,
         body: impl FnOnce(&Worker) -> Result<T, BoxError>,
     ) -> Result<(T, Self)> {
-        let id = self.shape.id(rank.station.rank, self.index);
+        let id = self.shape.id(rank.local.rank, self.index);
         let is_watcher = self.index == self.shape.watcher_index();
         let reach = if is_watcher { self.shape.threads() } else { self.shape.callable() };
-        let _named = log::Origin::thread(rank.station.rank, (!is_watcher).then_some(id));
+        let _named = log::Origin::thread(rank.local.rank, (!is_watcher).then_some(id));
         let worker = Worker::of(Rc::new_cyclic(|core| Core {
             express: Express::new(&self.outbox, reach),
             handlers: handler::Table::get(),
@@ -89,7 +89,7 @@ impl Seat {
             fan_out: RefCell::default(),
             mail: RefCell::default(),
             replies: Replies::new(core.clone(), self.allocator.clone()),
-            tasks: Tasks::new(rank.station.clone(), self.index),
+            tasks: Tasks::new(rank.local.clone(), self.index),
             states: Table::of_this_thread(rank, self.index),
             departures: RefCell::default(),
             attached: Default::default(),
@@ -101,18 +101,18 @@ impl Seat {
         }));
         worker.0.seat.activity.set_occupied(false);
         match outcome {
-            Ok(Ok(value)) if rank.station.failure().is_none() => {
+            Ok(Ok(value)) if rank.local.failure().is_none() => {
                 let core =
                     Rc::into_inner(worker.0).expect("only tasks hold the worker, and none is left");
                 return Ok((value, core.seat));
             }
-            Ok(Ok(_)) => rank.fail(id, rank.station.failure().cloned().expect("just seen").into()),
+            Ok(Ok(_)) => rank.fail(id, rank.local.failure().cloned().expect("just seen").into()),
             Ok(Err(error)) => rank.fail(id, error),
             Err(panic) => rank.crash(id, panic),
         }
         // Tasks and callbacks hold handles to what holds them.
         worker.0.tasks.abandon();
         worker.0.replies.abandon();
-        Err(rank.station.failure().expect("it was set above").clone())
+        Err(rank.local.failure().expect("it was set above").clone())
     }
 }

@@ -164,10 +164,10 @@ impl<T: 'static> State<T> {
     /// Gives the state a name that is the same on every worker that makes the same calls.
     pub(crate) fn reserve(w: &Worker, on_service: bool) -> Result<Self> {
         let ledger = &mut *w.0.seat.ledger.borrow_mut();
-        if ledger.slots.len() >= StateKey::MOST_SLOTS {
+        if ledger.slots.len() >= StateKey::MAX_SLOTS {
             let message = format!(
                 "a job can have {} states at once: free some with into_inner",
-                StateKey::MOST_SLOTS
+                StateKey::MAX_SLOTS
             );
             return Err(Error::new(ErrorKind::Usage, message));
         }

@@ -43,7 +43,7 @@ impl Table {
         drop(take_tables(|serial| serial != rank.serial && !lock(&UNFINISHED).contains(&serial)));
         let new = || {
             lock(&UNFINISHED).insert(rank.serial);
-            let id = rank.station.shape.id(rank.station.rank, index);
+            let id = rank.local.shape.id(rank.local.rank, index);
             Kept { table: Rc::default(), rank: Arc::downgrade(rank), id }
         };
         TABLES.with_borrow_mut(|tables| {

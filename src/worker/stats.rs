@@ -63,7 +63,7 @@ impl Rank {
     pub fn stats(&self, index: usize) -> Stats {
         let activity = &self.activities[index];
         let total = |counters: &[Counter]| counters.iter().map(Counter::get).sum();
-        let work = self.fabric.rdma().map(|rdma| rdma.work()).unwrap_or_default();
+        let work = self.fabric.rdma().map(|rdma| rdma.counters()).unwrap_or_default();
         Stats {
             calls_sent: total(&activity.sent),
             calls_run: total(&activity.run),
@@ -74,7 +74,7 @@ impl Rank {
             lane_waits: activity.lane_waits.get(),
             sleeps: activity.sleeps.get(),
             time_asleep: Duration::from_nanos(activity.nanoseconds_asleep.get()),
-            memory_reserved: self.station.memory.reserved(Purpose::Buffers) as u64,
+            memory_reserved: self.local.memory.reserved(Purpose::Buffers) as u64,
             work_requests: work.requests,
             inline_requests: work.inline,
             send_completions: work.signalled,

@@ -12,7 +12,7 @@ use slab::Slab;
 use super::activity::Running;
 use super::{Awaited, Context, Reply, Worker};
 use crate::error::Result;
-use crate::transport::Station;
+use crate::transport::LocalRank;
 
 struct Task {
     /// Taken while it is polled.
@@ -32,7 +32,7 @@ pub(super) struct Tasks {
 /// The keys of the tasks that were woken, from any thread.
 struct Ready {
     keys: SegQueue<usize>,
-    station: Arc<Station>,
+    local: Arc<LocalRank>,
     index: usize,
 }
 
@@ -54,7 +54,7 @@ impl Wake for Alarm {
             if let Some(key) = self.key {
                 self.ready.keys.push(key);
             }
-            self.ready.station.bell(self.ready.index).ring();
+            self.ready.local.doorbell(self.ready.index).ring();
         }
     }
 }
@@ -66,8 +66,8 @@ impl Alarm {
 }
 
 impl Tasks {
-    pub fn new(station: Arc<Station>, index: usize) -> Self {
-        let ready = Arc::new(Ready { keys: SegQueue::new(), station, index });
+    pub fn new(local: Arc<LocalRank>, index: usize) -> Self {
+        let ready = Arc::new(Ready { keys: SegQueue::new(), local, index });
         Self { all: RefCell::default(), live: Cell::default(), ready }
     }
 

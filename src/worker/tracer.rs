@@ -13,7 +13,7 @@ use crate::log;
 use crate::sys::sync::lock;
 
 /// For each thread: about 50 MB of memory, and twice that in the file.
-const MOST_EVENTS: usize = 1 << 20;
+const MAX_EVENTS: usize = 1 << 20;
 
 /// A collective that a worker is in.
 #[derive(Clone)]
@@ -152,7 +152,7 @@ impl Drop for Traced<'_> {
         if self.tracer.timeline {
             let activity = &self.w.0.seat.activity;
             let mut events = lock(&activity.timeline);
-            if events.len() < MOST_EVENTS {
+            if events.len() < MAX_EVENTS {
                 events.push(Event {
                     stretch: self.stretch,
                     start: self.start,

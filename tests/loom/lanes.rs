@@ -7,7 +7,7 @@ use loom::thread;
 
 use crate::bell::Bell;
 use crate::ring::{HEADER, LINE, Pushed, Reader, RingMemory, Writer};
-use crate::shuttle::{Berth, MOST_BYTES};
+use crate::shuttle::{Berth, MAX_BYTES};
 use crate::sys::sync::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::{model, wait_until};
 
@@ -194,25 +194,25 @@ fn a_ring_delivers_in_order_while_both_ends_sleep() {
 #[test]
 fn the_shuttle_keeps_its_place_in_both_rings_while_both_ends_sleep() {
     fn by_shuttle(side: &mut Side, nth: u8) {
-        side.push(|writer| writer.push_by_shuttle(nth, &[nth; MOST_BYTES]).expect("it is here"));
+        side.push(|writer| writer.push_by_shuttle(nth, &[nth; MAX_BYTES]).expect("it is here"));
     }
     fn by_ring(side: &mut Side, nth: u8) {
-        side.push(|writer| writer.push(nth, &[nth; MOST_BYTES], MOST_BYTES));
+        side.push(|writer| writer.push(nth, &[nth; MAX_BYTES], MAX_BYTES));
     }
     model(Some(2), || {
         let pair = Pair::new();
         let (mut first, mut second) = (Side::new(&pair, 0), Side::new(&pair, 1));
         let answering = thread::spawn(move || {
             assert_eq!(second.writer.push_by_shuttle(0, &[]), None);
-            second.expect(1, &[1; MOST_BYTES]);
+            second.expect(1, &[1; MAX_BYTES]);
             by_ring(&mut second, 3);
             by_shuttle(&mut second, 4);
-            second.expect(2, &[2; MOST_BYTES]);
+            second.expect(2, &[2; MAX_BYTES]);
         });
         by_shuttle(&mut first, 1);
         assert_eq!(first.writer.push_by_shuttle(0, &[]), None);
         by_ring(&mut first, 2);
-        (3..=4).for_each(|nth| first.expect(nth, &[nth; MOST_BYTES]));
+        (3..=4).for_each(|nth| first.expect(nth, &[nth; MAX_BYTES]));
         answering.join().unwrap();
     });
 }

@@ -7,7 +7,6 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 
 use super::{failure, within};
 use crate::error::Result;
-use crate::sys::helpers::run_blocking;
 
 /// Happens when all that a stream held at its making is done. It is never recorded again.
 #[derive(Clone)]
@@ -51,11 +50,6 @@ impl Event {
         // SAFETY: the event is alive.
         within(&self.0.context, || unsafe { result::event::synchronize(self.0.event) })
             .map_err(|error| failure(format_args!("finish the work on GPU {gpu}"), error))
-    }
-
-    /// A helper thread does the waiting. The driver's callbacks would not come after a failure.
-    pub async fn happened(self) -> Result<()> {
-        if self.has_happened() { Ok(()) } else { run_blocking(move || self.wait()).await? }
     }
 
     /// Makes the stream's later work wait for this. The stream may be of another context.

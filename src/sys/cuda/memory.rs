@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::{CudaStream, result, sys};
 
 use super::{Device, Event, failure, within};
-use crate::config::Size;
 use crate::error::Result;
 use crate::log::report;
 use crate::sys::sync::lock;
+use crate::units::Size;
 
 /// It is freed on drop, once its work is done. With unified addressing, which every 64-bit Linux
 /// driver has, one address serves the host and all GPUs.

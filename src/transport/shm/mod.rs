@@ -2,22 +2,20 @@
 
 #![allow(unsafe_code)]
 
-mod ring;
 mod segment;
-mod shuttle;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use ring::{Pushed, Reader, Writer};
+use crate::sync::spsc::{Pushed, Reader, Writer};
 use segment::SharedRing;
 pub(crate) use segment::{Layout, Segment};
 
-use super::{Carries, Link, Sink};
+use super::{Link, Sink, Source, ZeroCopy};
 use crate::memory::{Block, HostMemory, Ticket};
 use crate::protocol::packet::Flags;
 use crate::sys::copy::prefetch_for_write;
-use crate::sys::sync::Ordering;
+use std::sync::atomic::Ordering;
 
 /// A ring that stays empty for this many polls is no longer watched, unless few are.
 const PATIENCE: u32 = 256;
@@ -56,20 +54,20 @@ impl RingLink {
         // Release: a reader that takes the notice finds the packet.
         self.segment.notices(self.to)[self.from / 64]
             .fetch_or(1 << (self.from % 64), Ordering::Release);
-        self.segment.bell(self.to).ring();
+        self.segment.doorbell(self.to).ring();
     }
 }
 
 impl Link for RingLink {
-    fn largest_packet(&self) -> usize {
-        self.writer.largest_packet()
+    fn max_packet_bytes(&self) -> usize {
+        self.writer.max_packet_bytes()
     }
 
-    fn warm(&self) {
+    fn prefetch(&self) {
         prefetch_for_write(self.writer.next_line());
     }
 
-    fn warm_part(&mut self, part: Range<usize>, len: usize) {
+    fn prefetch_part(&mut self, part: Range<usize>, len: usize) {
         self.writer.lines_of(part, len).for_each(prefetch_for_write);
     }
 
@@ -82,13 +80,13 @@ impl Link for RingLink {
         self.follow_up(pushed)
     }
 
-    fn carries(&self) -> Carries {
-        Carries::Anything
+    fn zero_copy(&self) -> ZeroCopy {
+        ZeroCopy::All
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
         assert!(block.lies_in(&self.memory));
-        let len = block.size().clamp(size_of::<Ticket>(), self.largest_packet());
+        let len = block.size().clamp(size_of::<Ticket>(), self.max_packet_bytes());
         let ticket = block.into_ticket();
         let pushed =
             self.writer.push(flags.with(Flags::BLOCK, true).0, bytemuck::bytes_of(&ticket), len);
@@ -100,7 +98,7 @@ impl Link for RingLink {
     }
 }
 
-struct Source {
+struct Ring {
     reader: Reader<SharedRing>,
     slot: usize,
     id: usize,
@@ -108,18 +106,18 @@ struct Source {
 }
 
 /// The reading ends of the rings into one thread.
-pub(super) struct Rings {
+pub(crate) struct RingSource {
     segment: Arc<Segment>,
     slot: usize,
     /// The thread id of each slot.
     ids: Arc<[usize]>,
     memory: Arc<HostMemory>,
-    watched: Vec<Source>,
+    watched: Vec<Ring>,
     /// By slot: rings that were used and are not watched now.
-    resting: Vec<Option<Source>>,
+    resting: Vec<Option<Ring>>,
 }
 
-impl Rings {
+impl RingSource {
     pub fn new(
         segment: &Arc<Segment>,
         slot: usize,
@@ -137,9 +135,48 @@ impl Rings {
         }
     }
 
+    #[inline(never)]
+    fn take_notices(&mut self) {
+        for (index, word) in self.segment.notices(self.slot).iter().enumerate() {
+            // Acquire: pairs with `RingLink::give_notice`.
+            let mut bits = word.swap(0, Ordering::Acquire);
+            while bits != 0 {
+                let slot = 64 * index + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                let mut source = match self.resting[slot].take() {
+                    Some(source) => source,
+                    None if self.watched.iter().any(|source| source.slot == slot) => continue,
+                    None => {
+                        let reader = self.segment.reader(slot, self.slot);
+                        Ring { reader, slot, id: self.ids[slot], empty_polls: 0 }
+                    }
+                };
+                source.reader.watch();
+                self.watched.push(source);
+            }
+        }
+    }
+
+    /// Stops watching the rings that are empty, and have been for this many polls.
+    #[inline(never)]
+    pub fn unwatch(&mut self, empty_polls: u32) {
+        let leaves = |source: &mut Ring| {
+            source.empty_polls >= empty_polls && {
+                source.empty_polls = 0;
+                source.reader.unwatch()
+            }
+        };
+        for source in self.watched.extract_if(.., leaves) {
+            let slot = source.slot;
+            self.resting[slot] = Some(source);
+        }
+    }
+}
+
+impl<S: Sink> Source<S> for RingSource {
     /// Offers one packet from each ring that has one. Returns whether anything changed.
     #[inline]
-    pub fn poll(&mut self, sink: &impl Sink) -> bool {
+    fn poll(&mut self, sink: &S) -> bool {
         // Relaxed: a hint, checked again by `take_notices`.
         let noticed =
             self.segment.notices(self.slot).iter().any(|word| word.load(Ordering::Relaxed) != 0);
@@ -157,7 +194,7 @@ impl Rings {
             ) {
                 (changed, source.empty_polls) = (true, 0);
                 if source.reader.give_back() {
-                    self.segment.bell(source.slot).ring();
+                    self.segment.doorbell(source.slot).ring();
                 }
             } else {
                 source.empty_polls = source.empty_polls.saturating_add(1);
@@ -170,41 +207,8 @@ impl Rings {
         changed
     }
 
-    #[inline(never)]
-    fn take_notices(&mut self) {
-        for (index, word) in self.segment.notices(self.slot).iter().enumerate() {
-            // Acquire: pairs with `RingLink::give_notice`.
-            let mut bits = word.swap(0, Ordering::Acquire);
-            while bits != 0 {
-                let slot = 64 * index + bits.trailing_zeros() as usize;
-                bits &= bits - 1;
-                let mut source = match self.resting[slot].take() {
-                    Some(source) => source,
-                    None if self.watched.iter().any(|source| source.slot == slot) => continue,
-                    None => {
-                        let reader = self.segment.reader(slot, self.slot);
-                        Source { reader, slot, id: self.ids[slot], empty_polls: 0 }
-                    }
-                };
-                source.reader.watch();
-                self.watched.push(source);
-            }
-        }
-    }
-
-    /// Stops watching the rings that are empty, and have been for this many polls.
-    #[inline(never)]
-    pub fn unwatch(&mut self, empty_polls: u32) {
-        let leaves = |source: &mut Source| {
-            source.empty_polls >= empty_polls && {
-                source.empty_polls = 0;
-                source.reader.unwatch()
-            }
-        };
-        for source in self.watched.extract_if(.., leaves) {
-            let slot = source.slot;
-            self.resting[slot] = Some(source);
-        }
+    fn prepare_to_sleep(&mut self) {
+        self.unwatch(0);
     }
 }
 

@@ -13,12 +13,12 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::ring::{LINE, Reader, RingMemory, Writer};
-use super::shuttle::Berth;
 use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
+use crate::sync::doorbell::Doorbell;
+use crate::sync::fastbox::Berth;
+use crate::sync::spsc::{LINE, Reader, RingMemory, Writer};
 use crate::sys::mapping::Mapping;
-use crate::sys::sync::{AtomicU32, AtomicU64, Ordering};
-use crate::transport::bell::Bell;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 const PAIR: usize = 2 * LINE;
 const RING_PREFIX: usize = 2 * PAIR;
@@ -79,10 +79,10 @@ impl Segment {
     }
 
     #[inline]
-    pub fn bell(&self, slot: usize) -> Bell<'_> {
+    pub fn doorbell(&self, slot: usize) -> Doorbell<'_> {
         let word = self.memory.at(slot * self.layout.inbox_bytes, 4);
         // SAFETY: mapped as long as `self`, aligned, and only ever used as this atomic.
-        Bell(unsafe { word.cast().as_ref() })
+        Doorbell(unsafe { word.cast().as_ref() })
     }
 
     /// Bit `s` is set when the ring from slot `s` has packets that its reader is not watching for.
@@ -207,7 +207,7 @@ unsafe impl RingMemory for SharedRing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::transport::shm::ring::Pushed;
+    use crate::sync::spsc::Pushed;
 
     /// Payloads made of would-be headers, for the very packets that later start on their lines.
     #[test]
@@ -217,7 +217,7 @@ mod tests {
         let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
         let mut random = fastrand::Rng::with_seed(1);
         for count in 0..20_000u64 {
-            let most = if random.bool() { 7 } else { writer.largest_packet() / 8 };
+            let most = if random.bool() { 7 } else { writer.max_packet_bytes() / 8 };
             let words = random.usize(..=most);
             let forged = (0..words).map(|_| (count + random.u64(..32)) << 32 | 1 << 11);
             let packet: Vec<u8> = forged.flat_map(u64::to_le_bytes).collect();

@@ -10,7 +10,7 @@ use crossbeam_queue::ArrayQueue;
 use crate::memory::Packet;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Endpoint, QueuePair, Request, Route, Span};
-use crate::transport::network::{Direction, Transfer, Work};
+use crate::transport::network::{DeviceCounters, Direction, Transfer};
 
 /// Marks the ids of sends. The low 32 bits are the send's number.
 pub(super) const SEND_ID: u64 = 1 << 63;
@@ -18,7 +18,7 @@ pub(super) const SEND_ID: u64 = 1 << 63;
 /// A transfer is cut into pieces of this size, or of the ports' limit if that is lower. Calls can
 /// pass between the pieces.
 const PIECE_BYTES: usize = 1 << 20;
-const MOST_PIECES: u32 = 8;
+const MAX_PIECES: u32 = 8;
 
 /// Registered buffers for the sends from one zone.
 pub(super) type SendPool = ArrayQueue<Packet>;
@@ -54,7 +54,7 @@ struct Sends {
     transfers: VecDeque<Transfer>,
     offset: usize,
     probing: bool,
-    work: Work,
+    work: DeviceCounters,
 }
 
 impl Connection {
@@ -72,7 +72,7 @@ impl Connection {
             transfers,
             offset: 0,
             probing: false,
-            work: Work::default(),
+            work: DeviceCounters::default(),
         };
         Self { queue_pair, peer, depth: depth as u32, scratch, sends: Mutex::new(sends) }
     }
@@ -126,7 +126,7 @@ impl Connection {
         lock(&self.sends).probing
     }
 
-    pub fn work(&self) -> Work {
+    pub fn counters(&self) -> DeviceCounters {
         lock(&self.sends).work
     }
 
@@ -140,7 +140,7 @@ impl Connection {
     /// A quarter of the slots is left to calls. Under half are ever unsignalled, so whatever stops
     /// this loop ends with a completion.
     fn post_pieces(&self, sends: &mut Sends) -> io::Result<()> {
-        while sends.pieces < MOST_PIECES
+        while sends.pieces < MAX_PIECES
             && sends.outstanding() < self.depth - self.depth / 4
             && let Some(Transfer { direction, block, range, local, remote, .. }) =
                 sends.transfers.front()
@@ -153,14 +153,18 @@ impl Connection {
             };
             let address = remote.address + offset as u64;
             let (request, is_last) = match direction {
-                Direction::Read => {
-                    (Request::Read(span, address, remote.key), offset + len == range.len())
+                Direction::Read => (
+                    Request::Read(span, address, remote.key.to_bits() as u32),
+                    offset + len == range.len(),
+                ),
+                Direction::Write if len > 0 => {
+                    (Request::Write(span, address, remote.key.to_bits() as u32), false)
                 }
-                Direction::Write if len > 0 => (Request::Write(span, address, remote.key), false),
                 // A device may acknowledge a write before it is in memory, but answers a read after.
-                Direction::Write => {
-                    (Request::Read(self.scratch.span(1), address - 1, remote.key), true)
-                }
+                Direction::Write => (
+                    Request::Read(self.scratch.span(1), address - 1, remote.key.to_bits() as u32),
+                    true,
+                ),
             };
             sends.offset = if is_last { 0 } else { offset + len };
             sends.pieces += 1;

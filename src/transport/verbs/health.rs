@@ -59,7 +59,7 @@ impl VerbsNetwork {
         self.all_connections().for_each(|connection| self.probe(connection));
         let limit = Instant::now() + GREETING_LIMIT;
         while let Some(silent) = self.all_connections().find(|connection| connection.is_probing()) {
-            let why = match self.exchange.station.failure() {
+            let why = match self.exchange.local.failure() {
                 Some(failure) => failure.to_string(),
                 None if Instant::now() < limit => {
                     self.pollers.iter().for_each(|poller| poller.help());
@@ -86,13 +86,13 @@ impl VerbsNetwork {
         }
         // Relaxed: only the watcher uses it.
         let round = self.checks.fetch_add(1, Ordering::Relaxed);
-        for nth in peers_to_probe(self.exchange.station.rank, &self.peers, round) {
+        for nth in peers_to_probe(self.exchange.local.rank, &self.peers, round) {
             self.probe(&self.connections[self.peers[nth]][0]);
         }
     }
 
     fn respond(&self, trouble: Trouble, words: &str) {
-        let (me, device) = (self.exchange.name(self.exchange.station.rank), &self.device.name);
+        let (me, device) = (self.exchange.name(self.exchange.local.rank), &self.device.name);
         match response(trouble, self.route.port) {
             Response::Fail(number) => {
                 let is_hit =

@@ -14,13 +14,13 @@ use connection::{Connection, SendPool};
 use poller::Poller;
 pub(crate) use setup::Adapter;
 
-use super::network::{Exchange, Network, Rdma, Transfer, Work};
+use super::network::{DeviceCounters, Exchange, Network, Rdma, Transfer};
 use crate::config::Idle;
 use crate::error::{Error, Result};
 use crate::protocol::packet::Envelope;
+use crate::sys::stack;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Device, Endpoint, Route};
-use crate::sys::{sched, stack};
 
 const MESSAGE_BYTES: usize = 16 << 10;
 
@@ -74,8 +74,13 @@ impl VerbsNetwork {
         for (poller, cpus) in self.pollers.iter().cloned().zip(cpus) {
             let (exchange, main) = (self.exchange.clone(), move || poller.run(idle));
             let fail_job = move |why| exchange.fail(&format!("cannot receive over verbs: {why}"));
-            let thread =
-                sched::spawn_prompt("rankwire-verbs", cpus, stack::min_bytes(), main, fail_job)?;
+            let thread = crate::platform::thread::spawn_low_latency(
+                "rankwire-verbs",
+                cpus,
+                stack::min_bytes(),
+                main,
+                fail_job,
+            )?;
             lock(&self.threads).push(thread);
         }
         Ok(())
@@ -83,7 +88,7 @@ impl VerbsNetwork {
 
     /// A lane keeps to one queue pair, which keeps its order.
     fn connection(&self, index: usize, peer: usize) -> &Connection {
-        let (rank, their_index) = self.exchange.station.shape.locate(peer);
+        let (rank, their_index) = self.exchange.local.shape.locate(peer);
         let to_peer = &self.connections[rank];
         &to_peer[(index + their_index) % to_peer.len()]
     }
@@ -107,11 +112,14 @@ impl Rdma for VerbsNetwork {
         self.check_health();
     }
 
-    fn work(&self) -> Work {
-        let none = Work { registrations: self.device.registrations(), ..Work::default() };
-        self.connections.iter().flatten().map(|connection| connection.work()).fold(
+    fn counters(&self) -> DeviceCounters {
+        let none = DeviceCounters {
+            registrations: self.device.registrations(),
+            ..DeviceCounters::default()
+        };
+        self.connections.iter().flatten().map(|connection| connection.counters()).fold(
             none,
-            |sum, work| Work {
+            |sum, work| DeviceCounters {
                 requests: sum.requests + work.requests,
                 inline: sum.inline + work.inline,
                 signalled: sum.signalled + work.signalled,
@@ -126,12 +134,12 @@ impl Rdma for VerbsNetwork {
 }
 
 impl Network for VerbsNetwork {
-    fn largest_packet(&self) -> usize {
+    fn max_packet_bytes(&self) -> usize {
         MESSAGE_BYTES - Envelope::BYTES
     }
 
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
-        let (_, index) = self.exchange.station.shape.locate(envelope.from as usize);
+        let (_, index) = self.exchange.local.shape.locate(envelope.from as usize);
         let connection = self.connection(index, envelope.to as usize);
         let attempt = || {
             let sent =

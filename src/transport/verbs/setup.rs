@@ -10,22 +10,23 @@ use super::connection::{Connection, SendPool};
 use super::poller::{Poller, Queues};
 use super::select::{self, FabricKind};
 use super::{MESSAGE_BYTES, VerbsNetwork};
-use crate::config::{CompletionQueues, Settings, Size};
+use crate::config::{CompletionQueues, Settings};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{Packet, PacketPool, Registered, Registrar, locked_memory};
+use crate::memory::{Packet, PacketPool, Registered, Registrar, RemoteKey, locked_memory};
 use crate::sys::mapping::{Mapping, locked_memory_limit};
 use crate::sys::verbs::{
     self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
     SharedReceiveQueue,
 };
 use crate::transport::network::Exchange;
+use crate::units::Size;
 
 const SEND_DEPTH: usize = 128;
-const LEAST_SEND_DEPTH: usize = 4;
+const MIN_SEND_DEPTH: usize = 4;
 /// Receive buffers for each service thread, and half as many send buffers for each zone.
 const RECEIVE_BUFFERS: usize = 256;
-const LEAST_RECEIVE_BUFFERS: usize = 8;
+const MIN_RECEIVE_BUFFERS: usize = 8;
 
 /// The port that a rank will use.
 pub(crate) struct Adapter {
@@ -44,9 +45,9 @@ impl Adapter {
         })?;
         let probe = || {
             let device = Device::open(&port.device)?;
-            let completions = CompletionQueue::new(&Channel::new(&device)?, 2 * LEAST_SEND_DEPTH)?;
-            let receives = SharedReceiveQueue::new(&device, LEAST_SEND_DEPTH)?;
-            QueuePair::new(&completions, &receives, LEAST_SEND_DEPTH).map(|_| device)
+            let completions = CompletionQueue::new(&Channel::new(&device)?, 2 * MIN_SEND_DEPTH)?;
+            let receives = SharedReceiveQueue::new(&device, MIN_SEND_DEPTH)?;
+            QueuePair::new(&completions, &receives, MIN_SEND_DEPTH).map(|_| device)
         };
         let device = probe().map_err(|error| {
             format!("{} cannot make a reliable-connected queue pair with a shared receive queue: {error}", port.device)
@@ -106,7 +107,7 @@ impl Adapter {
             poller_zones.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
         let scratch =
             Arc::new(poller_zones[0].registered(&device, 1, 64).map_err(failed)?.remove(0));
-        let mut connections = vec![Vec::new(); exchange.station.shape.ranks];
+        let mut connections = vec![Vec::new(); exchange.local.shape.ranks];
         for nth in 0..total {
             let peer = peers[nth / settings.queue_pairs];
             let share = &mut shares[nth % poller_zones.len()];
@@ -132,9 +133,9 @@ impl Adapter {
             "{} port {}, GID {} ({address}, {kind:?})",
             port.device, port.number, gid.index
         );
-        let me = exchange.name(exchange.station.rank);
+        let me = exchange.name(exchange.local.rank);
         report!(info, "{me} uses {described}, with {total} queue pairs");
-        exchange.station.memory.register_with(device.clone());
+        exchange.local.memory.register_with(device.clone());
         Ok(VerbsNetwork {
             connections,
             pollers,
@@ -178,7 +179,7 @@ impl Depths {
         let [queue_pairs, sends, receives, completions] = limits;
         let receive = RECEIVE_BUFFERS.min(receives).min(completions / 2);
         let send = SEND_DEPTH.min(sends).min((completions - receive) / per_completion_queue);
-        if total > queue_pairs || send < LEAST_SEND_DEPTH {
+        if total > queue_pairs || send < MIN_SEND_DEPTH {
             return Err(Error::startup(format!(
                 "needs {total} queue pairs, but {device} allows {queue_pairs}, and {completions} entries \
                  in a completion queue. Use fewer ranks with more workers each, or lower RANKWIRE_QUEUE_PAIRS."
@@ -243,13 +244,13 @@ fn register(
     let zones = sender_zones.iter().enumerate().filter(is_first).count();
     let bytes = |count: usize| (poller_zones.len() * count + zones * count / 2) * MESSAGE_BYTES;
     let share = locked_memory_limit().map_or(usize::MAX, |limit| limit / 2);
-    while bytes(count) > share && count / 2 >= LEAST_RECEIVE_BUFFERS {
+    while bytes(count) > share && count / 2 >= MIN_RECEIVE_BUFFERS {
         count /= 2;
     }
     loop {
         match attempt(count) {
             Ok(buffers) => return Ok(buffers),
-            Err(_) if count / 2 >= LEAST_RECEIVE_BUFFERS => count /= 2,
+            Err(_) if count / 2 >= MIN_RECEIVE_BUFFERS => count /= 2,
             Err(error) => {
                 return Err(Error::startup(format!(
                     "cannot register {} with {} ({error}): the locked-memory limit is {}. Raise it (ulimit -l \
@@ -274,7 +275,7 @@ impl Registrar for Arc<Device> {
         let registration = self.register(memory, range.start, range.len(), remote)?;
         Ok(Registered {
             local_key: registration.local_key(),
-            remote_key: registration.remote_key(),
+            remote_key: RemoteKey::from_bits(registration.remote_key().into()),
             _owner: Arc::new(registration),
         })
     }

@@ -7,16 +7,16 @@ use std::time::Duration;
 use futures_lite::future;
 
 use super::lend::Notice;
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{Loan, Place, Stock};
 use crate::sys::sync::lock;
+use crate::units::Size;
 use crate::worker::Worker;
 use crate::worker::loans::Landed;
 
 /// Bounds on the pauses between looks for a buffer to spill. Most waits end before the first.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(1);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 impl Worker {
     /// The handler of notices, which is the last of its frame.
@@ -79,14 +79,13 @@ impl Worker {
     /// Spills what was sent from a pool that a call waits for, and never ends. Without it, two
     /// workers that send each other all their buffers would each wait for the other.
     async fn make_room<T>(&self, stock: &Arc<Stock>) -> T {
-        let mut pause = SHORTEST_PAUSE;
+        let mut pause = MIN_PAUSE;
         loop {
             let _ = self.timer(pause).await;
             // A task of its own, since this future may be dropped half-way.
             let stock = stock.clone();
             let spilled = self.spawn(async move |w| w.spill(&stock).await).await;
-            pause =
-                if let Ok(true) = spilled { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
+            pause = if let Ok(true) = spilled { MIN_PAUSE } else { MAX_PAUSE.min(2 * pause) };
         }
     }
 

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::outgoing::{Cargo, Outgoing};
 use crate::error::{Error, ErrorKind};
 use crate::gpu::{Kind, Loan, Place, PoolBuffer, Stock};
+use crate::platform::blocking_pool::run_blocking;
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame::StateKey;
-use crate::sys::helpers::run_blocking;
 use crate::sys::sync::lock;
 use crate::worker::arg::sealed;
 use crate::worker::call::Pace;
@@ -82,7 +82,7 @@ impl Worker {
 
     fn undock(&self, outgoing: &mut Outgoing, id: u64) -> Option<Loan> {
         let (cargo, (sender, _)) = outgoing.remove(id)?;
-        self.0.rank.station.bell(sender).ring();
+        self.0.rank.local.doorbell(sender).ring();
         match cargo {
             Cargo::InPool(loan) => Arc::into_inner(loan),
             Cargo::Spilled(..) => None,

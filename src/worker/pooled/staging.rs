@@ -23,7 +23,7 @@ use crate::worker::{Exposed, Region, Worker};
 pub(super) const BERTH_BYTES: usize = 1 << 20;
 /// Unused at both ends, and as large as any page, so that no pinned page holds a neighbour's bytes.
 pub(super) const MARGIN: usize = 64 << 10;
-const MOST_BERTHS: usize = 8;
+const MAX_BERTHS: usize = 8;
 
 /// Only the service thread uses it.
 #[derive(Default)]
@@ -95,15 +95,15 @@ impl Staging {
 }
 
 fn pin(w: &Worker, berth: Region<u8>, gpu: Gpu) -> Result<Memory> {
-    let station = &w.0.rank.station;
-    let start = station
+    let local = &w.0.rank.local;
+    let start = local
         .position_of(w.rank_of(berth.owner()))
-        .and_then(|position| station.memory.access(position, berth.id))
+        .and_then(|position| local.memory.access(position, berth.id))
         .and_then(|access| access.address_of(MARGIN..MARGIN + BERTH_BYTES))
         .ok_or_else(|| berth.gone())?;
     // SAFETY: the mapping is kept. A berth stays exposed until its job has ended, so it keeps its
     // pages, and nobody has a reference to it.
-    unsafe { Memory::register(gpu.device(), start, BERTH_BYTES, station.memory.clone()) }
+    unsafe { Memory::register(gpu.device(), start, BERTH_BYTES, local.memory.clone()) }
 }
 
 /// A few berths, made when needed.
@@ -132,7 +132,7 @@ impl Berths {
 
     fn join_line(&self, w: &Worker, waiter: oneshot::Sender<Region<u8>>) -> Result<()> {
         let rack = &mut *lock(&self.0);
-        if rack.free.is_empty() && rack.all.len() < MOST_BERTHS {
+        if rack.free.is_empty() && rack.all.len() < MAX_BERTHS {
             match w.transit_buffer(BERTH_BYTES + 2 * MARGIN).and_then(|bytes| w.expose(bytes)) {
                 Ok(berth) => {
                     rack.free.push(berth.region());

@@ -25,7 +25,7 @@ use crate::worker::{Region, Worker};
 /// How many chunks of one buffer are under way at once.
 const STRANDS: usize = 4;
 /// Below this, a chunk's calls cost more than its overlap saves.
-const LEAST_CHUNK: usize = 256 << 10;
+const MIN_CHUNK: usize = 256 << 10;
 
 /// A worker's request to its service thread.
 pub(super) struct Order {
@@ -67,7 +67,7 @@ async fn pull(w: &Worker, source: usize, notice: Notice, mut into: Loan) -> Resu
     }
     into.len = len;
     let into = Rc::new(RefCell::new(into));
-    let chunk = len.div_ceil(STRANDS).next_multiple_of(4096).clamp(LEAST_CHUNK, BERTH_BYTES);
+    let chunk = len.div_ceil(STRANDS).next_multiple_of(4096).clamp(MIN_CHUNK, BERTH_BYTES);
     let strand = |first: usize| {
         let into = into.clone();
         w.spawn_fallible(async move |w| {
@@ -96,7 +96,7 @@ async fn pull_chunk(
     w.call_async(source, fill, (id, part.clone(), berth.region)).await?;
     let copy = staging.unload(w, berth.region, &mut into.borrow_mut(), part)?;
     if let Some(copy) = copy {
-        copy.happened().await?;
+        crate::gpu::event::wait_for(copy).await?;
     }
     Ok(())
 }
@@ -107,7 +107,7 @@ async fn finish_work(w: &Worker, id: u64) -> Result<(), BoxError> {
     let pending =
         if let Cargo::InPool(loan) = cargo { loan.memory().pending() } else { Vec::new() };
     for work in pending {
-        work.happened().await?;
+        crate::gpu::event::wait_for(work).await?;
     }
     Ok(())
 }
@@ -118,13 +118,13 @@ async fn fill(
     (id, part, theirs): (u64, Range<usize>, Region<u8>),
 ) -> Result<(), BoxError> {
     let (staging, len) = (&w.0.rank.dock.staging, part.len());
-    let is_near = w.0.rank.station.position_of(w.rank_of(theirs.owner())).is_some();
+    let is_near = w.0.rank.local.position_of(w.rank_of(theirs.owner())).is_some();
     let ours = if is_near { None } else { Some(staging.outbound.take(w).await?) };
     let berth = ours.as_ref().map_or(theirs, |ours| ours.region);
     let cargo = lock(&w.0.rank.dock.outgoing).fetch(id)?;
     let copy = staging.load(w, berth, cargo, part)?;
     if let Some(copy) = copy {
-        copy.happened().await?;
+        crate::gpu::event::wait_for(copy).await?;
     }
     if !is_near {
         berth.copy_to(w, MARGIN..MARGIN + len, theirs).await?;

@@ -3,7 +3,7 @@
 //! A packet starts on a cache line, with a header word that the reader polls, so a small packet
 //! costs one line. Only the writer writes the packets' memory: a header is told from older bytes
 //! by its sequence number, and the writer clears the rare older word that would pass for one.
-//! A small packet may take the [shuttle](super::shuttle) instead, and keeps its place in the order.
+//! A small packet may take the [shuttle](super::fastbox) instead, and keeps its place in the order.
 //!
 //! ```text
 //! header = sequence:32 length:20 valid:1 skip:1 unused:2 flags:8
@@ -12,8 +12,8 @@
 
 use std::ops::Range;
 
-use super::shuttle::{Berth, Loader, Unloader};
-use crate::sys::sync::{AtomicU32, AtomicU64, Ordering, fence};
+use super::fastbox::{Berth, Loader, Unloader};
+use super::primitives::{AtomicU32, AtomicU64, Ordering, fence};
 
 pub(crate) const LINE: usize = 64;
 pub(crate) const HEADER: usize = 8;
@@ -22,7 +22,7 @@ const VALID: u64 = 1 << 11;
 /// The packet is padding up to the end of the ring.
 const SKIP: u64 = 1 << 10;
 const LENGTH_SHIFT: u32 = 12;
-const MOST_PACKET_BYTES: usize = 64 << 10;
+const MAX_PACKET_BYTES: usize = 64 << 10;
 
 /// Where both counters begin: just below the wrap, so that every busy lane crosses it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 1;
@@ -113,8 +113,8 @@ impl<M: RingMemory> Writer<M> {
 
     /// With its padding, a packet takes under half the ring, and the reader holds back less than
     /// a quarter, so one always fits once all earlier ones are read.
-    pub fn largest_packet(&self) -> usize {
-        (self.memory.capacity() / 4 / LINE * LINE).min(MOST_PACKET_BYTES) - HEADER
+    pub fn max_packet_bytes(&self) -> usize {
+        (self.memory.capacity() / 4 / LINE * LINE).min(MAX_PACKET_BYTES) - HEADER
     }
 
     /// The line that the next packet will take, if it is small.
@@ -150,7 +150,7 @@ impl<M: RingMemory> Writer<M> {
     /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
     #[inline(never)]
     pub fn push(&mut self, flags: u8, bytes: &[u8], len: usize) -> Pushed {
-        assert!(bytes.len() <= len && len <= self.largest_packet());
+        assert!(bytes.len() <= len && len <= self.max_packet_bytes());
         let size = footprint(len);
         let padding = self.padding_before(size);
         if !self.make_room(padding + size) {

@@ -1,5 +1,6 @@
 //! Threads that outlive the borrowed closures that they run, so that what a thread keeps for
 //! itself survives from one job to the next.
+#![allow(unsafe_code)]
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Sender};
@@ -7,24 +8,24 @@ use std::thread::JoinHandle;
 
 use crossbeam_utils::sync::WaitGroup;
 
+use super::thread;
 use crate::error::Result;
-use crate::sys::sched;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync + 'a);
 
 type Order = (Job<'static>, WaitGroup);
 
-/// Member 0 is whichever thread calls [`Crew::run`]; the others are threads of the crew's own.
+/// Member 0 is whichever thread calls [`ScopedPool::run`]; the others are threads of the crew's own.
 #[derive(Default)]
-pub(crate) struct Crew {
+pub(crate) struct ScopedPool {
     members: Vec<(Sender<Order>, JoinHandle<()>)>,
 }
 
-impl Crew {
+impl ScopedPool {
     pub fn add(&mut self, name: &str, stack_bytes: usize) -> Result<()> {
         let index = self.members.len() + 1;
         let (orders, inbox) = mpsc::channel::<Order>();
-        let thread = sched::spawn(name, stack_bytes, move || {
+        let thread = thread::spawn(name, stack_bytes, move || {
             for (job, _running) in inbox {
                 job(index);
             }
@@ -50,7 +51,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ScopedPool {
     fn drop(&mut self) {
         for (orders, thread) in self.members.drain(..) {
             drop(orders);

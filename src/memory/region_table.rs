@@ -20,12 +20,12 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::block::Block;
-use super::host::{HostMemory, Registered, TABLE_OFFSET};
-use super::turnstile::Turnstile;
+use super::host::{HostMemory, Registered, RemoteKey, TABLE_OFFSET};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sync::access_count::AccessCount;
 use crate::sys::sync::lock;
 
-const MOST_REGIONS: usize = 1 << 16;
+const MAX_REGIONS: usize = 1 << 16;
 const ENTRY_BYTES: usize = 64;
 
 /// Names a region among those of its rank. Safe code can make up any value.
@@ -37,14 +37,14 @@ pub(crate) struct RegionId {
 
 /// Where a device finds a region.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Window {
+pub(crate) struct RemoteRange {
     pub address: u64,
-    pub key: u32,
+    pub key: RemoteKey,
     pub len: usize,
 }
 
 /// The regions that one rank has exposed.
-pub(crate) struct Exposures {
+pub(crate) struct RegionTable {
     memory: Arc<HostMemory>,
     /// Never held while memory is registered or deregistered, which can take seconds.
     table: Mutex<Table>,
@@ -91,7 +91,7 @@ struct Exposure {
     grantees: Vec<usize>,
 }
 
-impl Exposures {
+impl RegionTable {
     /// `job` is the job's random number.
     pub fn new(memory: &Arc<HostMemory>, job: u64) -> Arc<Self> {
         Arc::new(Self {
@@ -105,10 +105,10 @@ impl Exposures {
     pub fn expose(&self, block: Option<Block>, item_bytes: usize) -> Result<RegionId> {
         assert!(block.as_ref().is_none_or(|block| block.lies_in(&self.memory)));
         let table = &mut *lock(&self.table);
-        if table.regions.len() == MOST_REGIONS {
+        if table.regions.len() == MAX_REGIONS {
             return Err(Error::new(
                 ErrorKind::Memory,
-                format!("a rank can expose {MOST_REGIONS} regions at once: release some"),
+                format!("a rank can expose {MAX_REGIONS} regions at once: release some"),
             ));
         }
         let generation = table.generations.next();
@@ -125,7 +125,7 @@ impl Exposures {
         offset.store(range.start as u64, Ordering::Relaxed);
         len.store(range.len() as u64, Ordering::Relaxed);
         width.store(item_bytes as u64, Ordering::Relaxed);
-        Turnstile(turnstile).open(generation);
+        AccessCount(turnstile).open(generation);
         Ok(id)
     }
 
@@ -135,7 +135,7 @@ impl Exposures {
     }
 
     /// Lets `rank`'s device reach an open region. `None` if it already may, or cannot.
-    pub fn grant(&self, id: RegionId, rank: usize) -> Option<Window> {
+    pub fn grant(&self, id: RegionId, rank: usize) -> Option<RemoteRange> {
         // It keeps the region in the table while that is unlocked.
         let _open = self.access(id)?;
         let mut table = lock(&self.table);
@@ -149,7 +149,7 @@ impl Exposures {
             let registered = self.memory.backing.register(&range, true).ok()?;
             Some(lock(&self.table).find(id)?.registered.get_or_insert(registered).remote_key)
         })?;
-        Some(Window { address, key, len: range.len() })
+        Some(RemoteRange { address, key, len: range.len() })
     }
 
     /// An open region's block, for the device to send from. No reference to its bytes may be made.
@@ -161,7 +161,7 @@ impl Exposures {
     pub fn close(&self, id: RegionId) -> Vec<usize> {
         let table = &mut *lock(&self.table);
         let Some(region) = table.find(id) else { return Vec::new() };
-        Turnstile(&self.own_entry(id)[0]).close();
+        AccessCount(&self.own_entry(id)[0]).close();
         region.grantees.clone()
     }
 
@@ -176,7 +176,7 @@ impl Exposures {
 
     /// Whether a closed region has a copy under way on this host, which `retire` would wait for.
     pub fn is_in_use(&self, id: RegionId) -> bool {
-        !Turnstile(&self.own_entry(id)[0]).is_empty()
+        !AccessCount(&self.own_entry(id)[0]).is_empty()
     }
 
     /// Closes a region, waits out the copies under way on this host, and returns its block. A device
@@ -200,7 +200,7 @@ impl Exposures {
     }
 }
 
-impl Drop for Exposures {
+impl Drop for RegionTable {
     fn drop(&mut self) {
         let id = |(slot, region): (usize, &Exposure)| RegionId {
             slot: slot as u16,
@@ -228,7 +228,7 @@ impl HostMemory {
     #[inline]
     pub fn access(&self, rank: usize, id: RegionId) -> Option<Access<'_>> {
         let [turnstile, offset, len, width] = self.entry(rank, id);
-        let turnstile = Turnstile(turnstile);
+        let turnstile = AccessCount(turnstile);
         turnstile.enter(id.generation).then(|| {
             // Relaxed: ordered by the turnstile.
             let [offset, len, item_bytes] =
@@ -241,7 +241,7 @@ impl HostMemory {
 /// Keeps a region from being retired. Its methods return `None`, and touch nothing, if the range
 /// is not wholly inside.
 pub(crate) struct Access<'a> {
-    turnstile: Turnstile<'a>,
+    turnstile: AccessCount<'a>,
     start: NonNull<u8>,
     len: usize,
     item_bytes: usize,

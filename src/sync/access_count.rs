@@ -1,15 +1,15 @@
 //! Counts the accesses to an exposed region, and shuts out new ones when it is released.
 
-use crate::sys::sync::{AtomicU64, Ordering};
+use super::primitives::{AtomicU64, Ordering};
 
 const USERS: u64 = u32::MAX as u64;
 
 /// A word, zero at first: the generation of the region (zero while there is none), then the number
 /// of accesses under way.
 #[derive(Clone, Copy)]
-pub(crate) struct Turnstile<'a>(pub &'a AtomicU64);
+pub(crate) struct AccessCount<'a>(pub &'a AtomicU64);
 
-impl Turnstile<'_> {
+impl AccessCount<'_> {
     /// It must be closed and empty, and `generation` not zero.
     pub fn open(self, generation: u32) {
         // Release: who enters sees the region's description and its contents.

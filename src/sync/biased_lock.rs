@@ -5,11 +5,13 @@
 //! An asymmetric fence between the two steps makes at least one of them see the other. An owner
 //! that sees a signal queues on the mutex, which a visitor holds for its whole visit.
 
+#![allow(unsafe_code)]
+
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::sys::sync::{
+use super::primitives::{
     Arc, AtomicBool, AtomicU8, Mutex, Ordering, UnsafeCell, has_heavy_fence, heavy_fence,
     light_fence, lock,
 };
@@ -40,30 +42,30 @@ unsafe impl<T: Send> Sync for Gate<T> {}
 pub(crate) struct Owner<T>(Arc<Gate<T>>, PhantomData<Cell<()>>);
 
 /// The owner's entrance, as a plain pointer.
-pub(crate) struct Door<T>(NonNull<Gate<T>>);
+pub(crate) struct OwnerPtr<T>(NonNull<Gate<T>>);
 
-impl<T> Clone for Door<T> {
+impl<T> Clone for OwnerPtr<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Door<T> {}
+impl<T> Copy for OwnerPtr<T> {}
 
-pub(crate) struct Visitor<T>(Arc<Gate<T>>);
+pub(crate) struct RemoteSide<T>(Arc<Gate<T>>);
 
 /// What the visitor has done since the owner last heard from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum News {
-    Nothing,
+pub(crate) enum Signal {
+    None,
     /// It came, and may have found the owner inside.
-    Knocked,
+    Requested,
     /// It has stopped coming, until the owner asks it back.
-    Deserted,
+    Parked,
 }
 
 /// The visitor starts out as having deserted.
-pub(crate) fn gate<T>(value: T) -> (Owner<T>, Visitor<T>) {
+pub(crate) fn new<T>(value: T) -> (Owner<T>, RemoteSide<T>) {
     let gate = Arc::new(Gate {
         inside: AtomicBool::new(false),
         signal: AtomicU8::new(DESERTED),
@@ -71,7 +73,7 @@ pub(crate) fn gate<T>(value: T) -> (Owner<T>, Visitor<T>) {
         value: UnsafeCell::new(value),
         visits: Mutex::new(()),
     });
-    (Owner(gate.clone(), PhantomData), Visitor(gate))
+    (Owner(gate.clone(), PhantomData), RemoteSide(gate))
 }
 
 struct Leave<'a>(&'a AtomicBool);
@@ -91,27 +93,27 @@ impl<T> Owner<T> {
         self.0.inside.load(Ordering::Relaxed)
     }
 
-    /// Runs `f` on the value, or returns `None` if called from within `f`. News is used up only
+    /// Runs `f` on the value, or returns `None` if called from within `f`. Signal is used up only
     /// if `listen` is set; otherwise the next entry hears it again.
     #[inline(always)]
-    pub fn enter<R>(&self, listen: bool, f: impl FnOnce(&mut T, News) -> R) -> Option<R> {
+    pub fn enter<R>(&self, listen: bool, f: impl FnOnce(&mut T, Signal) -> R) -> Option<R> {
         // SAFETY: this is the owner.
-        unsafe { self.door().enter(listen, f) }
+        unsafe { self.as_ptr().enter(listen, f) }
     }
 
     #[inline(always)]
-    pub fn door(&self) -> Door<T> {
-        Door(NonNull::from(&*self.0))
+    pub fn as_ptr(&self) -> OwnerPtr<T> {
+        OwnerPtr(NonNull::from(&*self.0))
     }
 }
 
-impl<T> Door<T> {
+impl<T> OwnerPtr<T> {
     /// As [`Owner::enter`].
     ///
     /// # Safety
     /// The owner is alive, and the calling thread has it.
     #[inline(always)]
-    pub unsafe fn enter<R>(self, listen: bool, f: impl FnOnce(&mut T, News) -> R) -> Option<R> {
+    pub unsafe fn enter<R>(self, listen: bool, f: impl FnOnce(&mut T, Signal) -> R) -> Option<R> {
         // SAFETY: the owner keeps the gate alive.
         let gate = unsafe { self.0.as_ref() };
         // Relaxed: only the owner writes it.
@@ -123,7 +125,7 @@ impl<T> Door<T> {
         let _leave = Leave(&gate.inside);
         light_fence();
         let open = gate.signal.load(Ordering::Relaxed) == OPEN;
-        let news = if open { News::Nothing } else { gate.wait_out_visit(listen) };
+        let news = if open { Signal::None } else { gate.wait_out_visit(listen) };
         // SAFETY: no visit is under way, and a new one would see `inside` and keep out.
         Some(gate.value.with_mut(|value| f(unsafe { &mut *value }, news)))
     }
@@ -132,7 +134,7 @@ impl<T> Door<T> {
 impl<T> Gate<T> {
     #[cold]
     #[inline(never)]
-    fn wait_out_visit(&self, listen: bool) -> News {
+    fn wait_out_visit(&self, listen: bool) -> Signal {
         let _visits = lock(&self.visits);
         // Relaxed, both: under the mutex.
         let signal = self.signal.load(Ordering::Relaxed);
@@ -140,17 +142,17 @@ impl<T> Gate<T> {
             self.signal.store(self.resting, Ordering::Relaxed);
         }
         match signal {
-            KNOCKED => News::Knocked,
-            DESERTED => News::Deserted,
-            _ => News::Nothing,
+            KNOCKED => Signal::Requested,
+            DESERTED => Signal::Parked,
+            _ => Signal::None,
         }
     }
 }
 
-impl<T> Visitor<T> {
+impl<T> RemoteSide<T> {
     /// Runs `f` on the value, unless the owner is inside. If `f` runs and `desert` is set, the
-    /// owner will hear [`News::Deserted`]; otherwise it will hear [`News::Knocked`].
-    pub fn visit<R>(&self, desert: bool, f: impl FnOnce(&mut T) -> R) -> Option<R> {
+    /// owner will hear [`Signal::Parked`]; otherwise it will hear [`Signal::Requested`].
+    pub fn try_enter<R>(&self, desert: bool, f: impl FnOnce(&mut T) -> R) -> Option<R> {
         let gate = &*self.0;
         let _visits = lock(&gate.visits);
         // Relaxed: under the mutex, and ordered against `inside` by the fence. Any signal but
@@ -169,7 +171,7 @@ impl<T> Visitor<T> {
         Some(gate.value.with_mut(|value| f(unsafe { &mut *value })))
     }
 
-    pub fn has_deserted(&self) -> bool {
+    pub fn is_parked(&self) -> bool {
         // Relaxed: a hint. The owner wakes the visitor after changing it.
         self.0.signal.load(Ordering::Relaxed) == DESERTED
     }

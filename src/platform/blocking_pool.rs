@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 
-use super::sync::lock;
-use super::{sched, stack};
+use super::thread;
 use crate::error::Result;
+use crate::sys::sync::lock;
+use crate::sys::{sched, stack};
 
 /// The most threads in a pool. Further work waits for one of them.
 pub(crate) const MAX_HELPERS: usize = 512;
@@ -22,7 +23,7 @@ const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A pool of helper threads.
-pub(crate) struct Helpers {
+pub(crate) struct BlockingPool {
     /// Where the helpers run. If it is empty, each has the CPUs of the thread that started it.
     cpus: Vec<usize>,
     stack_bytes: usize,
@@ -45,7 +46,7 @@ impl Queue {
 
 thread_local! {
     /// The pool of the runtime that this thread works for.
-    static CURRENT: RefCell<Option<Arc<Helpers>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Arc<BlockingPool>>> = const { RefCell::new(None) };
 }
 
 /// Runs `work` on a helper. A panic of `work` continues in the caller.
@@ -53,7 +54,7 @@ pub(crate) async fn run_blocking<R: Send + 'static>(
     work: impl FnOnce() -> R + Send + 'static,
 ) -> Result<R> {
     let outcome = {
-        let pool = Helpers::current();
+        let pool = BlockingPool::current();
         let queue = &mut *lock(&pool.queue);
         pool.grow(queue)?;
         pool.submit(queue, work)
@@ -65,7 +66,7 @@ pub(crate) async fn run_blocking<R: Send + 'static>(
 pub(crate) fn try_run_blocking<R: Send + 'static>(
     work: impl FnOnce() -> R + Send + 'static,
 ) -> Option<impl Future<Output = R>> {
-    let pool = Helpers::current();
+    let pool = BlockingPool::current();
     let queue = &mut *lock(&pool.queue);
     pool.grow(queue).ok()?;
     queue.has_free_thread().then(|| pool.submit(queue, work))
@@ -75,7 +76,7 @@ pub(crate) fn try_run_blocking<R: Send + 'static>(
 /// that does.
 #[cfg(feature = "cuda")]
 pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
-    let pool = Helpers::current();
+    let pool = BlockingPool::current();
     let queue = &mut *lock(&pool.queue);
     if let Err(error) = pool.grow(queue) {
         crate::log::report!(warn, "{error}");
@@ -84,7 +85,7 @@ pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
 }
 
 /// Gives a thread its earlier pool back when dropped.
-pub(crate) struct Entered(Option<Arc<Helpers>>);
+pub(crate) struct Entered(Option<Arc<BlockingPool>>);
 
 impl Drop for Entered {
     fn drop(&mut self) {
@@ -92,7 +93,7 @@ impl Drop for Entered {
     }
 }
 
-impl Helpers {
+impl BlockingPool {
     pub fn new(cpus: Vec<usize>, stack_bytes: usize) -> Arc<Self> {
         Arc::new(Self { cpus, stack_bytes, queue: Mutex::default(), job_added: Condvar::new() })
     }
@@ -103,8 +104,8 @@ impl Helpers {
     }
 
     fn current() -> Arc<Self> {
-        static SHARED: LazyLock<Arc<Helpers>> =
-            LazyLock::new(|| Helpers::new(Vec::new(), stack::min_bytes()));
+        static SHARED: LazyLock<Arc<BlockingPool>> =
+            LazyLock::new(|| BlockingPool::new(Vec::new(), stack::min_bytes()));
         let entered = CURRENT.try_with(|current| current.borrow().clone());
         entered.ok().flatten().unwrap_or_else(|| SHARED.clone())
     }
@@ -113,7 +114,7 @@ impl Helpers {
     fn grow(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
         if !queue.has_free_thread() && queue.threads < MAX_HELPERS {
             let pool = self.clone();
-            match sched::spawn("rankwire-helper", self.stack_bytes, move || pool.serve()) {
+            match thread::spawn("rankwire-helper", self.stack_bytes, move || pool.serve()) {
                 Ok(_detached) => queue.threads += 1,
                 Err(error) if queue.threads == 0 => return Err(error),
                 Err(_) => {}

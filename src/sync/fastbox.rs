@@ -9,11 +9,11 @@
 //!
 //! `place` is the sequence number of the ring's packet that this one goes before.
 
+use super::primitives::{AtomicU32, AtomicU64, Ordering};
 use crate::sys::copy::prefetch_for_write;
-use crate::sys::sync::{AtomicU32, AtomicU64, Ordering};
 
 const WORDS: usize = 7;
-pub(crate) const MOST_BYTES: usize = 8 * WORDS;
+pub(crate) const MAX_BYTES: usize = 8 * WORDS;
 
 /// One thread's view of the memory, which is zero at first.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl Loader {
     /// Returns false if the packet must take the ring.
     #[inline]
     pub fn load(&mut self, berth: Berth<'_>, place: u32, flags: u8, bytes: &[u8]) -> bool {
-        if bytes.len() > MOST_BYTES || !self.has_turn(berth) {
+        if bytes.len() > MAX_BYTES || !self.has_turn(berth) {
             return false;
         }
         let [header, payload @ ..] = berth.line;

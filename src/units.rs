@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-pub(super) fn count<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+pub(crate) fn count<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: FromStr + PartialOrd + fmt::Display,
 {
@@ -14,7 +14,7 @@ where
 }
 
 /// Every multiple is binary: `64K`, `64kb` and `64 KiB` are the same.
-pub(super) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+pub(crate) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
     let bytes = quantity(text).and_then(|(number, unit)| {
         let shift = match unit.as_str() {
             "" | "b" | "byte" | "bytes" => 0,
@@ -32,7 +32,7 @@ pub(super) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, St
 }
 
 /// Times beyond a year count as a year, so that adding one to an `Instant` cannot overflow.
-pub(super) fn time(text: &str, least: Duration) -> Result<Duration, String> {
+pub(crate) fn time(text: &str, least: Duration) -> Result<Duration, String> {
     const YEAR_NANOS: f64 = 365.0 * 86_400e9;
     let time = quantity(text).and_then(|(number, unit)| {
         let nanos = match unit.as_str() {
@@ -52,7 +52,7 @@ pub(super) fn time(text: &str, least: Duration) -> Result<Duration, String> {
 }
 
 /// Matches one of `words`, whatever the letter case, hyphens and underscores.
-pub(super) fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
+pub(crate) fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
     let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
     let found = words.iter().find(|(word, _)| plain(word) == plain(text));
     found.map(|&(_, value)| value).ok_or_else(|| {
@@ -61,7 +61,7 @@ pub(super) fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String
     })
 }
 
-pub(super) fn switch(text: &str) -> Result<bool, String> {
+pub(crate) fn switch(text: &str) -> Result<bool, String> {
     let yes = ["on", "true", "yes", "1"].map(|word| (word, true));
     let no = ["off", "false", "no", "0"].map(|word| (word, false));
     word(text, &[yes, no].concat())

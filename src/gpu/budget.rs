@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::thread::{self, Thread, ThreadId};
 
-use crate::config::Size;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;
+use crate::units::Size;
 
 /// How much of a device's memory may be used.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,0 +1,11 @@
+//! Awaiting a CUDA event.
+
+use crate::error::Result;
+use crate::platform::blocking_pool::run_blocking;
+use crate::sys::cuda::Event;
+
+/// Completes when `event` has happened. A helper thread does the waiting, since the driver's
+/// callbacks would not come after a failure.
+pub(crate) async fn wait_for(event: Event) -> Result<()> {
+    if event.has_happened() { Ok(()) } else { run_blocking(move || event.wait()).await? }
+}

@@ -1,0 +1,9 @@
+//! The clock, parking, threads and the bootstrap: all that a job takes from its surroundings besides
+//! memory and a network. The layers above reach them only here, so that they can be replaced.
+
+pub(crate) mod backoff;
+pub(crate) mod blocking_pool;
+pub(crate) mod clock;
+pub(crate) mod parking;
+pub(crate) mod scoped_pool;
+pub(crate) mod thread;
