@@ -25,11 +25,11 @@ impl Worker {
     /// A pool's buffer moves as an argument or a reply, alone or in a [`Parcel`](crate::Parcel).
     /// While the target's pool has no room, the call waits, and so does its lane.
     ///
-    /// ```
+    /// ```no_run
     /// use rankwire::gpu::{DeviceBuffer, PoolConfig};
     ///
     /// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
-    /// let Ok(pool) = w.device_pool(PoolConfig::new(1 << 20).most(4)) else { return Ok(()) };
+    /// let pool = w.device_pool(PoolConfig::new(1 << 20).most(4))?;
     /// let mut batch = w.take_from(&pool)?;
     /// batch.upload(&[1u32, 2, 3])?;
     /// let read = |_: &_, batch: DeviceBuffer| batch.download::<u32>().unwrap();

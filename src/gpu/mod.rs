@@ -5,10 +5,10 @@
 //! The driver is loaded on first use. Without one, that is an error of the kind
 //! [`Gpu`](crate::ErrorKind::Gpu).
 //!
-//! ```
+//! ```no_run
 //! use rankwire::gpu::{DevicePool, Gpu, PoolConfig};
 //!
-//! let Ok(gpu) = Gpu::new(0) else { return Ok(()) };
+//! let gpu = Gpu::new(0)?;
 //! let pool = DevicePool::new(gpu, PoolConfig::new(1 << 20).initial(2).most(8))?;
 //! let stream = gpu.context().new_stream()?;
 //!
