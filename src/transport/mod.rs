@@ -1,6 +1,7 @@
 //! Moving packets between threads: through shared memory, verbs or MPI.
 
 mod arrivals;
+mod link;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
@@ -16,56 +17,15 @@ use std::task::{Wake, Waker};
 use futures_channel::oneshot;
 
 use arrivals::Arrivals;
+pub(crate) use link::{Link, Sink, Source, ZeroCopy};
 pub(crate) use network::{DeviceCounters, Direction, RemoteMemory};
 use network::{NetworkLink, Networks, Rdma};
 use shm::{RingLink, RingSource, Segment};
 
 use crate::error::{Error, Result};
 use crate::memory::{Allocator, Block, HostMemory};
-use crate::protocol::packet::Flags;
 use crate::protocol::shape::Shape;
 use crate::sync::doorbell::Doorbell;
-
-/// The sending end of a lane. Packets arrive once, in order.
-pub(crate) trait Link: Send {
-    fn max_packet_bytes(&self) -> usize;
-
-    /// A hint that a packet may follow at once.
-    fn prefetch(&self) {}
-
-    /// A hint that a packet of `len` bytes is being written, and that these of them are next.
-    fn prefetch_part(&mut self, _part: Range<usize>, _len: usize) {}
-
-    /// Returns false if the lane is full. The sender's bell then rings when there is room.
-    fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
-
-    fn zero_copy(&self) -> ZeroCopy;
-
-    /// As `push`, for a block of this rank's mapping, on a link that carries blocks. It takes as
-    /// much room as its whole memory would, up to one packet's, which bounds the blocks in flight.
-    fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
-}
-
-/// Which blocks a link moves without copying them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ZeroCopy {
-    None,
-    /// The program's own, but none of the runtime's: the target may be short of locked memory.
-    Buffers,
-    All,
-}
-
-/// Where a thread's packets go.
-pub(crate) trait Sink {
-    /// Returns false to leave the packet, and those behind it on its lane, for later. A block has no
-    /// `bytes` to look at.
-    fn admits(&self, from: usize, flags: Flags, bytes: &[u8]) -> bool;
-
-    fn take(&self, from: usize, flags: Flags, bytes: &[u8]);
-
-    /// An error stands for a block that there was no memory for.
-    fn take_block(&self, from: usize, flags: Flags, block: Result<Block>);
-}
 
 /// What the threads of one rank share: their bells, their memory, and whether the rank can go on.
 pub(crate) struct LocalRank {
@@ -257,19 +217,6 @@ impl Fabric {
                 .map(|networks| Box::new(Arrivals::new(networks, index)) as _),
         }
     }
-}
-
-/// The receiving ends of the lanes that one transport leads into a thread. It is generic over the
-/// sink, so that passing on a packet takes no virtual call.
-pub(crate) trait Source<S: Sink>: Send {
-    /// Offers `sink` some of the packets that have come. Returns true if anything changed.
-    fn poll(&mut self, sink: &S) -> bool;
-
-    /// Does the pollers' work on the calling thread, which saves an idle thread the hop through them.
-    fn progress(&self) {}
-
-    /// From now until a `poll` reports a change, every new packet rings the thread's doorbell.
-    fn prepare_to_sleep(&mut self);
 }
 
 /// The sources of one thread.

@@ -11,10 +11,10 @@ use crate::sync::spsc::{Pushed, Reader, Writer};
 use segment::SharedRing;
 pub(crate) use segment::{Layout, Segment};
 
-use super::{Link, Sink, Source, ZeroCopy};
 use crate::memory::{Block, HostMemory, Ticket};
 use crate::protocol::packet::Flags;
 use crate::sys::copy::prefetch_for_write;
+use crate::transport::link::{Link, Sink, Source, ZeroCopy};
 use std::sync::atomic::Ordering;
 
 /// A ring that stays empty for this many polls is no longer watched, unless few are.

@@ -1,0 +1,62 @@
+//! The two ends of a lane, as traits: a `Link` sends packets, and a `Source` passes them to a `Sink`.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::memory::Block;
+use crate::protocol::packet::Flags;
+
+/// The sending end of a lane. Packets arrive once, in order.
+pub(crate) trait Link: Send {
+    fn max_packet_bytes(&self) -> usize;
+
+    /// Hints that a packet may follow at once.
+    fn prefetch(&self) {}
+
+    /// Hints that a packet of `len` bytes is being written, and that the bytes `part` are next.
+    fn prefetch_part(&mut self, _part: Range<usize>, _len: usize) {}
+
+    /// Sends a packet. Returns false if the lane is full: the sender's doorbell then rings when there
+    /// is room.
+    fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
+
+    fn zero_copy(&self) -> ZeroCopy;
+
+    /// Sends a block that `zero_copy` allows, or returns it if the lane is full. The block takes the
+    /// room of its whole memory, up to one packet's, which bounds the blocks in flight.
+    fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
+}
+
+/// Which blocks a link moves without copying them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ZeroCopy {
+    None,
+    /// The program's buffers, but no bounce blocks: the target may be short of locked memory.
+    Buffers,
+    All,
+}
+
+/// The consumer of a thread's packets.
+pub(crate) trait Sink {
+    /// Returns false to leave the packet, and those behind it on its lane, for later. For a block,
+    /// `bytes` is empty.
+    fn admits(&self, from: usize, flags: Flags, bytes: &[u8]) -> bool;
+
+    fn take(&self, from: usize, flags: Flags, bytes: &[u8]);
+
+    /// Consumes a block. An error stands for a block that there was no memory for.
+    fn take_block(&self, from: usize, flags: Flags, block: Result<Block>);
+}
+
+/// The receiving ends of the lanes that one transport leads into a thread. It is generic over the
+/// sink, so that passing on a packet takes no virtual call.
+pub(crate) trait Source<S: Sink>: Send {
+    /// Offers `sink` some of the packets that have come. Returns true if anything changed.
+    fn poll(&mut self, sink: &S) -> bool;
+
+    /// Does the pollers' work on the calling thread, which saves an idle thread the hop through them.
+    fn progress(&self) {}
+
+    /// Makes every new packet ring the thread's doorbell, until a `poll` reports a change.
+    fn prepare_to_sleep(&mut self);
+}
