@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::channel::oneshot;
 use rankwire::{BoxError, Buffer, Config, Reply, State, Targets, View, Worker};
 
-use crate::common::suite::{Case, compute_until, far, scaled};
+use crate::common::suite::{compute_until, far, scaled};
 use crate::common::{Outcome, status_field};
 
 crate::cases![
@@ -28,10 +28,11 @@ pub fn config() -> Config {
 
 /// These measure a whole process, so each needs a job of its own. They run with default settings.
 #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
-pub const RESIDENT: &[Case] = &[
-    ("three_thousand_large_replies_each_way", three_thousand_large_replies_each_way),
-    ("large_results_of_calls_to_many", large_results_of_calls_to_many),
-    ("results_of_gets_are_not_kept", results_of_gets_are_not_kept),
+crate::cases![
+    RESIDENT:
+    three_thousand_large_replies_each_way,
+    large_results_of_calls_to_many,
+    results_of_gets_are_not_kept,
 ];
 
 const REPLY_BYTES: usize = 100_000;

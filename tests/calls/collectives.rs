@@ -2,7 +2,7 @@
 
 use rankwire::{ErrorKind, Team, Worker};
 
-use crate::common::suite::{Case, far, scaled};
+use crate::common::suite::{far, scaled};
 use crate::common::{Outcome, assert_error};
 
 crate::cases![
@@ -14,8 +14,7 @@ crate::cases![
     one_workers_bad_input_is_everyones_error,
 ];
 
-pub const FOR_ANY_SIZE: &[Case] =
-    &[("among_all_workers", among_all_workers), ("among_teams", among_teams)];
+crate::cases![FOR_ANY_SIZE: among_all_workers, among_teams];
 
 /// Of unequal lengths. Joining them is not commutative, so it shows any wrong order.
 fn word(id: usize) -> String {

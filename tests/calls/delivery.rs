@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rankwire::{Ref, State, View, Worker};
 
 use crate::common::Outcome;
-use crate::common::suite::{Case, compute_until, far, scaled};
+use crate::common::suite::{compute_until, far, scaled};
 
 crate::cases![
     each_thread_runs_its_own_calls,
@@ -21,8 +21,7 @@ crate::cases![
 ];
 
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), expect(dead_code))]
-pub const ADDRESSING: &[Case] =
-    &[("each_thread_runs_its_own_calls", each_thread_runs_its_own_calls)];
+crate::cases![ADDRESSING: each_thread_runs_its_own_calls];
 
 fn each_thread_runs_its_own_calls(w: &Worker) -> Outcome {
     assert_eq!(

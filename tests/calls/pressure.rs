@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rankwire::{State, View, Worker};
 
-use crate::common::suite::{Case, compute_until, far, scaled};
+use crate::common::suite::{compute_until, far, scaled};
 use crate::common::{Outcome, status_field};
 
 crate::cases![
@@ -17,12 +17,15 @@ crate::cases![
 ];
 
 #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
-pub const GIGABYTES: &[Case] = &[
-    ("ten_gigabytes_are_offered_to_a_paused_worker", |w| {
-        offer_to_a_paused_worker(w, 10_000_000_000, Duration::from_secs(5))
-    }),
-    ("calls_and_replies_over_two_gibibytes", calls_and_replies_over_two_gibibytes),
+crate::cases![
+    GIGABYTES:
+    ten_gigabytes_are_offered_to_a_paused_worker,
+    calls_and_replies_over_two_gibibytes,
 ];
+
+fn ten_gigabytes_are_offered_to_a_paused_worker(w: &Worker) -> Outcome {
+    offer_to_a_paused_worker(w, 10_000_000_000, Duration::from_secs(5))
+}
 
 fn all_flood_and_each_handler_sends_two_more(w: &Worker) -> Outcome {
     struct Flood {

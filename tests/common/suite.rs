@@ -1,5 +1,5 @@
 //! Runs a list of cases in one job, since starting one is slow in the lab. `CASE=word` runs only
-//! those with that word in their names.
+//! those with that word in their names, and fails if the test binary has none.
 
 use std::time::{Duration, Instant};
 
@@ -11,16 +11,37 @@ use super::Outcome;
 
 pub type Case = (&'static str, fn(&Worker) -> Outcome);
 
-/// Lists a module's cases.
+/// A list that `cases!` has declared. The linker gathers those of the whole test binary.
+pub struct Declared(pub &'static [Case]);
+
+inventory::collect!(Declared);
+
+/// Declares a list of cases, named `CASES` unless it starts with `NAME:`.
 #[macro_export]
 macro_rules! cases {
+    ($list:ident: $($case:ident),* $(,)?) => {
+        pub const $list: &[$crate::common::suite::Case] = &[$((stringify!($case), $case)),*];
+        inventory::submit!($crate::common::suite::Declared($list));
+    };
     ($($case:ident),* $(,)?) => {
-        pub const CASES: &[$crate::common::suite::Case] = &[$((stringify!($case), $case)),*];
+        $crate::cases![CASES: $($case),*];
     };
 }
 
+/// The word in `CASE`. One job may have no case with it, since another test of the binary may.
+fn case_filter() -> String {
+    let word = std::env::var("CASE").unwrap_or_default();
+    let all = inventory::iter::<Declared>().flat_map(|list| list.0);
+    let names = Vec::from_iter(all.map(|(name, _)| name));
+    assert!(
+        names.iter().any(|name| name.contains(&word)),
+        "CASE={word} matches no case of this test binary. It has: {names:#?}"
+    );
+    word
+}
+
 pub fn run_cases(config: Config, cases: &[&[Case]]) -> Outcome {
-    let filter = std::env::var("CASE").unwrap_or_default();
+    let filter = case_filter();
     // With no timer to end a sleep, a lost wake-up is a hang.
     let mut runtime = Runtime::init(config.stall_time(Duration::from_secs(3600)))?;
     for (name, case) in cases.concat().into_iter().filter(|(name, _)| name.contains(&filter)) {
