@@ -5,6 +5,7 @@
 mod budgets;
 #[path = "../common/mod.rs"]
 mod common;
+mod doc_examples;
 mod driver;
 mod loading;
 mod messages;
