@@ -33,6 +33,8 @@ mod config;
 pub mod containers;
 mod error;
 pub mod gpu;
+#[doc(hidden)]
+pub mod internals;
 mod log;
 mod memory;
 mod multicast;
@@ -65,17 +67,6 @@ pub use worker::{
     Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,
     Value, View, Wire, Worker,
 };
-
-/// For the `rankwire` command, the benchmarks and the fuzz target. It may change in any release.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::config::Setting;
-    pub use crate::runtime::survey::*;
-    #[cfg(feature = "mpi")]
-    pub use crate::sys::singleton::prepare_mpi;
-    pub use crate::units::Size;
-    pub use crate::worker::probes::{decode_all, sample_frame};
-}
 
 /// Compiles and runs the README's program.
 #[cfg(all(doctest, feature = "mpi"))]

@@ -33,13 +33,13 @@ use crate::error::with_causes;
 use crate::sys::mapping::memory_file;
 use crate::{BoxError, Config, Worker};
 
-/// A rank prints this, so that a job that ran no test cannot pass.
+/// The line that each rank prints first, so that a job that ran no test cannot pass.
 const STARTED: &str = "[rank started]";
 /// How long `mpirun` gets to end its ranks.
-const GRACE: Duration = Duration::from_secs(5);
+const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
-/// Lets Open MPI start as root, and start more ranks than there are cores. Tests run side by side,
-/// so ranks are not bound. A variable that is already set wins.
+/// The variables that let Open MPI start as root, and start more ranks than there are cores. Tests run
+/// side by side, so ranks are not bound. A variable that is already set wins.
 const LAUNCHER_DEFAULTS: [(&str, &str); 6] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
@@ -96,19 +96,19 @@ impl Job {
         self
     }
 
-    /// The job is ended, and the test fails, after this long.
+    /// Sets the time after which the job is ended and the test fails.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = limit;
         self
     }
 
-    /// The ranks must print `text`, to standard output or standard error.
+    /// Requires the ranks to print `text`, to standard output or standard error.
     pub fn expect_output(mut self, text: &str) -> Self {
         self.expected_output.push(text.to_owned());
         self
     }
 
-    /// The job must end with a status other than zero, within its time limit.
+    /// Requires the job to end with a status other than zero, within its time limit.
     pub fn expect_failure(mut self) -> Self {
         self.expects_failure = true;
         self
@@ -125,12 +125,13 @@ impl Job {
     pub fn main(self, main: impl FnOnce() -> Result<(), BoxError>) {
         let number = JOBS.replace(JOBS.get() + 1).to_string();
         match env::var(TEST_JOB_VARIABLE) {
-            Ok(wanted) if wanted == number => be_a_rank(main),
+            Ok(wanted) if wanted == number => run_as_rank(main),
             Ok(_) => {}
             Err(_) => self.launch(&number),
         }
     }
 
+    /// Runs the test's job `number` under `mpirun`, and panics unless it goes as expected.
     #[track_caller]
     fn launch(self, number: &str) {
         let (status, output) = match self.launch_and_wait(number) {
@@ -139,7 +140,7 @@ impl Job {
         };
         let started = output.matches(STARTED).count();
         let missing = self.expected_output.iter().find(|&text| !output.contains(text));
-        let complaint = match (status, missing) {
+        let failure = match (status, missing) {
             (None, _) => format!("passed its time limit of {:?}", self.time_limit),
             (Some(status), _) if status.success() && self.expects_failure => {
                 "succeeded, but should have failed".to_owned()
@@ -154,12 +155,12 @@ impl Job {
             (_, None) => return print!("{output}"),
         };
         panic!(
-            "the job of {} ranks with {:?} {complaint}. Its output:\n{output}",
+            "the job of {} ranks with {:?} {failure}. Its output:\n{output}",
             self.ranks, self.variables
         );
     }
 
-    /// The status is `None` if the time ran out.
+    /// Runs `mpirun`, and returns its exit status and output. The status is `None` if the time ran out.
     fn launch_and_wait(&self, number: &str) -> io::Result<(Option<ExitStatus>, String)> {
         let test = thread::current().name().filter(|&name| name != "main").map(str::to_owned);
         let test =
@@ -185,7 +186,7 @@ impl Job {
         let status = wait_for(&mut mpirun, self.time_limit)?;
         if status.is_none() {
             kill_process(Pid::from_child(&mpirun), Signal::TERM)?;
-            if wait_for(&mut mpirun, GRACE)?.is_none() {
+            if wait_for(&mut mpirun, TERMINATION_GRACE)?.is_none() {
                 mpirun.kill()?;
                 mpirun.wait()?;
             }
@@ -197,6 +198,7 @@ impl Job {
     }
 }
 
+/// Waits for `child` to exit. Returns `None` if it still runs after `limit`.
 fn wait_for(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>> {
     let start = Instant::now();
     loop {
@@ -207,8 +209,8 @@ fn wait_for(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>
     }
 }
 
-/// The rest of the test belongs to the process that started the job, so this does not return.
-fn be_a_rank(main: impl FnOnce() -> Result<(), BoxError>) -> ! {
+/// Runs `main` as one rank, and exits: the rest of the test belongs to the process that started the job.
+fn run_as_rank(main: impl FnOnce() -> Result<(), BoxError>) -> ! {
     println!("{STARTED}");
     let code = match panic::catch_unwind(panic::AssertUnwindSafe(main)) {
         Ok(Ok(())) => 0,

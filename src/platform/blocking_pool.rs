@@ -20,27 +20,28 @@ use crate::sys::{sched, stack};
 pub(crate) const MAX_HELPERS: usize = 512;
 const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 
-type Job = Box<dyn FnOnce() + Send>;
+type Work = Box<dyn FnOnce() + Send>;
 
 /// A pool of helper threads.
 pub(crate) struct BlockingPool {
-    /// Where the helpers run. If it is empty, each has the CPUs of the thread that started it.
+    /// The helpers' CPUs. If the list is empty, each has the CPUs of the thread that started it.
     cpus: Vec<usize>,
     stack_bytes: usize,
     queue: Mutex<Queue>,
-    job_added: Condvar,
+    work_added: Condvar,
 }
 
+/// The work that waits for a helper, and the counts of all helpers and of the busy ones.
 #[derive(Default)]
 struct Queue {
-    jobs: VecDeque<Job>,
+    waiting: VecDeque<Work>,
     threads: usize,
     busy: usize,
 }
 
 impl Queue {
     fn has_free_thread(&self) -> bool {
-        self.busy + self.jobs.len() < self.threads
+        self.busy + self.waiting.len() < self.threads
     }
 }
 
@@ -72,19 +73,19 @@ pub(crate) fn try_run_blocking<R: Send + 'static>(
     queue.has_free_thread().then(|| pool.submit(queue, work))
 }
 
-/// Runs `job` on a helper. If no thread can start, this says so, and `job` waits for the next one
-/// that does.
+/// Runs `work` on a helper. If no helper can start, this logs a warning, and `work` waits for the next
+/// one that does.
 #[cfg(feature = "cuda")]
-pub(crate) fn run_detached(job: impl FnOnce() + Send + 'static) {
+pub(crate) fn run_detached(work: impl FnOnce() + Send + 'static) {
     let pool = BlockingPool::current();
     let queue = &mut *lock(&pool.queue);
     if let Err(error) = pool.grow(queue) {
         crate::log::report!(warn, "{error}");
     }
-    pool.add(queue, Box::new(job));
+    pool.add(queue, Box::new(work));
 }
 
-/// Gives a thread its earlier pool back when dropped.
+/// A guard that gives a thread its earlier pool back when dropped.
 pub(crate) struct Entered(Option<Arc<BlockingPool>>);
 
 impl Drop for Entered {
@@ -95,7 +96,7 @@ impl Drop for Entered {
 
 impl BlockingPool {
     pub fn new(cpus: Vec<usize>, stack_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { cpus, stack_bytes, queue: Mutex::default(), job_added: Condvar::new() })
+        Arc::new(Self { cpus, stack_bytes, queue: Mutex::default(), work_added: Condvar::new() })
     }
 
     /// Makes this the pool that takes the calling thread's work.
@@ -110,11 +111,11 @@ impl BlockingPool {
         entered.ok().flatten().unwrap_or_else(|| SHARED.clone())
     }
 
-    /// Gets a thread ready for one more job. Fails only if there is none at all.
+    /// Starts a helper if none is free for more work. Fails only if the pool has no helper at all.
     fn grow(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
         if !queue.has_free_thread() && queue.threads < MAX_HELPERS {
             let pool = self.clone();
-            match thread::spawn("rankwire-helper", self.stack_bytes, move || pool.serve()) {
+            match thread::spawn("rankwire-helper", self.stack_bytes, move || pool.run_helper()) {
                 Ok(_detached) => queue.threads += 1,
                 Err(error) if queue.threads == 0 => return Err(error),
                 Err(_) => {}
@@ -123,39 +124,41 @@ impl BlockingPool {
         Ok(())
     }
 
+    /// Queues `work`, and returns a future of its result.
     fn submit<R: Send + 'static, F: FnOnce() -> R + Send + 'static>(
         &self,
         queue: &mut Queue,
         work: F,
     ) -> impl Future<Output = R> + use<R, F> {
         let (sender, receiver) = oneshot::channel();
-        let job = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
-        self.add(queue, Box::new(job));
+        let work = move || drop(sender.send(panic::catch_unwind(AssertUnwindSafe(work))));
+        self.add(queue, Box::new(work));
         async {
-            let outcome = receiver.await.expect("every job is run");
+            let outcome = receiver.await.expect("all work is run");
             outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
         }
     }
 
-    fn add(&self, queue: &mut Queue, job: Job) {
-        queue.jobs.push_back(job);
-        self.job_added.notify_one();
+    fn add(&self, queue: &mut Queue, work: Work) {
+        queue.waiting.push_back(work);
+        self.work_added.notify_one();
     }
 
-    fn serve(self: Arc<Self>) {
+    /// A helper's main function.
+    fn run_helper(self: Arc<Self>) {
         // Where pinning is forbidden, start-up has said so, and every new helper would repeat it.
         let _ = sched::try_pin(&self.cpus);
         let _entered = self.enter();
         let mut queue = lock(&self.queue);
         loop {
-            let is_idle = |queue: &mut Queue| queue.jobs.is_empty();
-            let waited = self.job_added.wait_timeout_while(queue, MAX_IDLE_TIME, is_idle);
+            let is_idle = |queue: &mut Queue| queue.waiting.is_empty();
+            let waited = self.work_added.wait_timeout_while(queue, MAX_IDLE_TIME, is_idle);
             queue = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let Some(job) = queue.jobs.pop_front() else { break };
+            let Some(work) = queue.waiting.pop_front() else { break };
             queue.busy += 1;
             drop(queue);
-            // A result that nobody awaits any more is dropped in there, and its `Drop` may panic.
-            let _ = panic::catch_unwind(AssertUnwindSafe(job));
+            // A result that nobody awaits any more is dropped inside the work, and its `Drop` may panic.
+            let _ = panic::catch_unwind(AssertUnwindSafe(work));
             queue = lock(&self.queue);
             queue.busy -= 1;
         }

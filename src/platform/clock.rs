@@ -1,4 +1,4 @@
-//! The clock.
+//! The monotonic clock, and a timer for waits that take long.
 
 use std::time::{Duration, Instant};
 

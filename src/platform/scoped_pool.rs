@@ -1,5 +1,5 @@
-//! Threads that outlive the borrowed closures that they run, so that what a thread keeps for
-//! itself survives from one job to the next.
+//! A pool of threads that run borrowed closures and outlive them, so that what a thread keeps for
+//! itself survives from one run to the next.
 #![allow(unsafe_code)]
 
 use std::panic::{self, AssertUnwindSafe};
@@ -11,40 +11,44 @@ use crossbeam_utils::sync::WaitGroup;
 use super::thread;
 use crate::error::Result;
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync + 'a);
+/// The closure of one run. Its argument is the member's index.
+type Work<'a> = &'a (dyn Fn(usize) + Sync + 'a);
 
-type Order = (Job<'static>, WaitGroup);
+/// What a member is sent: the closure, and a guard to drop when it has returned.
+type Assignment = (Work<'static>, WaitGroup);
 
-/// Member 0 is whichever thread calls [`ScopedPool::run`]; the others are threads of the crew's own.
+/// Threads that all run the same closure. Member 0 is whichever thread calls [`ScopedPool::run`], and
+/// the pool owns the others.
 #[derive(Default)]
 pub(crate) struct ScopedPool {
-    members: Vec<(Sender<Order>, JoinHandle<()>)>,
+    members: Vec<(Sender<Assignment>, JoinHandle<()>)>,
 }
 
 impl ScopedPool {
+    /// Starts the thread of one more member.
     pub fn add(&mut self, name: &str, stack_bytes: usize) -> Result<()> {
         let index = self.members.len() + 1;
-        let (orders, inbox) = mpsc::channel::<Order>();
+        let (sender, receiver) = mpsc::channel::<Assignment>();
         let thread = thread::spawn(name, stack_bytes, move || {
-            for (job, _running) in inbox {
-                job(index);
+            for (work, _running) in receiver {
+                work(index);
             }
         })?;
-        self.members.push((orders, thread));
+        self.members.push((sender, thread));
         Ok(())
     }
 
-    /// Runs `job(index)` on every member, and returns when all have finished.
-    pub fn run(&self, job: Job<'_>) {
-        // SAFETY: each member drops its `WaitGroup` only after its last use of the job, and this
+    /// Runs `work(index)` on every member, and returns when all have finished.
+    pub fn run(&self, work: Work<'_>) {
+        // SAFETY: each member drops its `WaitGroup` only after its last use of the work, and this
         // function neither returns nor unwinds before all have.
-        let lent = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(job) };
+        let erased = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
         let running = WaitGroup::new();
         let own = panic::catch_unwind(AssertUnwindSafe(|| {
-            for (orders, _) in &self.members {
-                orders.send((lent, running.clone())).expect("members live as long as the crew");
+            for (sender, _) in &self.members {
+                sender.send((erased, running.clone())).expect("members live as long as the pool");
             }
-            job(0);
+            work(0);
         }));
         running.wait();
         own.unwrap_or_else(|panic| panic::resume_unwind(panic));
@@ -53,9 +57,9 @@ impl ScopedPool {
 
 impl Drop for ScopedPool {
     fn drop(&mut self) {
-        for (orders, thread) in self.members.drain(..) {
-            drop(orders);
-            // A panic there has been printed, and its job has reported it.
+        for (sender, thread) in self.members.drain(..) {
+            drop(sender);
+            // A panic of the thread has been printed, and the run in which it happened has reported it.
             let _ = thread.join();
         }
     }

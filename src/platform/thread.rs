@@ -55,7 +55,7 @@ pub(crate) struct StopFlag(Arc<AtomicBool>);
 
 impl StopFlag {
     pub fn is_set(&self) -> bool {
-        // Relaxed: it guards nothing, and whatever wakes the thread orders it.
+        // Relaxed: the flag guards nothing, and whatever wakes the thread orders it.
         self.0.load(Ordering::Relaxed)
     }
 }
@@ -86,7 +86,7 @@ impl ThreadGroup {
         wake();
         self.threads.iter().for_each(|thread| thread.thread().unpark());
         for thread in self.threads.drain(..) {
-            // A panic there has been printed, and has failed the job if there was one.
+            // A panic of the thread has been printed, and has failed the job if there was one.
             let _ = thread.join();
         }
     }

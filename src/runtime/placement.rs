@@ -2,63 +2,64 @@
 
 use crate::sys::topology::Cpu;
 
-/// The CPUs that a spinning service thread keeps from the workers: one to spin on, and one for the
+/// The most CPUs that a spinning poller keeps from the workers: one to spin on, and one for the
 /// threads that it wakes.
 const MAX_RESERVED_CPUS: usize = 2;
 
 /// Where one thread runs, and where its memory lies.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Spot {
-    /// Empty if the thread is not pinned.
+pub(crate) struct Binding {
+    /// The thread's CPUs. Empty if it is not pinned.
     pub cpus: Vec<usize>,
     pub zone: Option<usize>,
 }
 
+/// Where all the threads of a rank run.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Placement {
-    pub workers: Vec<Spot>,
-    /// One for each service thread. The first is also for the rank's other threads.
-    pub services: Vec<Spot>,
+pub(crate) struct Placement {
+    pub workers: Vec<Binding>,
+    /// The binding of each poller. The service thread, the watcher and the flusher share the first.
+    pub pollers: Vec<Binding>,
     /// The CPUs of the helper threads: all of the rank's. Empty if they are not pinned.
     pub helpers: Vec<usize>,
-    /// Workers outnumber the CPUs that they share.
-    pub crowded: bool,
-    /// The rank has a CPU for each service thread, besides one for each worker.
-    pub services_are_alone: bool,
+    /// Whether workers outnumber the CPUs that they share.
+    pub oversubscribed: bool,
+    /// Whether the rank has a CPU for each poller, besides one for each worker.
+    pub pollers_have_own_cpus: bool,
 }
 
 impl Placement {
     /// Leaves everything to the scheduler.
-    pub fn unpinned(workers: usize, services: usize, sharing_ranks: usize, cpus: usize) -> Self {
+    pub fn unpinned(workers: usize, pollers: usize, sharing_ranks: usize, cpus: usize) -> Self {
         Self {
-            workers: vec![Spot::default(); workers],
-            services: vec![Spot::default(); services],
+            workers: vec![Binding::default(); workers],
+            pollers: vec![Binding::default(); pollers],
             helpers: Vec::new(),
-            crowded: sharing_ranks * workers > cpus,
-            services_are_alone: sharing_ranks * (workers + services) <= cpus,
+            oversubscribed: sharing_ranks * workers > cpus,
+            pollers_have_own_cpus: sharing_ranks * (workers + pollers) <= cpus,
         }
     }
 
-    /// `cpus` are in topological order, and this rank is the `turn`th of `sharing_ranks` that may
-    /// use them.
+    /// Gives each thread its share of `cpus`, which are in topological order. This rank is the
+    /// `turn`th of `sharing_ranks` that may use them.
     pub fn pinned(
         workers: usize,
-        services: usize,
+        pollers: usize,
         cpus: &[Cpu],
         turn: usize,
         sharing_ranks: usize,
     ) -> Self {
         if sharing_ranks * workers > cpus.len() {
             // With too few CPUs, the scheduler balances better. A thread only keeps to its zone.
-            let spot = |nth: usize, of: usize| {
+            let binding = |nth: usize, of: usize| {
                 in_zone(cpus, cpus[(turn * of + nth) * cpus.len() / (sharing_ranks * of)].zone)
             };
             return Self {
-                workers: (0..workers).map(|nth| spot(nth, workers)).collect(),
-                services: (0..services).map(|nth| spot(nth, services)).collect(),
+                workers: (0..workers).map(|nth| binding(nth, workers)).collect(),
+                pollers: (0..pollers).map(|nth| binding(nth, pollers)).collect(),
                 helpers: ids(cpus),
-                crowded: true,
-                services_are_alone: false,
+                oversubscribed: true,
+                pollers_have_own_cpus: false,
             };
         }
         let cores: Vec<_> = cpus.chunk_by(|a, b| a.core == b.core).collect();
@@ -77,7 +78,7 @@ impl Placement {
             .collect();
         let firsts: Vec<_> = shares.iter().map(|share| share[0]).collect();
 
-        // Service threads get the cores that are in no worker's share, if there are enough. Failing
+        // Pollers get the cores that are in no worker's share, if there are enough. Failing
         // that they get whole cores, or else any CPUs, that leave each worker its first CPU.
         let spare_by = |taken: &[Cpu], key: fn(&Cpu) -> usize| -> Vec<Cpu> {
             let is_spare = |cpu: &&Cpu| !taken.iter().any(|taken| key(taken) == key(cpu));
@@ -88,26 +89,26 @@ impl Placement {
             spare_by(&firsts, |cpu| cpu.core),
             spare_by(&firsts, |cpu| cpu.id),
         ];
-        let spare = spare.into_iter().find(|spare| spare.len() >= services);
-        let service = |nth| match &spare {
-            Some(spare) => in_zone(part(spare, nth, services), part(spare, nth, services)[0].zone),
-            None => in_zone(&share, share[nth * share.len() / services].zone),
+        let spare = spare.into_iter().find(|spare| spare.len() >= pollers);
+        let poller = |nth| match &spare {
+            Some(spare) => in_zone(part(spare, nth, pollers), part(spare, nth, pollers)[0].zone),
+            None => in_zone(&share, share[nth * share.len() / pollers].zone),
         };
         Self {
             workers: shares.iter().map(|share| in_zone(share, share[0].zone)).collect(),
-            services: (0..services).map(service).collect(),
+            pollers: (0..pollers).map(poller).collect(),
             helpers: ids(&share),
-            crowded: false,
-            services_are_alone: spare.is_some(),
+            oversubscribed: false,
+            pollers_have_own_cpus: spare.is_some(),
         }
     }
 
-    /// Takes the service threads' CPUs out of the workers' shares, for service threads that spin.
-    pub fn reserve_service_cpus(&mut self) {
-        if !self.services_are_alone {
+    /// Takes the pollers' CPUs out of the workers' shares, for pollers that spin.
+    pub fn reserve_poller_cpus(&mut self) {
+        if !self.pollers_have_own_cpus {
             return;
         }
-        for Spot { cpus, .. } in &mut self.services {
+        for Binding { cpus, .. } in &mut self.pollers {
             cpus.drain(..cpus.len().saturating_sub(MAX_RESERVED_CPUS));
             for worker in &mut self.workers {
                 worker.cpus.retain(|cpu| !cpus.contains(cpu));
@@ -115,9 +116,9 @@ impl Placement {
         }
     }
 
-    /// The spots of the threads that have lanes, by index.
-    pub fn callable(&self) -> impl Iterator<Item = &Spot> {
-        self.workers.iter().chain([&self.services[0]; 2])
+    /// The bindings of the threads that have lanes, by index.
+    pub fn by_thread_index(&self) -> impl Iterator<Item = &Binding> {
+        self.workers.iter().chain([&self.pollers[0]; 2])
     }
 }
 
@@ -130,8 +131,9 @@ fn ids(cpus: &[Cpu]) -> Vec<usize> {
     cpus.iter().map(|cpu| cpu.id).collect()
 }
 
-fn in_zone(cpus: &[Cpu], zone: usize) -> Spot {
-    Spot {
+/// A binding to those of `cpus` that are in `zone`.
+fn in_zone(cpus: &[Cpu], zone: usize) -> Binding {
+    Binding {
         cpus: cpus.iter().filter(|cpu| cpu.zone == zone).map(|cpu| cpu.id).collect(),
         zone: Some(zone),
     }
@@ -148,22 +150,22 @@ mod tests {
             .collect()
     }
 
-    fn cpus(spots: &[Spot]) -> Vec<Vec<usize>> {
-        spots.iter().map(|spot| spot.cpus.clone()).collect()
+    fn cpus(bindings: &[Binding]) -> Vec<Vec<usize>> {
+        bindings.iter().map(|binding| binding.cpus.clone()).collect()
     }
 
     #[test]
-    fn ranks_get_their_own_cores_and_service_threads_the_spare_ones() {
+    fn ranks_get_their_own_cores_and_pollers_the_spare_ones() {
         let second = Placement::pinned(2, 1, &host(), 1, 2);
         assert_eq!(cpus(&second.workers), [[4, 12, 5, 13], [6, 14, 7, 15]]);
         assert_eq!(second.helpers, [4, 12, 5, 13, 6, 14, 7, 15]);
-        assert_eq!(cpus(&second.services), [[5, 13, 7, 15]]);
-        assert!(second.services_are_alone && !second.crowded);
+        assert_eq!(cpus(&second.pollers), [[5, 13, 7, 15]]);
+        assert!(second.pollers_have_own_cpus && !second.oversubscribed);
 
         let whole = Placement::pinned(8, 2, &host(), 0, 1);
         assert_eq!(cpus(&whole.workers), Vec::from_iter((0..8).map(|core| [core, core + 8])));
-        assert_eq!(cpus(&whole.services), [[8, 9, 10, 11], [12, 13, 14, 15]]);
-        assert_eq!(whole.services[1].zone, Some(1));
+        assert_eq!(cpus(&whole.pollers), [[8, 9, 10, 11], [12, 13, 14, 15]]);
+        assert_eq!(whole.pollers[1].zone, Some(1));
     }
 
     #[test]
@@ -171,29 +173,29 @@ mod tests {
         let zone: Vec<_> = (0..16).map(|id| Cpu { id, core: id, zone: 0 }).collect();
         let mut lone = Placement::pinned(1, 1, &zone, 0, 1);
         assert_eq!(cpus(&lone.workers), [Vec::from_iter(0..16)]);
-        lone.reserve_service_cpus();
+        lone.reserve_poller_cpus();
         assert_eq!(cpus(&lone.workers), [Vec::from_iter(0..14)]);
 
         let full = Placement::pinned(15, 1, &zone, 0, 1);
         assert_eq!(cpus(&full.workers), Vec::from_iter((0..15).map(|id| [id])));
-        assert_eq!(cpus(&full.services), [[15]]);
+        assert_eq!(cpus(&full.pollers), [[15]]);
 
         let across_zones = Placement::pinned(1, 1, &host(), 0, 1);
         assert_eq!(cpus(&across_zones.workers), [[0, 8, 1, 9, 2, 10, 3, 11]]);
     }
 
     #[test]
-    fn service_threads_may_spin_wherever_every_thread_has_a_cpu() {
+    fn pollers_may_spin_wherever_every_thread_has_a_cpu() {
         for allowed in 1..=16 {
-            for (workers, services) in
-                (1..=16).flat_map(|workers| (1..=4).map(move |services| (workers, services)))
+            for (workers, pollers) in
+                (1..=16).flat_map(|workers| (1..=4).map(move |pollers| (workers, pollers)))
             {
-                let mut rank = Placement::pinned(workers, services, &host()[..allowed], 0, 1);
-                rank.reserve_service_cpus();
-                assert_eq!(rank.services_are_alone, workers + services <= allowed);
-                let all = [cpus(&rank.workers), cpus(&rank.services)].concat();
+                let mut rank = Placement::pinned(workers, pollers, &host()[..allowed], 0, 1);
+                rank.reserve_poller_cpus();
+                assert_eq!(rank.pollers_have_own_cpus, workers + pollers <= allowed);
+                let all = [cpus(&rank.workers), cpus(&rank.pollers)].concat();
                 assert!(all.iter().all(|cpus| !cpus.is_empty()));
-                assert!(!rank.services_are_alone || are_distinct(all.concat()), "{rank:?}");
+                assert!(!rank.pollers_have_own_cpus || are_distinct(all.concat()), "{rank:?}");
             }
         }
     }
@@ -213,13 +215,14 @@ mod tests {
                 let all: Vec<_> = (0..ranks)
                     .map(|turn| Placement::pinned(workers, 2, host, turn, ranks))
                     .collect();
-                for spot in all.iter().flat_map(|rank| rank.workers.iter().chain(&rank.services)) {
+                for binding in all.iter().flat_map(|rank| rank.workers.iter().chain(&rank.pollers))
+                {
                     let is_allowed = |&id: &usize| {
-                        host.iter().any(|cpu| cpu.id == id && Some(cpu.zone) == spot.zone)
+                        host.iter().any(|cpu| cpu.id == id && Some(cpu.zone) == binding.zone)
                     };
-                    assert!(!spot.cpus.is_empty() && spot.cpus.iter().all(is_allowed));
+                    assert!(!binding.cpus.is_empty() && binding.cpus.iter().all(is_allowed));
                 }
-                assert!(all.iter().all(|rank| rank.crowded == (ranks * workers > allowed)));
+                assert!(all.iter().all(|rank| rank.oversubscribed == (ranks * workers > allowed)));
                 if ranks * workers <= allowed {
                     let used = all.iter().flat_map(|rank| cpus(&rank.workers).concat());
                     assert!(are_distinct(used.collect()));

@@ -1,66 +1,65 @@
-//! A rank's own threads: the service thread that runs calls, the watcher and the flusher.
+//! A rank's background threads: the service thread, the watcher and the flusher.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
 use crate::multicast;
+use crate::platform::parking;
+use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::sys::stack;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
 use crate::worker::{Flusher, Patience, Rank, Seat, StateCleanup, Worker};
 
-/// Dropping it stops the threads.
-pub(super) struct Threads {
+/// The running background threads. Dropping this stops them.
+pub(super) struct BackgroundThreads {
     rank: Arc<Rank>,
-    /// Relaxed: the bell's fences order it.
-    stopping: Arc<AtomicBool>,
-    running: Vec<JoinHandle<()>>,
+    /// The service thread and the watcher.
+    group: ThreadGroup,
     _flusher: Flusher,
 }
 
-impl Threads {
-    /// Also returns the workers' seats.
+impl BackgroundThreads {
+    /// Starts the threads. It also makes the workers' slots, which the flusher must know first.
     pub fn start(connected: &Connected, cleanup: &Arc<StateCleanup>) -> Result<(Self, Vec<Seat>)> {
         let Connected { rank, placement, stack_bytes, helpers, .. } = connected;
         let (workers, spin_time) = (rank.settings.workers, rank.settings.spin_time);
         let mut flusher = Flusher::default();
-        let patience = || Patience::new(spin_time, placement.crowded);
-        let seats =
+        let patience = || Patience::new(spin_time, placement.oversubscribed);
+        let slots =
             (0..workers).map(|index| Seat::new(rank, index, patience(), &mut flusher)).collect();
-        // It must not spin on a worker's CPU.
-        let spin_time = if placement.services_are_alone { spin_time } else { Duration::ZERO };
+        // The service thread must not spin on a worker's CPU.
+        let spin_time = if placement.pollers_have_own_cpus { spin_time } else { Duration::ZERO };
         let service = Seat::new(rank, workers, Patience::new(spin_time, true), &mut flusher);
         let patience = Patience::new(Duration::ZERO, true);
         let watcher = Seat::new(rank, rank.local.shape.watcher_index(), patience, &mut flusher);
 
-        let cpus = &placement.services[0].cpus;
+        let cpus = &placement.pollers[0].cpus;
         flusher.start(rank, cpus, fail_job(rank))?;
-        let (stopping, running) = Default::default();
-        let mut threads = Self { rank: rank.clone(), stopping, running, _flusher: flusher };
+        let mut threads =
+            Self { rank: rank.clone(), group: ThreadGroup::default(), _flusher: flusher };
         let (helpers, cleanup) = (helpers.clone(), cleanup.clone());
-        let serving = threads.occupy(service, serve);
+        let serving = threads.main_function(service, serve);
         threads.spawn("rankwire-serve", cpus, *stack_bytes, move || {
             let _helpers = helpers.enter();
             serving();
             cleanup.drop_own_states();
         })?;
-        let watching = threads.occupy(watcher, watch::keep_watch);
+        let watching = threads.main_function(watcher, watch::keep_watch);
         threads.spawn("rankwire-watch", cpus, stack::min_bytes(), watching)?;
-        Ok((threads, seats))
+        Ok((threads, slots))
     }
 
-    /// Returns a function that runs `body` in `seat`.
-    fn occupy(
+    /// Returns a thread's main function, which runs `body` as the worker of `slot`.
+    fn main_function(
         &self,
-        seat: Seat,
-        body: fn(&Worker, &AtomicBool) -> Result<()>,
+        slot: Seat,
+        body: fn(&Worker, &StopFlag) -> Result<()>,
     ) -> impl FnOnce() + use<> {
-        let (rank, stopping) = (self.rank.clone(), self.stopping.clone());
-        // A failure there has already failed the job.
-        move || drop(seat.occupy(&rank, |w| Ok(body(w, &stopping)?)))
+        let (rank, stop) = (self.rank.clone(), self.group.stop_flag());
+        // A failure of `body` has already failed the job.
+        move || drop(slot.occupy(&rank, |w| Ok(body(w, &stop)?)))
     }
 
     fn spawn(
@@ -70,14 +69,9 @@ impl Threads {
         stack_bytes: usize,
         main: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let thread = crate::platform::thread::spawn_low_latency(
-            name,
-            cpus,
-            stack_bytes,
-            main,
-            fail_job(&self.rank),
-        )?;
-        self.running.push(thread);
+        let thread =
+            thread::spawn_low_latency(name, cpus, stack_bytes, main, fail_job(&self.rank))?;
+        self.group.add(thread);
         Ok(())
     }
 }
@@ -88,22 +82,18 @@ fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
     move |why| rank.fail(shape.id(rank.local.rank, shape.workers), why.into())
 }
 
-fn serve(w: &Worker, stopping: &AtomicBool) -> Result<()> {
-    w.serve_until(|| stopping.load(Ordering::Relaxed)).inspect_err(|error| {
+/// The service thread's body. After a link has failed, it gives the workers time to report that.
+fn serve(w: &Worker, stop: &StopFlag) -> Result<()> {
+    w.serve_until(|| stop.is_set()).inspect_err(|error| {
         if error.kind() == ErrorKind::Transport {
             multicast::report_failure(w, error);
-            std::thread::sleep(GRACE_AFTER_FAILURE);
+            parking::sleep(GRACE_AFTER_FAILURE);
         }
     })
 }
 
-impl Drop for Threads {
+impl Drop for BackgroundThreads {
     fn drop(&mut self) {
-        self.stopping.store(true, Ordering::Relaxed);
-        self.rank.local.wake_all();
-        for thread in self.running.drain(..) {
-            // A panic there has failed the job.
-            let _ = thread.join();
-        }
+        self.group.stop(|| self.rank.local.wake_all());
     }
 }

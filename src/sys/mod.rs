@@ -6,7 +6,6 @@ pub(crate) mod copy;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod erased;
-#[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]

@@ -103,10 +103,8 @@ impl Comm {
         first as usize
     }
 
-    pub fn sum<const N: usize>(&self, mine: [u64; N]) -> [u64; N] {
-        let mut sums = [0; N];
-        self.comm().all_reduce_into(&mine[..], &mut sums[..], SystemOperation::sum());
-        sums
+    pub fn sum_into(&self, mine: &[u64], sums: &mut [u64]) {
+        self.comm().all_reduce_into(mine, sums, SystemOperation::sum());
     }
 
     pub fn all_gather(&self, mine: &[u8]) -> Vec<Vec<u8>> {
@@ -115,7 +113,6 @@ impl Comm {
         receive_parts(&counts, |parts| self.comm().all_gather_varcount_into(mine, parts))
     }
 
-    #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
     pub fn all_to_all(&self, to_each: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let sent: Vec<_> = to_each.iter().map(|part| part.len() as c_int).collect();
         let mut counts = vec![0; self.ranks()];

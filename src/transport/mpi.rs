@@ -3,11 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle, Thread};
-use std::time::{Duration, Instant};
+use std::thread::Thread;
+use std::time::Duration;
 
-use super::network::{Exchange, Network, Rdma};
-use crate::error::Result;
+use mpi::Threading;
+
+use super::net::{Demux, Driver, Provider, Rdma, Setup};
+use crate::error::{Error, Result};
+use crate::platform::backoff::Exponential;
+use crate::platform::thread::{self, StopFlag, ThreadGroup};
+use crate::platform::{clock, parking};
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, Transfer};
 use crate::sys::stack;
@@ -15,88 +20,133 @@ use crate::sys::sync::lock;
 
 const MESSAGE_BYTES: usize = 32 << 10;
 const POSTED_RECEIVES: usize = 16;
-const SPARE_BUFFERS: usize = 64;
-/// MPI cannot wake a sleeper, so an idle rank polls, ever less often.
+const MAX_SPARE_BUFFERS: usize = 64;
+/// The bounds of the poller's pause. MPI cannot wake a sleeper, so an idle rank polls, ever less often.
 const MIN_PAUSE: Duration = Duration::from_micros(20);
 const MAX_PAUSE: Duration = Duration::from_millis(1);
+const PAUSE_FACTOR: f64 = 1.5;
+/// The longest that a stopping driver waits for its sends to complete.
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
-pub(crate) struct MpiNetwork {
+/// Sets up the MPI network, which reaches every rank of a communicator.
+pub(crate) struct MpiProvider {
+    comm: Arc<Comm>,
+}
+
+impl MpiProvider {
+    pub fn new(comm: Arc<Comm>) -> Self {
+        Self { comm }
+    }
+}
+
+impl Provider for MpiProvider {
+    fn probe(&mut self, _: &Setup<'_>) -> Result<String, String> {
+        Ok("MPI".to_owned())
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.comm.threading() {
+            Threading::Multiple => Ok(()),
+            level => Err(Error::startup(format!(
+                "the MPI transport needs MPI_THREAD_MULTIPLE, but MPI runs at the level {level:?}. \
+                 Initialise it with mpi::initialize_with_threading(Threading::Multiple)."
+            ))),
+        }
+    }
+
+    fn connect(
+        self: Box<Self>,
+        setup: &Setup<'_>,
+        peers: &[usize],
+    ) -> Result<Option<Box<dyn Driver>>> {
+        let start = || MpiDriver::start(self.comm, setup.demux.clone(), setup.pollers[0].cpus);
+        let driver = setup.bootstrap.agree((!peers.is_empty()).then(start).transpose())?;
+        Ok(driver.map(|driver| Box::new(driver) as _))
+    }
+}
+
+struct MpiDriver {
     shared: Arc<Shared>,
     poller: Thread,
-    running: Mutex<Option<JoinHandle<()>>>,
+    threads: Mutex<ThreadGroup>,
 }
 
+/// What the driver shares with its poller.
 struct Shared {
-    exchange: Arc<Exchange>,
-    /// Also orders our MPI calls, and so the messages of a lane that two threads send in turn.
-    transfers: Mutex<Transfers>,
-    /// Relaxed: the flags guard nothing, and unparking orders them.
-    stopping: AtomicBool,
-    hurry: AtomicBool,
+    demux: Arc<Demux>,
+    /// This lock also orders our MPI calls, and so the messages of a lane that two threads send in turn.
+    requests: Mutex<Requests>,
+    /// Tells the poller to go back to its shortest pause. Relaxed: it guards nothing, and unparking
+    /// orders it.
+    reset_backoff: AtomicBool,
 }
 
-struct Transfers {
-    /// Taken when the network stops.
+/// The driver's MPI requests that have not completed.
+struct Requests {
+    /// The communicator, until the driver stops.
     comm: Option<Arc<Comm>>,
-    /// As many as the lanes' credit allows.
+    /// The sends. Only the lanes' credit bounds their number.
     sends: VecDeque<Transfer>,
-    /// In the order posted, which is the order in which MPI matches them.
+    /// The receives in the order posted, which is the order in which MPI matches them.
     receives: VecDeque<Transfer>,
+    /// The buffers of completed sends, for reuse.
     spare: Vec<Vec<u8>>,
 }
 
-impl MpiNetwork {
-    /// `comm` must allow calls from any thread.
-    pub fn start(comm: Arc<Comm>, exchange: Arc<Exchange>, cpus: &[usize]) -> Result<Self> {
+impl MpiDriver {
+    /// Posts the receives, and starts the poller on `cpus`. `comm` must allow calls from any thread.
+    fn start(comm: Arc<Comm>, demux: Arc<Demux>, cpus: &[usize]) -> Result<Self> {
         let receives =
             (0..POSTED_RECEIVES).map(|_| comm.start_receive(vec![0; MESSAGE_BYTES])).collect();
-        let transfers =
-            Transfers { comm: Some(comm), sends: VecDeque::new(), receives, spare: Vec::new() };
-        let (stopping, hurry) = Default::default();
-        let shared =
-            Arc::new(Shared { exchange, transfers: Mutex::new(transfers), stopping, hurry });
-        let (polled, exchange) = (shared.clone(), shared.exchange.clone());
-        let main = move || polled.poll_until_stopped();
-        let fail_job = move |why| exchange.fail(&format!("cannot receive over MPI: {why}"));
-        let running = crate::platform::thread::spawn_low_latency(
+        let requests =
+            Requests { comm: Some(comm), sends: VecDeque::new(), receives, spare: Vec::new() };
+        let shared = Arc::new(Shared {
+            demux: demux.clone(),
+            requests: Mutex::new(requests),
+            reset_backoff: AtomicBool::new(false),
+        });
+        let mut threads = ThreadGroup::default();
+        let (polled, stop) = (shared.clone(), threads.stop_flag());
+        let poller = threads.add(thread::spawn_low_latency(
             "rankwire-mpi",
             cpus,
             stack::min_bytes(),
-            main,
-            fail_job,
-        )?;
-        Ok(Self { shared, poller: running.thread().clone(), running: Mutex::new(Some(running)) })
+            move || polled.run_poller(&stop),
+            move |why| demux.fail(&format!("cannot receive over MPI: {why}")),
+        )?);
+        Ok(Self { shared, poller, threads: Mutex::new(threads) })
     }
 }
 
 impl Shared {
-    fn poll_until_stopped(&self) {
-        let mut pause = MIN_PAUSE;
-        while !self.stopping.load(Ordering::Relaxed) {
-            if lock(&self.transfers).advance(&self.exchange)
-                || self.hurry.swap(false, Ordering::Relaxed)
+    /// The poller's main function.
+    fn run_poller(&self, stop: &StopFlag) {
+        let mut backoff = Exponential::new(MIN_PAUSE..=MAX_PAUSE, PAUSE_FACTOR);
+        while !stop.is_set() {
+            if lock(&self.requests).progress(&self.demux)
+                || self.reset_backoff.swap(false, Ordering::Relaxed)
             {
-                pause = MIN_PAUSE;
+                backoff.reset();
             } else {
-                thread::park_timeout(pause);
-                pause = (pause + pause / 2).min(MAX_PAUSE);
+                parking::park_timeout(backoff.next_pause());
             }
         }
     }
 }
 
-impl Transfers {
-    fn advance(&mut self, exchange: &Exchange) -> bool {
+impl Requests {
+    /// Handles the requests that have completed. Returns true if a message came.
+    fn progress(&mut self, demux: &Demux) -> bool {
         let Some(comm) = &self.comm else { return false };
-        let mut changed = false;
+        let mut received = false;
         for _ in 0..POSTED_RECEIVES {
-            let Some((bytes, len)) = finish_first(&mut self.receives) else { break };
-            exchange.deliver(&bytes[..len]);
+            let Some((bytes, len)) = pop_completed(&mut self.receives) else { break };
+            demux.deliver(&bytes[..len]);
             self.receives.push_back(comm.start_receive(bytes));
-            changed = true;
+            received = true;
         }
-        while let Some((bytes, _)) = finish_first(&mut self.sends) {
-            if self.spare.len() < SPARE_BUFFERS {
+        while let Some((bytes, _)) = pop_completed(&mut self.sends) {
+            if self.spare.len() < MAX_SPARE_BUFFERS {
                 self.spare.push(bytes);
             }
         }
@@ -104,28 +154,33 @@ impl Transfers {
         if !self.sends.is_empty() {
             self.sends.rotate_left(1);
         }
-        changed
+        received
     }
 }
 
-fn finish_first(transfers: &mut VecDeque<Transfer>) -> Option<(Vec<u8>, usize)> {
-    transfers.pop_front()?.finish().map_err(|unfinished| transfers.push_front(unfinished)).ok()
+/// Takes the first request if it has completed. Returns its buffer, and the bytes that it received.
+fn pop_completed(requests: &mut VecDeque<Transfer>) -> Option<(Vec<u8>, usize)> {
+    requests.pop_front()?.finish().map_err(|unfinished| requests.push_front(unfinished)).ok()
 }
 
-impl Network for MpiNetwork {
+impl Driver for MpiDriver {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
     fn max_packet_bytes(&self) -> usize {
         MESSAGE_BYTES - Envelope::BYTES
     }
 
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
-        let (rank, _) = self.shared.exchange.local.shape.locate(envelope.to as usize);
-        let transfers = &mut *lock(&self.shared.transfers);
-        if let Some(comm) = &transfers.comm {
-            let mut bytes = transfers.spare.pop().unwrap_or_default();
+        let (rank, _) = self.shared.demux.local.shape.locate(envelope.to as usize);
+        let requests = &mut *lock(&self.shared.requests);
+        if let Some(comm) = &requests.comm {
+            let mut bytes = requests.spare.pop().unwrap_or_default();
             bytes.clear();
             bytes.extend_from_slice(bytemuck::bytes_of(&envelope));
             bytes.extend_from_slice(payload);
-            transfers.sends.push_back(comm.start_send(rank, bytes));
+            requests.sends.push_back(comm.start_send(rank, bytes));
         }
         true
     }
@@ -134,30 +189,34 @@ impl Network for MpiNetwork {
         None
     }
 
-    fn help(&self) {
-        if let Ok(mut transfers) = self.shared.transfers.try_lock() {
-            transfers.advance(&self.shared.exchange);
+    fn progress(&self) {
+        if let Ok(mut requests) = self.shared.requests.try_lock() {
+            requests.progress(&self.shared.demux);
         }
     }
 
-    fn stop_helping(&self) {
-        self.shared.hurry.store(true, Ordering::Relaxed);
+    fn prepare_to_sleep(&self) {
+        self.shared.reset_backoff.store(true, Ordering::Relaxed);
         self.poller.unpark();
     }
 
     fn stop(&self) {
-        self.shared.stopping.store(true, Ordering::Relaxed);
-        self.poller.unpark();
-        if let Some(running) = lock(&self.running).take() {
-            // A panic there has failed the job.
-            let _ = running.join();
+        lock(&self.threads).stop(|| ());
+        let mut requests = lock(&self.shared.requests);
+        if requests.comm.is_none() {
+            return;
         }
-        let mut transfers = lock(&self.shared.transfers);
-        let limit = Instant::now() + Duration::from_secs(1);
-        while !transfers.sends.is_empty() && Instant::now() < limit {
-            transfers.advance(&self.shared.exchange);
+        let start = clock::now();
+        while !requests.sends.is_empty() && clock::since(start) < FLUSH_LIMIT {
+            requests.progress(&self.shared.demux);
         }
-        transfers.receives.drain(..).for_each(Transfer::cancel);
-        transfers.comm = None;
+        requests.receives.drain(..).for_each(Transfer::cancel);
+        requests.comm = None;
+    }
+}
+
+impl Drop for MpiDriver {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

@@ -9,13 +9,13 @@ mod inquiry;
 mod observer;
 mod stall_report;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use inquiry::Conductor;
 
 use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::platform::thread::StopFlag;
 use crate::worker::{Awaited, Worker, exit_with};
 
 const LINK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,9 +24,9 @@ const BEFORE_TELLING_ALL: Duration = Duration::from_secs(1);
 /// And this long in all, before the job is aborted.
 pub(crate) const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
 
-/// The watcher's body. `stopping` is Relaxed: the bell's fences order it.
-pub(crate) fn keep_watch(w: &Worker, stopping: &AtomicBool) -> Result<()> {
-    let stop = || stopping.load(Ordering::Relaxed);
+/// The watcher's body.
+pub(crate) fn keep_watch(w: &Worker, stopping: &StopFlag) -> Result<()> {
+    let stop = || stopping.is_set();
     watch_until(w, &stop).inspect_err(|error| {
         if error.kind() == ErrorKind::Transport {
             thread::sleep(BEFORE_TELLING_ALL);

@@ -79,7 +79,7 @@ impl Worker {
         let rank = &self.0.rank;
         if Instant::now() >= *due {
             rank.local.memory.trim_idle();
-            rank.fabric.networks.iter().for_each(|networks| networks.exchange.trim_pools());
+            rank.fabric.trim();
             *due = Instant::now() + IDLE_TIME.min(rank.settings.stall_time);
         }
     }

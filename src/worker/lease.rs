@@ -15,7 +15,7 @@ use super::{Reply, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Block, RegionId, RemoteRange};
 use crate::sys::sync::lock;
-use crate::transport::network::{Direction, RemoteMemory};
+use crate::transport::{Direction, RemoteMemory};
 
 pub(super) struct Lease {
     pub window: RemoteRange,
@@ -45,8 +45,7 @@ impl Leases {
 /// On the owner's service thread: gives the rank `grantee` a lease, if it can use one and has none.
 pub(super) fn offer(w: &Worker, id: RegionId, grantee: usize) {
     let rank = &w.0.rank;
-    let reaches =
-        rank.fabric.networks.as_ref().is_some_and(|networks| networks.has_rdma_to(grantee));
+    let reaches = rank.fabric.has_rdma_to(grantee);
     if let Some(window) = reaches.then(|| rank.exposures.grant(id, grantee)).flatten() {
         let accept = |w: &Worker, (id, window): (RegionId, RemoteRange)| {
             let (_in_force, ended) = oneshot::channel();
@@ -97,13 +96,12 @@ impl Worker {
     ) -> Reply<R> {
         assert!(offset + local.1.len() <= lease.window.len);
         self.0.seat.activity.bytes_by_rdma.add(local.1.len() as u64);
-        let networks = self.0.rank.fabric.networks.as_ref().expect("a lease came over one");
         let remote = RemoteMemory {
             address: lease.window.address + offset as u64,
             key: lease.window.key,
             _lease: Some(lease),
         };
-        let started = networks.transfer(self.index(), owner, direction, local, remote);
+        let started = self.0.rank.fabric.transfer(self.index(), owner, direction, local, remote);
         self.spawn_fallible(async move |_| -> Result<R> {
             let lost =
                 |_| Error::new(ErrorKind::Transport, "the connection closed during a transfer");

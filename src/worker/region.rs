@@ -17,7 +17,7 @@ use super::{Arg, Reply, Value, View, Wire, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Access, Buffer, Purpose, RegionId};
 use crate::protocol::frame::StateKey;
-use crate::transport::network::Direction;
+use crate::transport::Direction;
 
 /// A handle to an [exposed](Worker::expose) buffer, or to a slice of it. It is `Copy`, and can be
 /// sent in a call.

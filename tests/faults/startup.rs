@@ -137,7 +137,7 @@ fn pins_stay_inside_the_allowed_cpus_and_apart() {
 
 /// Keeps this thread to the allowed CPUs of one zone, and returns them if there are several.
 fn keep_to_one_zone() -> Option<Vec<usize>> {
-    let zones = rankwire::internals::survey(&Config::new(), false).zones;
+    let zones = rankwire::internals::system_info(&Config::new(), false).zones;
     let Some(zone) = zones.into_iter().find(|zone| zone.cpus.len() > 1) else {
         skip("SHARES OF CPUS WERE NOT TESTED, because no zone has two");
         return None;

@@ -1,37 +1,37 @@
 //! Finding a broken link when nothing is being sent over it.
 
-use std::sync::atomic::Ordering;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::VerbsNetwork;
 use super::connection::Connection;
+use super::table::ConnectionTable;
 use crate::error::{Error, Result};
 use crate::log::report;
+use crate::platform::{clock, parking};
 use crate::sys::verbs::Trouble;
 
-/// Only a device that retries for ever needs it.
-const GREETING_LIMIT: Duration = Duration::from_secs(30);
+/// The longest that start-up waits for its probes. Only a device that retries for ever needs a limit.
+const VERIFY_LIMIT: Duration = Duration::from_secs(30);
+const VERIFY_PAUSE: Duration = Duration::from_micros(200);
 
 /// What an event of the device calls for.
 #[derive(Debug, PartialEq, Eq)]
 enum Response {
-    /// With the queue pair's number, if only one is hit.
+    /// Fail the rank. It has the queue pair's number, if only one is hit.
     Fail(Option<u32>),
-    /// The link may come back before the retries run out, so probes decide.
+    /// Probe every connection, since the link may come back before the retries run out.
     ProbeAll,
-    Mention,
+    Log,
     Ignore,
 }
 
-fn response(trouble: Trouble, own_port: u8) -> Response {
-    match trouble {
+fn response(event: Trouble, own_port: u8) -> Response {
+    match event {
         Trouble::QueuePair(number) => Response::Fail(Some(number)),
         Trouble::Device => Response::Fail(None),
         Trouble::PortDown(port) | Trouble::PortChanged(port) if port == own_port => {
             Response::ProbeAll
         }
-        Trouble::PortUp(port) if port == own_port => Response::Mention,
+        Trouble::PortUp(port) if port == own_port => Response::Log,
         _ => Response::Ignore,
     }
 }
@@ -45,71 +45,67 @@ fn peers_to_probe(rank: usize, peers: &[usize], round: usize) -> [usize; 2] {
     [lower + since_last_peer, lower + round].map(|nth| nth % peers.len())
 }
 
-impl VerbsNetwork {
-    fn all_connections(&self) -> impl Iterator<Item = &Connection> {
-        self.connections.iter().flatten().map(|connection| &**connection)
-    }
+fn probe(connections: &ConnectionTable, connection: &Connection) {
+    connection.probe().unwrap_or_else(|error| connections.fail_post(connection, &error));
+}
 
-    fn probe(&self, connection: &Connection) {
-        connection.probe().unwrap_or_else(|error| self.cannot_post(connection, &error));
-    }
+fn probe_all(connections: &ConnectionTable) {
+    connections.iter().for_each(|connection| probe(connections, connection));
+}
 
-    /// Once all ranks have connected: proves that every queue pair carries a packet.
-    pub fn greet(&self) -> Result<()> {
-        self.all_connections().for_each(|connection| self.probe(connection));
-        let limit = Instant::now() + GREETING_LIMIT;
-        while let Some(silent) = self.all_connections().find(|connection| connection.is_probing()) {
-            let why = match self.exchange.local.failure() {
-                Some(failure) => failure.to_string(),
-                None if Instant::now() < limit => {
-                    self.pollers.iter().for_each(|poller| poller.help());
-                    thread::sleep(Duration::from_micros(200));
-                    continue;
-                }
-                None => format!(
-                    "{} did not answer in {GREETING_LIMIT:?}.",
-                    self.exchange.name(silent.peer)
-                ),
-            };
-            return Err(Error::startup(format!(
-                "no packet gets through from {}: {why} If the ports are on separate networks, choose others \
-                 with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
-                self.port,
-            )));
-        }
-        Ok(())
+/// Probes the peers whose turn it is in this `round`.
+pub(super) fn probe_some(connections: &ConnectionTable, round: usize) {
+    let ConnectionTable { by_rank, peers, demux, .. } = connections;
+    for nth in peers_to_probe(demux.local.rank, peers, round) {
+        probe(connections, &by_rank[peers[nth]][0]);
     }
+}
 
-    pub(super) fn check_health(&self) {
-        while let Some((trouble, words)) = self.device.next_event() {
-            self.respond(trouble, &words);
-        }
-        // Relaxed: only the watcher uses it.
-        let round = self.checks.fetch_add(1, Ordering::Relaxed);
-        for nth in peers_to_probe(self.exchange.local.rank, &self.peers, round) {
-            self.probe(&self.connections[self.peers[nth]][0]);
-        }
+/// Probes every connection, and calls `progress` until all have answered. `port` names the local
+/// port in the error.
+pub(super) fn verify(connections: &ConnectionTable, port: &str, progress: impl Fn()) -> Result<()> {
+    probe_all(connections);
+    let (demux, start) = (&connections.demux, clock::now());
+    while let Some(silent) = connections.iter().find(|connection| connection.is_probing()) {
+        let why = match demux.local.failure() {
+            Some(failure) => failure.to_string(),
+            None if clock::since(start) < VERIFY_LIMIT => {
+                progress();
+                parking::sleep(VERIFY_PAUSE);
+                continue;
+            }
+            None => format!("{} did not answer in {VERIFY_LIMIT:?}.", demux.rank_name(silent.peer)),
+        };
+        return Err(Error::startup(format!(
+            "no packet gets through from {port}: {why} If the ports are on separate networks, choose others \
+             with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
+        )));
     }
+    Ok(())
+}
 
-    fn respond(&self, trouble: Trouble, words: &str) {
-        let (me, device) = (self.exchange.name(self.exchange.local.rank), &self.device.name);
-        match response(trouble, self.route.port) {
+/// Responds to the asynchronous events that the device has reported since the last call.
+pub(super) fn handle_events(connections: &ConnectionTable, own_port: u8) {
+    let demux = &connections.demux;
+    while let Some((event, text)) = connections.device.next_event() {
+        let (me, device) = (demux.rank_name(demux.local.rank), &connections.device.name);
+        match response(event, own_port) {
             Response::Fail(number) => {
                 let is_hit =
                     |connection: &&Connection| Some(connection.queue_pair.number()) == number;
-                let lost = self.all_connections().find(is_hit).map_or_else(
+                let lost = connections.iter().find(is_hit).map_or_else(
                     || "connections to all other hosts".to_owned(),
-                    |connection| format!("connection to {}", self.exchange.name(connection.peer)),
+                    |connection| format!("connection to {}", demux.rank_name(connection.peer)),
                 );
-                self.exchange.fail(&format!(
-                    "lost its {lost} over {device}: the device reports \"{words}\". Look in that host's dmesg."
+                demux.fail(&format!(
+                    "lost its {lost} over {device}: the device reports \"{text}\". Look in that host's dmesg."
                 ));
             }
             Response::ProbeAll => {
-                report!(warn, "{me}: {device} reports \"{words}\", so its links are being checked");
-                self.all_connections().for_each(|connection| self.probe(connection));
+                report!(warn, "{me}: {device} reports \"{text}\", so its links are being checked");
+                probe_all(connections);
             }
-            Response::Mention => report!(info, "{me}: {device} reports \"{words}\""),
+            Response::Log => report!(info, "{me}: {device} reports \"{text}\""),
             Response::Ignore => {}
         }
     }
@@ -128,18 +124,18 @@ mod tests {
             (Trouble::Device, Response::Fail(None)),
             (Trouble::PortDown(1), Response::ProbeAll),
             (Trouble::PortChanged(1), Response::ProbeAll),
-            (Trouble::PortUp(1), Response::Mention),
+            (Trouble::PortUp(1), Response::Log),
             (Trouble::PortDown(2), Response::Ignore),
         ];
-        for (trouble, expected) in cases {
-            assert_eq!(response(trouble, 1), expected, "{trouble:?}");
+        for (event, expected) in cases {
+            assert_eq!(response(event, 1), expected, "{event:?}");
         }
     }
 
     #[test]
     fn every_rank_is_probed_in_every_round_and_every_path_in_time() {
-        let by_block = |rank: usize| rank / 4;
-        for host_of in [by_block, |rank| rank % 3] {
+        let contiguous = |rank: usize| rank / 4;
+        for host_of in [contiguous, |rank| rank % 3] {
             let peers_of = |rank| -> Vec<_> {
                 (0..12).filter(|&peer| host_of(peer) != host_of(rank)).collect()
             };

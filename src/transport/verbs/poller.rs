@@ -1,4 +1,4 @@
-//! A service thread's share of the queues: polling them, and what it does when they are empty.
+//! A poller: a thread that polls a share of the completion queues, and waits when they are empty.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -6,7 +6,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Duration;
 
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
@@ -14,17 +13,19 @@ use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
 use super::connection::{Connection, SEND_ID};
 use crate::config::Idle;
 use crate::memory::Packet;
+use crate::platform::parking;
+use crate::platform::thread::StopFlag;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Channel, Completion, CompletionQueue, SharedReceiveQueue};
-use crate::transport::network::Exchange;
+use crate::transport::net::Demux;
 
-/// While waiting workers poll, the service thread looks in this often instead of taking an
-/// interrupt for each message. If a worker ends its wait and computes, the next message waits up to
+/// How often a poller on standby polls. It stands by while waiting workers poll for it, so that
+/// messages raise no interrupts. If a worker ends its wait and computes, the next message waits up to
 /// this long: to prevent that, every wait would have to end with a system call or an interrupt.
-const STAND_BY: Duration = Duration::from_millis(1);
+const STANDBY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A shared receive queue, its buffers, and the queue pairs and completion queues that use it.
-pub(super) struct Queues {
+pub(super) struct PollerQueues {
     pub connections: HashMap<u32, Arc<Connection>>,
     pub completions: Vec<Arc<CompletionQueue>>,
     pub receives: Arc<SharedReceiveQueue>,
@@ -32,32 +33,32 @@ pub(super) struct Queues {
 }
 
 pub(super) struct Poller {
-    exchange: Arc<Exchange>,
+    demux: Arc<Demux>,
     device: String,
     // Declared before the buffers, so that the queue pairs are destroyed first.
-    queues: Queues,
-    /// A receive's id is its buffer's index. The lock keeps completions in order among threads.
+    queues: PollerQueues,
+    /// The receive buffers, indexed by a receive's id. The lock keeps completions in order among threads.
     buffers: Mutex<Vec<Packet>>,
-    alarm: OwnedFd,
-    /// Relaxed, all three: a missed change costs one `STAND_BY`, and `alarm` orders `stopping`.
-    helped: AtomicBool,
-    standing_by: AtomicBool,
-    stopping: AtomicBool,
+    /// An eventfd that ends the poller's wait. It also orders the stop flag.
+    wake_fd: OwnedFd,
+    /// Set when another thread polls these queues. Relaxed: a missed change costs one standby interval.
+    polled_by_others: AtomicBool,
+    /// Set while the poller waits with its queues unarmed. Relaxed, for the same reason.
+    on_standby: AtomicBool,
 }
 
 impl Poller {
     /// Posts all the buffers as receives. No other handle to a connection may outlive the poller.
     pub fn new(
-        exchange: Arc<Exchange>,
+        demux: Arc<Demux>,
         device: String,
-        queues: Queues,
+        queues: PollerQueues,
         buffers: Vec<Packet>,
     ) -> io::Result<Self> {
-        let alarm = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (helped, standing_by, stopping) = Default::default();
+        let wake_fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (polled_by_others, on_standby) = Default::default();
         let buffers = Mutex::new(buffers);
-        let poller =
-            Self { exchange, device, queues, buffers, alarm, helped, standing_by, stopping };
+        let poller = Self { demux, device, queues, buffers, wake_fd, polled_by_others, on_standby };
         lock(&poller.buffers)
             .iter()
             .enumerate()
@@ -71,20 +72,20 @@ impl Poller {
         unsafe { self.queues.receives.post(id, buffer.span(buffer.capacity())) }
     }
 
-    /// The service thread's main function.
-    pub fn run(&self, idle: Idle) {
-        while !self.stopping.load(Ordering::Relaxed) {
+    /// The poller's main function.
+    pub fn run(&self, idle: Idle, stop: &StopFlag) {
+        while !stop.is_set() {
             if self.poll(&lock(&self.buffers)) {
                 continue;
             }
             match idle {
                 // Soft-RoCE does its work in kernel threads, which a bare spin would starve.
-                Idle::Spin => thread::yield_now(),
+                Idle::Spin => parking::yield_now(),
                 Idle::Sleep(time) => self.wait(Some(time)),
-                Idle::Events if self.helped.swap(false, Ordering::Relaxed) => {
-                    self.standing_by.store(true, Ordering::Relaxed);
-                    self.wait(Some(STAND_BY));
-                    self.standing_by.store(false, Ordering::Relaxed);
+                Idle::Events if self.polled_by_others.swap(false, Ordering::Relaxed) => {
+                    self.on_standby.store(true, Ordering::Relaxed);
+                    self.wait(Some(STANDBY_INTERVAL));
+                    self.on_standby.store(false, Ordering::Relaxed);
                 }
                 Idle::Events => {
                     self.check(self.queues.completions.iter().try_for_each(|queue| queue.arm()));
@@ -97,48 +98,48 @@ impl Poller {
         }
     }
 
+    /// Sleeps until a completion event, a `wake`, or the time limit.
     fn wait(&self, limit: Option<Duration>) {
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-        let mut sources = [
-            PollFd::new(&self.alarm, PollFlags::IN),
+        let mut fds = [
+            PollFd::new(&self.wake_fd, PollFlags::IN),
             PollFd::new(&*self.queues.channel, PollFlags::IN),
         ];
         // A signal only ends the wait early.
-        let _ = event::poll(&mut sources, limit.as_ref());
-        if !sources[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
+        let _ = event::poll(&mut fds, limit.as_ref());
+        if !fds[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
         }
-        if !sources[1].revents().is_empty() {
+        if !fds[1].revents().is_empty() {
             self.queues.channel.acknowledge_events();
         }
     }
 
-    fn wake(&self) {
-        // It fails only if the counter is full, and then the thread is awake.
-        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+    /// Ends the poller's current or next wait.
+    pub fn wake(&self) {
+        // The write fails only if the counter is full, and then the thread is awake.
+        let _ = rustix::io::write(&self.wake_fd, &1u64.to_ne_bytes());
     }
 
-    pub fn help(&self) {
-        if !self.helped.load(Ordering::Relaxed) {
-            self.helped.store(true, Ordering::Relaxed);
+    /// Polls on the calling thread, unless another is polling, and puts the poller on standby.
+    pub fn progress(&self) {
+        if !self.polled_by_others.load(Ordering::Relaxed) {
+            self.polled_by_others.store(true, Ordering::Relaxed);
         }
         if let Ok(buffers) = self.buffers.try_lock() {
             self.poll(&buffers);
         }
     }
 
-    pub fn stop_helping(&self) {
-        self.helped.store(false, Ordering::Relaxed);
-        if self.standing_by.swap(false, Ordering::Relaxed) {
+    /// Makes the poller arm its queues again.
+    pub fn end_standby(&self) {
+        self.polled_by_others.store(false, Ordering::Relaxed);
+        if self.on_standby.swap(false, Ordering::Relaxed) {
             self.wake();
         }
     }
 
-    pub fn stop(&self) {
-        self.stopping.store(true, Ordering::Relaxed);
-        self.wake();
-    }
-
+    /// Handles the completions that have come. Returns true if there were any.
     fn poll(&self, buffers: &[Packet]) -> bool {
         let mut found = false;
         for queue in &self.queues.completions {
@@ -154,25 +155,26 @@ impl Poller {
         match outcome {
             Ok(_) if id & SEND_ID != 0 => {
                 self.check(connection().complete(id));
-                self.exchange.note_room();
+                self.demux.notify_room();
             }
             Ok(len) => {
                 let buffer = &buffers[id as usize];
-                self.exchange.deliver(&buffer[..len]);
+                self.demux.deliver(&buffer[..len]);
                 self.check(self.post(id, buffer));
             }
             // Devices differ in their statuses, and after any of them the queue pair is dead.
-            Err(status) => self.exchange.fail(&format!(
+            Err(status) => self.demux.fail(&format!(
                 "lost its connection to {} over {}: {status}. Check that rank, and the link to it.",
-                self.exchange.name(connection().peer),
+                self.demux.rank_name(connection().peer),
                 self.device,
             )),
         }
     }
 
+    /// Fails the rank if an operation on the queues failed.
     fn check(&self, result: io::Result<()>) {
         if let Err(error) = result {
-            self.exchange.fail(&format!("cannot use the queues of {}: {error}", self.device));
+            self.demux.fail(&format!("cannot use the queues of {}: {error}", self.device));
         }
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::Settings;
 use crate::sys::verbs::{Gid, GidKind, Port};
 
-/// Two ports can talk only if they are of one kind. The order is that of preference.
+/// The kind of subnet that a GID is on, best first. Two ports can talk only if they are on one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum FabricKind {
+pub(super) enum SubnetKind {
     InfiniBand,
     RoceV2OverIpv4,
     RoceV2OverIpv6,
@@ -17,7 +17,7 @@ pub(super) enum FabricKind {
     RoceV1,
 }
 
-impl FabricKind {
+impl SubnetKind {
     pub fn of(gid: &Gid) -> Self {
         let address = Ipv6Addr::from(gid.raw);
         match gid.kind {
@@ -30,8 +30,8 @@ impl FabricKind {
     }
 }
 
-/// Picks among the active ports that the settings allow: the best kind, then the nearest to
-/// `zone`, then by `turn`, which differs between the ranks of a zone.
+/// Picks a port and its GID among the active ports that the settings allow: the best kind, then
+/// the nearest to `zone`, then by `turn`, which differs between the ranks of a zone.
 pub(super) fn choose(
     listed: &[Result<Port, String>],
     settings: &Settings,
@@ -50,20 +50,21 @@ pub(super) fn choose(
             Err(refusal) => refusals.push(refusal),
         }
     }
-    let merit =
-        |(port, gid): &(&Port, Gid)| (FabricKind::of(gid), zone.is_some() && port.zone != zone);
-    let Some(best) = usable.iter().map(merit).min() else {
+    let preference =
+        |(port, gid): &(&Port, Gid)| (SubnetKind::of(gid), zone.is_some() && port.zone != zone);
+    let Some(best) = usable.iter().map(preference).min() else {
         return Err(match &refusals[..] {
             [] => "there is no RDMA device".to_owned(),
             _ => format!("no RDMA port is usable: {}", refusals.join("; ")),
         });
     };
-    usable.retain(|choice| merit(choice) == best);
+    usable.retain(|choice| preference(choice) == best);
     usable.sort_by_key(|(port, _)| (&port.device, port.number));
     let (port, gid) = usable[turn % usable.len()];
     Ok((port.clone(), gid))
 }
 
+/// Picks the best GID of a port, or says why the port cannot be used.
 fn best_gid(port: &Port, settings: &Settings) -> Result<Gid, String> {
     let refuse = |why: String| Err(format!("{} port {} {why}", port.device, port.number));
     if let Some(device) = settings.device.as_ref().filter(|&device| *device != port.device) {
@@ -77,7 +78,7 @@ fn best_gid(port: &Port, settings: &Settings) -> Result<Gid, String> {
     }
     let allowed =
         port.gids.iter().filter(|gid| settings.gid.is_none_or(|index| index == gid.index));
-    match (allowed.min_by_key(|gid| FabricKind::of(gid)), settings.gid) {
+    match (allowed.min_by_key(|gid| SubnetKind::of(gid)), settings.gid) {
         (Some(&gid), _) => Ok(gid),
         (None, None) => refuse("has no GID: give its interface an address".to_owned()),
         (None, Some(index)) => {

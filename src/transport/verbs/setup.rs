@@ -3,33 +3,31 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::Ipv6Addr;
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::connection::{Connection, SendPool};
-use super::poller::{Poller, Queues};
-use super::select::{self, FabricKind};
-use super::{MESSAGE_BYTES, VerbsNetwork};
+use super::buffers;
+use super::connection::Connection;
+use super::driver::{LocalPort, VerbsDriver};
+use super::poller::{Poller, PollerQueues};
+use super::select::{self, SubnetKind};
+use super::table::ConnectionTable;
 use crate::config::{CompletionQueues, Settings};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{Packet, PacketPool, Registered, Registrar, RemoteKey, locked_memory};
-use crate::sys::mapping::{Mapping, locked_memory_limit};
+use crate::memory::{Packet, locked_memory};
 use crate::sys::verbs::{
-    self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, RemoteAccess, Route,
+    self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, Route,
     SharedReceiveQueue,
 };
-use crate::transport::network::Exchange;
-use crate::units::Size;
+use crate::transport::net::Setup;
 
 const SEND_DEPTH: usize = 128;
 const MIN_SEND_DEPTH: usize = 4;
-/// Receive buffers for each service thread, and half as many send buffers for each zone.
-const RECEIVE_BUFFERS: usize = 256;
-const MIN_RECEIVE_BUFFERS: usize = 8;
+/// The depth of each poller's shared receive queue.
+const RECEIVE_DEPTH: usize = 256;
 
-/// The port that a rank will use.
-pub(crate) struct Adapter {
+/// An open device, with the port and GID that a rank will use.
+pub(super) struct Adapter {
     device: Arc<Device>,
     port: Port,
     gid: Gid,
@@ -55,31 +53,25 @@ impl Adapter {
         Ok(Self { device, port, gid })
     }
 
-    /// Equal for ports that can talk to each other.
-    pub fn fabric(&self) -> String {
-        match FabricKind::of(&self.gid) {
-            FabricKind::InfiniBand => {
+    /// The name of the port's subnet. It is equal for ports that can talk to each other.
+    pub fn subnet(&self) -> String {
+        match SubnetKind::of(&self.gid) {
+            SubnetKind::InfiniBand => {
                 format!("the InfiniBand subnet {:x}", u128::from_be_bytes(self.gid.raw) >> 64)
             }
             kind => format!("{kind:?}"),
         }
     }
 
-    /// Makes the queue pairs to `peers`, and posts the receives. `sender_zones` has the allocator
-    /// of each of the rank's threads, and `poller_zones` that of each polling thread.
-    pub fn prepare(
-        self,
-        exchange: &Arc<Exchange>,
-        settings: &Settings,
-        peers: &[usize],
-        sender_zones: &[Arc<PacketPool>],
-        poller_zones: &[Arc<PacketPool>],
-    ) -> Result<VerbsNetwork> {
+    /// Makes the queue pairs to `peers` and their buffers, and posts the receives.
+    pub fn make_driver(self, setup: &Setup<'_>, peers: &[usize]) -> Result<VerbsDriver> {
+        let Setup { settings, demux, thread_pools, pollers, .. } = setup;
         let Self { device, port, gid } = self;
         let total = peers.len() * settings.queue_pairs;
-        let poller_zones = &poller_zones[..poller_zones.len().min(total)];
+        let poller_pools: Vec<_> =
+            pollers.iter().take(total).map(|poller| poller.pool.clone()).collect();
         let per_completion_queue = match settings.completion_queues {
-            CompletionQueues::Shared => total.div_ceil(poller_zones.len()),
+            CompletionQueues::Shared => total.div_ceil(poller_pools.len()),
             CompletionQueues::PerQueuePair => 1,
         };
         let limits = [
@@ -101,26 +93,31 @@ impl Adapter {
         let new_queues = |_| {
             let (channel, receives) =
                 (Channel::new(&device)?, SharedReceiveQueue::new(&device, depths.receive)?);
-            Ok(Queues { connections: HashMap::new(), completions: Vec::new(), receives, channel })
+            Ok(PollerQueues {
+                connections: HashMap::new(),
+                completions: Vec::new(),
+                receives,
+                channel,
+            })
         };
         let mut shares: Vec<_> =
-            poller_zones.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
+            poller_pools.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
         let scratch =
-            Arc::new(poller_zones[0].registered(&device, 1, 64).map_err(failed)?.remove(0));
-        let mut connections = vec![Vec::new(); exchange.local.shape.ranks];
+            Arc::new(poller_pools[0].registered(&device, 1, 64).map_err(failed)?.remove(0));
+        let mut connections = vec![Vec::new(); demux.local.shape.ranks];
         for nth in 0..total {
             let peer = peers[nth / settings.queue_pairs];
-            let share = &mut shares[nth % poller_zones.len()];
+            let share = &mut shares[nth % poller_pools.len()];
             connections[peer].push(
                 add_connection(share, peer, depths, per_completion_queue, &scratch)
                     .map_err(failed)?,
             );
         }
 
-        let (receive_buffers, pools) =
-            register(&device, depths.receive, sender_zones, poller_zones)?;
+        let (receive_buffers, send_pools) =
+            buffers::register(&device, depths.receive, thread_pools, &poller_pools)?;
         let new_poller = |(queues, buffers)| {
-            Poller::new(exchange.clone(), device.name.clone(), queues, buffers).map(Arc::new)
+            Poller::new(demux.clone(), device.name.clone(), queues, buffers).map(Arc::new)
         };
         let pollers = shares
             .into_iter()
@@ -128,39 +125,41 @@ impl Adapter {
             .map(new_poller)
             .collect::<io::Result<_>>()
             .map_err(failed)?;
-        let (address, kind) = (Ipv6Addr::from(gid.raw), FabricKind::of(&gid));
-        let described = format!(
+        let (address, kind) = (Ipv6Addr::from(gid.raw), SubnetKind::of(&gid));
+        let description = format!(
             "{} port {}, GID {} ({address}, {kind:?})",
             port.device, port.number, gid.index
         );
-        let me = exchange.name(exchange.local.rank);
-        report!(info, "{me} uses {described}, with {total} queue pairs");
-        exchange.local.memory.register_with(device.clone());
-        Ok(VerbsNetwork {
+        let me = demux.rank_name(demux.local.rank);
+        report!(info, "{me} uses {description}, with {total} queue pairs");
+        demux.local.memory.register_with(device.clone());
+        let endpoint = Endpoint {
+            queue_pair: 0,
+            lid: port.lid,
+            gid: gid.raw,
+            mtu: port.mtu,
+            // Inside an InfiniBand subnet the LID is enough, unless the settings ask for a GID.
+            needs_grh: port.needs_grh || settings.gid.is_some(),
+            most_reads: device.most_reads,
+            largest_message: port.largest_message,
+        };
+        let route = Route { port: port.number, gid_index: gid.index, retries: settings.retries };
+        let connections = ConnectionTable {
+            by_rank: connections,
+            peers: peers.to_vec(),
+            demux: demux.clone(),
+            device,
+        };
+        Ok(VerbsDriver::new(
             connections,
             pollers,
-            pools,
-            threads: Mutex::default(),
-            exchange: exchange.clone(),
-            peers: peers.to_vec(),
-            checks: Default::default(),
-            local: Endpoint {
-                queue_pair: 0,
-                lid: port.lid,
-                gid: gid.raw,
-                mtu: port.mtu,
-                // Inside an InfiniBand subnet the LID is enough, unless the settings ask for a GID.
-                needs_grh: port.needs_grh || settings.gid.is_some(),
-                most_reads: device.most_reads,
-                largest_message: port.largest_message,
-            },
-            route: Route { port: port.number, gid_index: gid.index, retries: settings.retries },
-            device,
-            port: described,
-        })
+            send_pools,
+            LocalPort { endpoint, route, description },
+        ))
     }
 }
 
+/// The number of entries in each send queue, and in each shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Depths {
     send: usize,
@@ -177,7 +176,7 @@ impl Depths {
         per_completion_queue: usize,
     ) -> Result<Self> {
         let [queue_pairs, sends, receives, completions] = limits;
-        let receive = RECEIVE_BUFFERS.min(receives).min(completions / 2);
+        let receive = RECEIVE_DEPTH.min(receives).min(completions / 2);
         let send = SEND_DEPTH.min(sends).min((completions - receive) / per_completion_queue);
         if total > queue_pairs || send < MIN_SEND_DEPTH {
             return Err(Error::startup(format!(
@@ -189,8 +188,9 @@ impl Depths {
     }
 }
 
+/// Makes a queue pair to `peer` in one poller's share of the queues.
 fn add_connection(
-    share: &mut Queues,
+    share: &mut PollerQueues,
     peer: usize,
     depths: Depths,
     per_completion_queue: usize,
@@ -205,80 +205,6 @@ fn add_connection(
     let connection = Arc::new(Connection::new(queue_pair, peer, depths.send, scratch.clone()));
     share.connections.insert(connection.queue_pair.number(), connection.clone());
     Ok(connection)
-}
-
-/// Receive buffers for each polling thread, and a send pool for each sending thread.
-type Buffers = (Vec<Vec<Packet>>, Vec<Arc<SendPool>>);
-
-/// Registers all the buffers. Their number is halved until they leave half of the locked-memory
-/// limit to the program, and then until the kernel admits them.
-fn register(
-    device: &Arc<Device>,
-    mut count: usize,
-    sender_zones: &[Arc<PacketPool>],
-    poller_zones: &[Arc<PacketPool>],
-) -> Result<Buffers> {
-    let first_in_zone =
-        |zone| sender_zones.iter().position(|other| Arc::ptr_eq(other, zone)).expect("itself");
-    let attempt = |count: usize| -> io::Result<Buffers> {
-        let receives =
-            poller_zones.iter().map(|zone| zone.registered(device, count, MESSAGE_BYTES));
-        let receives = receives.collect::<io::Result<_>>()?;
-        let mut pools: Vec<Arc<SendPool>> = Vec::new();
-        for zone in sender_zones {
-            let pool = match pools.get(first_in_zone(zone)) {
-                Some(shared) => shared.clone(),
-                None => {
-                    let pool = SendPool::new(count / 2);
-                    zone.registered(device, count / 2, MESSAGE_BYTES)?
-                        .into_iter()
-                        .for_each(|block| drop(pool.push(block)));
-                    Arc::new(pool)
-                }
-            };
-            pools.push(pool);
-        }
-        Ok((receives, pools))
-    };
-    let is_first = |&(index, zone): &(usize, _)| first_in_zone(zone) == index;
-    let zones = sender_zones.iter().enumerate().filter(is_first).count();
-    let bytes = |count: usize| (poller_zones.len() * count + zones * count / 2) * MESSAGE_BYTES;
-    let share = locked_memory_limit().map_or(usize::MAX, |limit| limit / 2);
-    while bytes(count) > share && count / 2 >= MIN_RECEIVE_BUFFERS {
-        count /= 2;
-    }
-    loop {
-        match attempt(count) {
-            Ok(buffers) => return Ok(buffers),
-            Err(_) if count / 2 >= MIN_RECEIVE_BUFFERS => count /= 2,
-            Err(error) => {
-                return Err(Error::startup(format!(
-                    "cannot register {} with {} ({error}): the locked-memory limit is {}. Raise it (ulimit -l \
-                     unlimited, in the environment that mpirun gives the ranks), or set RANKWIRE_TRANSPORT=mpi.",
-                    Size(bytes(count)),
-                    device.name,
-                    locked_memory(),
-                )));
-            }
-        }
-    }
-}
-
-impl Registrar for Arc<Device> {
-    fn register_range(
-        &self,
-        memory: &Arc<Mapping>,
-        range: &Range<usize>,
-        exposed: bool,
-    ) -> io::Result<Registered> {
-        let remote = if exposed { RemoteAccess::ReadAndWrite } else { RemoteAccess::Read };
-        let registration = self.register(memory, range.start, range.len(), remote)?;
-        Ok(Registered {
-            local_key: registration.local_key(),
-            remote_key: RemoteKey::from_bits(registration.remote_key().into()),
-            _owner: Arc::new(registration),
-        })
-    }
 }
 
 #[cfg(test)]

@@ -62,22 +62,23 @@ impl<'a> Output<'a> {
 
     /// Collective.
     pub fn describe_job(&self, runtime: &mut Runtime, config: &Config) -> Outcome {
-        let (survey, mut choices) = (internals::survey(config, false), internals::choices(runtime));
-        let hosts = runtime.run(|w| Ok(w.all_gather(survey.host.clone())?))?.swap_remove(0);
+        let (system, mut startup) =
+            (internals::system_info(config, false), internals::startup_info(runtime));
+        let hosts = runtime.run(|w| Ok(w.all_gather(system.host.clone())?))?.swap_remove(0);
         let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let cpu = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let library = mpi::environment::library_version().unwrap_or_default();
         let job = Job {
             version: env!("CARGO_PKG_VERSION"),
-            ranks: choices.transports.len(),
+            ranks: startup.transports.len(),
             workers: runtime.workers(),
             hosts: BTreeSet::from_iter(hosts).len(),
-            transport: choices.transports.pop().expect("a job has ranks"),
-            port: choices.port,
+            transport: startup.transports.pop().expect("a job has ranks"),
+            port: startup.port,
             cpu: cpu.map_or(std::env::consts::ARCH, |(_, name)| name).to_owned(),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             mpi: library.split([',', '\n', '\0']).next().unwrap_or_default().replace('\t', " "),
-            settings: survey
+            settings: system
                 .settings
                 .into_iter()
                 .map(|setting| (setting.name, setting.value))

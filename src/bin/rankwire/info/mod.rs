@@ -6,7 +6,7 @@ mod warnings;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use rankwire::internals::{self, Size, Survey, Thread};
+use rankwire::internals::{self, Size, SystemInfo, Thread};
 use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, Destination, Source};
 use rankwire::mpi::{self, Threading};
@@ -37,7 +37,7 @@ struct Report {
 struct Rank {
     rank: usize,
     #[serde(flatten)]
-    survey: Survey,
+    system: SystemInfo,
     /// These three are empty if the job cannot start.
     threads: Vec<Thread>,
     port_in_use: Option<String>,
@@ -65,19 +65,19 @@ pub fn run(options: &Options) -> Outcome {
         mpi::initialize_with_threading(Threading::Multiple).ok_or("MPI was already initialised")?;
     let world = universe.world();
     let config = Config::new();
-    let survey = internals::survey(&config, true);
+    let system = internals::system_info(&config, true);
     // An empty job's timeline must not replace that of a real one.
     let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
     let config = if is_timed { config.timeline("/dev/null") } else { config };
 
     let (threads, port_in_use, paths) = Default::default();
-    let mut rank = Rank { rank: world.rank() as usize, survey, threads, port_in_use, paths };
+    let mut rank = Rank { rank: world.rank() as usize, system, threads, port_in_use, paths };
     let failure = try_paths(&world, config, &mut rank).err();
     let mut problems: Vec<_> = failure
         .map(|error| Problem { fatal: true, message: error.to_string() })
         .into_iter()
         .collect();
-    let notices = warnings.take().into_iter().chain(doubts(&rank.survey));
+    let notices = warnings.take().into_iter().chain(doubts(&rank.system));
     problems.extend(notices.map(|message| Problem { fatal: false, message }));
 
     let Some(report) = gather(&world, rank, problems)? else { return Ok(()) };
@@ -94,7 +94,7 @@ pub fn run(options: &Options) -> Outcome {
 /// Starts a real job, and calls every rank.
 fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> rankwire::Result<()> {
     let mut runtime = Runtime::with_communicator(world, config)?;
-    let choices = internals::choices(&runtime);
+    let startup = internals::startup_info(&runtime);
     let mut paths = runtime.run(|w| {
         let mut paths = Vec::new();
         for step in 0..if w.index() == 0 { w.ranks() } else { 0 } {
@@ -107,19 +107,19 @@ fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> ran
                 times.push(start.elapsed().as_nanos() as u64);
             }
             times.sort_unstable();
-            let transport = choices.transports[to].clone();
+            let transport = startup.transports[to].clone();
             paths.push(Path { to, transport, round_trip_ns: times[CALLS_PER_PATH / 2] });
         }
         paths.sort_by_key(|path| path.to);
         Ok(paths)
     })?;
     (rank.threads, rank.port_in_use, rank.paths) =
-        (choices.threads, choices.port, paths.swap_remove(0));
+        (startup.threads, startup.port, paths.swap_remove(0));
     runtime.finish()
 }
 
 /// What may trouble a larger job than this one.
-fn doubts(Survey { host, ports, device_faults, limits, .. }: &Survey) -> Vec<String> {
+fn doubts(SystemInfo { host, ports, device_faults, limits, .. }: &SystemInfo) -> Vec<String> {
     let mut doubts: Vec<_> = device_faults.iter().map(|fault| format!("{host}: {fault}")).collect();
     if !ports.is_empty() && !ports.iter().any(|port| port.active) {
         doubts.push(format!(

@@ -9,14 +9,14 @@ use super::{Rank, Report};
 pub fn write(Report { version, ranks, problems }: &Report) -> String {
     let mut lines = vec![format!("rankwire {version}")];
     for rank in ranks {
-        lines.push(format!("\nrank {} on {}", rank.rank, rank.survey.host));
+        lines.push(format!("\nrank {} on {}", rank.rank, rank.system.host));
         for (label, entries) in describe(rank, &ranks[0]) {
             let labels = [label].into_iter().chain(std::iter::repeat(""));
             lines.extend(labels.zip(entries).map(|(label, entry)| format!("  {label:<9}{entry}")));
         }
     }
     lines.push("\nsettings of rank 0".to_owned());
-    lines.extend(ranks[0].survey.settings.iter().map(|one| format!("  {}", setting(one))));
+    lines.extend(ranks[0].system.settings.iter().map(|one| format!("  {}", setting(one))));
     lines.push(if problems.is_empty() { "\nno problems" } else { "\nproblems" }.to_owned());
     for problem in problems {
         let severity = if problem.fatal { "error" } else { "warning" };
@@ -26,23 +26,23 @@ pub fn write(Report { version, ranks, problems }: &Report) -> String {
 }
 
 fn describe(rank: &Rank, first: &Rank) -> Vec<(&'static str, Vec<String>)> {
-    let survey = &rank.survey;
+    let system = &rank.system;
     let zones =
-        survey.zones.iter().map(|zone| format!("{} has CPUs {}", zone.id, ranges(&zone.cpus)));
-    let gpus = survey
+        system.zones.iter().map(|zone| format!("{} has CPUs {}", zone.id, ranges(&zone.cpus)));
+    let gpus = system
         .gpus
         .iter()
         .map(|gpu| format!("{}: {}, {}", gpu.ordinal, gpu.name, Size(gpu.memory_bytes)));
-    let settings = survey.settings.iter().zip(&first.survey.settings);
+    let settings = system.settings.iter().zip(&first.system.settings);
     let differing =
         settings.filter(|(own, first)| own.value != first.value).map(|(own, _)| setting(own));
     vec![
         ("zones", zones.collect()),
         ("threads", rank.threads.iter().map(thread).collect()),
-        ("RDMA", or_none(survey.ports.iter().flat_map(port).collect())),
+        ("RDMA", or_none(system.ports.iter().flat_map(port).collect())),
         ("uses", rank.port_in_use.iter().cloned().collect()),
-        ("GPUs", gpus.chain(survey.gpu_fault.iter().map(|why| format!("none: {why}"))).collect()),
-        ("limits", vec![limits(&survey.limits)]),
+        ("GPUs", gpus.chain(system.gpu_fault.iter().map(|why| format!("none: {why}"))).collect()),
+        ("limits", vec![limits(&system.limits)]),
         (
             "paths",
             ["shm", "verbs", "mpi"].into_iter().filter_map(|over| paths(rank, over)).collect(),

@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use super::world::World;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
+use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::shape::Shape;
 use crate::sys::process::host_name;
 use crate::sys::sync::lock;
@@ -16,10 +16,11 @@ use crate::worker::{Event, Handler, Rank, Stretch};
 
 const EVENTS_PER_PART: usize = 1 << 14;
 
-/// Rank 0 has it. It is made at the start, so that a bad path does not cost a whole run.
-pub(super) struct Destination(File, PathBuf);
+/// The timeline's file and its path, on rank 0. It is created at start-up, so that a bad path does not
+/// cost a whole run.
+pub(crate) struct TimelineFile(File, PathBuf);
 
-impl Destination {
+impl TimelineFile {
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self(File::create(path).map_err(|error| cannot_write(path, &error))?, path.to_owned()))
     }
@@ -30,27 +31,27 @@ fn cannot_write(path: &Path, error: &io::Error) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
-/// Collective, once the rank's threads have stopped.
-pub(super) fn write(
-    world: &World,
+/// Writes the events of all ranks to rank 0's file. Collective, once the rank's threads have stopped.
+pub(crate) fn write(
+    bootstrap: &dyn Bootstrap,
     rank: &Rank,
     start: Instant,
-    mut destination: Option<Destination>,
+    mut output: Option<TimelineFile>,
 ) -> Result<()> {
     // After an error the parts are still taken, or their senders would wait for ever.
     let mut written = Ok(());
     let mut append = |bytes: &[u8]| {
-        if let (Some(Destination(file, path)), Ok(())) = (&mut destination, &written) {
+        if let (Some(TimelineFile(file, path)), Ok(())) = (&mut output, &written) {
             written = file.write_all(bytes).map_err(|error| cannot_write(path, &error));
         }
     };
     append(b"{\"displayTimeUnit\":\"ns\",\"traceEvents\":[");
-    world.stream_to_first(parts(rank, start).map(String::into_bytes), &mut append);
+    bootstrap.stream_to_first(&mut parts(rank, start).map(String::into_bytes), &mut append);
     append(b"\n]}\n");
     written
 }
 
-/// Every entry but the job's first begins with a comma.
+/// This rank's entries as JSON, in parts. Every entry but the job's first begins with a comma.
 fn parts(rank: &Rank, start: Instant) -> impl Iterator<Item = String> {
     let (shape, pid) = (rank.local.shape, rank.local.rank);
     let name = move |kind: &str, tid: usize, name: &str| {
@@ -111,7 +112,7 @@ fn write_event(
     );
 }
 
-/// A type's name may hold quotes, as `extern "C"` does.
+/// Makes a JSON string of `text`. A type's name may hold quotes, as `extern "C"` does.
 fn quoted(text: &str) -> String {
     let plain = text.replace('\\', "\\\\").replace('"', "\\\"").replace(char::is_control, " ");
     format!("\"{plain}\"")

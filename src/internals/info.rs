@@ -3,24 +3,23 @@
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::Runtime;
-use super::placement::Spot;
 use crate::config::{Config, Setting, Settings};
 use crate::error::BoxError;
+use crate::runtime::{Binding, Runtime};
 use crate::sys::process::host_name;
 use crate::sys::{sched, topology};
 
-/// What a rank finds before it starts.
+/// The hardware, limits and settings that a rank finds before it starts.
 #[derive(Serialize, Deserialize)]
-pub struct Survey {
+pub struct SystemInfo {
     pub host: String,
-    /// Those with CPUs that the rank may use.
+    /// The NUMA zones with CPUs that the rank may use.
     pub zones: Vec<Zone>,
     pub ports: Vec<Port>,
     /// Why devices are missing from `ports`.
     pub device_faults: Vec<String>,
     pub gpus: Vec<Gpu>,
-    /// Why there are none.
+    /// Why `gpus` is empty, if that is due to an error.
     pub gpu_fault: Option<String>,
     pub limits: Limits,
     pub settings: Vec<Setting>,
@@ -56,7 +55,7 @@ pub struct Gpu {
     pub memory_bytes: usize,
 }
 
-/// `None` is no limit.
+/// The resource limits of the process. `None` is no limit.
 #[derive(Serialize, Deserialize)]
 pub struct Limits {
     pub locked_memory_bytes: Option<u64>,
@@ -67,24 +66,24 @@ pub struct Limits {
 
 /// What start-up chose for a rank.
 #[derive(Serialize, Deserialize)]
-pub struct Choices {
+pub struct StartupInfo {
     pub threads: Vec<Thread>,
-    /// By rank: `shm`, `verbs` or `mpi`.
+    /// The transport to each rank: `shm`, `verbs` or `mpi`.
     pub transports: Vec<String>,
-    /// The device, port and GID.
+    /// The RDMA device, port and GID in use.
     pub port: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Thread {
     pub name: String,
-    /// Empty if it is not pinned.
+    /// The thread's CPUs. Empty if it is not pinned.
     pub cpus: Vec<usize>,
     pub zone: Option<usize>,
 }
 
-/// It loads the GPU driver only if `with_gpus` is set.
-pub fn survey(config: &Config, with_gpus: bool) -> Survey {
+/// Describes the calling process's surroundings. It loads the GPU driver only if `with_gpus` is set.
+pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
     let mut cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
     cpus.sort_by_key(|cpu| (cpu.zone, cpu.id));
     let zone = |cpus: &[topology::Cpu]| Zone {
@@ -93,7 +92,7 @@ pub fn survey(config: &Config, with_gpus: bool) -> Survey {
     };
     let (ports, device_faults) = ports();
     let gpus = if with_gpus { gpus() } else { Ok(Vec::new()) };
-    Survey {
+    SystemInfo {
         host: host_name(),
         zones: cpus.chunk_by(|a, b| a.zone == b.zone).map(zone).collect(),
         ports,
@@ -163,23 +162,19 @@ fn gpus() -> Result<Vec<Gpu>, BoxError> {
     Err("rankwire was built without the feature `cuda`".into())
 }
 
-pub fn choices(runtime: &Runtime) -> Choices {
-    let live = runtime.live();
-    let (local, networks) = (&live.rank.local, live.rank.fabric.networks.as_ref());
+/// Describes what start-up chose for this rank.
+pub fn startup_info(runtime: &Runtime) -> StartupInfo {
+    let (fabric, placement) = (runtime.fabric(), runtime.placement());
+    let (shape, rank) = (fabric.local.shape, fabric.local.rank);
     let thread =
-        |name: String, spot: &Spot| Thread { name, cpus: spot.cpus.clone(), zone: spot.zone };
-    let workers = (live.placement.workers.iter().enumerate())
-        .map(|(index, spot)| thread(format!("worker {}", local.shape.id(local.rank, index)), spot));
-    let services = (live.placement.services.iter().enumerate())
-        .map(|(nth, spot)| thread(format!("service {nth}"), spot));
-    let transport = |rank| match networks {
-        _ if local.position_of(rank).is_some() => "shm",
-        Some(networks) if networks.has_rdma_to(rank) => "verbs",
-        _ => "mpi",
-    };
-    Choices {
-        threads: workers.chain(services).collect(),
-        transports: (0..local.shape.ranks).map(|rank| transport(rank).to_owned()).collect(),
-        port: live.rank.fabric.rdma().map(|rdma| rdma.port().to_owned()),
+        |name, Binding { cpus, zone }: &Binding| Thread { name, cpus: cpus.clone(), zone: *zone };
+    let workers = (placement.workers.iter().enumerate())
+        .map(|(index, binding)| thread(format!("worker {}", shape.id(rank, index)), binding));
+    let pollers = (placement.pollers.iter().enumerate())
+        .map(|(nth, binding)| thread(format!("service {nth}"), binding));
+    StartupInfo {
+        threads: workers.chain(pollers).collect(),
+        transports: (0..shape.ranks).map(|rank| fabric.transport_to(rank).to_owned()).collect(),
+        port: fabric.rdma().map(|rdma| rdma.port().to_owned()),
     }
 }

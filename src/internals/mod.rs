@@ -1,0 +1,13 @@
+//! Items for the `rankwire` command, the benchmarks and the fuzz target. They may change in any
+//! release.
+
+#[expect(missing_docs, reason = "the module is hidden")]
+mod info;
+
+pub use info::*;
+
+pub use crate::config::Setting;
+#[cfg(feature = "mpi")]
+pub use crate::sys::singleton::prepare_mpi;
+pub use crate::units::Size;
+pub use crate::worker::probes::{decode_all, sample_frame};

@@ -1,0 +1,45 @@
+//! The bootstrap of a job that has one rank and no launcher.
+
+use crate::platform::bootstrap::Bootstrap;
+
+pub(crate) struct SingleRank;
+
+impl Bootstrap for SingleRank {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn ranks(&self) -> usize {
+        1
+    }
+
+    fn first_on_host(&self) -> usize {
+        0
+    }
+
+    fn all_gather_bytes(&self, mine: &[u8]) -> Vec<Vec<u8>> {
+        vec![mine.to_vec()]
+    }
+
+    fn all_to_all_bytes(&self, to_each: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        to_each.to_vec()
+    }
+
+    fn sum_into(&self, mine: &[u64], sums: &mut [u64]) {
+        sums.copy_from_slice(mine);
+    }
+
+    fn stream_to_first(
+        &self,
+        parts: &mut dyn Iterator<Item = Vec<u8>>,
+        take: &mut dyn FnMut(&[u8]),
+    ) {
+        parts.for_each(|part| take(&part));
+    }
+
+    fn aborter(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+        None
+    }
+
+    fn close(self: Box<Self>) {}
+}

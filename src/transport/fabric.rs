@@ -1,0 +1,124 @@
+//! The fabric: all of a rank's transports, and the choice among them for each lane.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+
+use super::link::{Link, Sink, Source};
+use super::local::LocalRank;
+use super::net::{DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory};
+use super::shm::{RingLink, RingSource};
+use crate::error::Result;
+use crate::memory::Block;
+use crate::platform::bootstrap::Bootstrap;
+
+/// A rank's paths to every thread of the job.
+pub(crate) struct Fabric {
+    pub local: Arc<LocalRank>,
+    /// `None` if shared memory reaches every rank.
+    mux: Option<Arc<Mux>>,
+    /// The thread id of each slot of the segment.
+    ids: Arc<[usize]>,
+}
+
+/// The sources of one thread.
+pub(crate) struct Inbox<S> {
+    /// The lanes from this host. Their type is known, so that polling them is inlined.
+    pub rings: RingSource,
+    /// The lanes from other hosts, if there are any.
+    pub networks: Option<Box<dyn Source<S>>>,
+}
+
+impl Fabric {
+    pub fn new(local: Arc<LocalRank>, mux: Option<Mux>) -> Arc<Self> {
+        let shape = local.shape;
+        let threads_of =
+            |&rank| (0..shape.threads_per_rank()).map(move |index| shape.id(rank, index));
+        let ids = local.neighbours.iter().flat_map(threads_of).collect();
+        Arc::new(Self { local, mux: mux.map(Arc::new), ids })
+    }
+
+    /// Opens the lane from this rank's thread `index` to the thread `to`. Call it once for each lane.
+    pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
+        let LocalRank { shape, segment, first_slot, memory, .. } = &*self.local;
+        let (rank, their_index) = shape.locate(to);
+        match self.local.position_of(rank) {
+            Some(position) => {
+                let slot = position * shape.threads_per_rank() + their_index;
+                Box::new(RingLink::new(segment, first_slot + index, slot, memory))
+            }
+            None => {
+                let mux = self.mux.as_ref().expect("start-up found a path to every rank");
+                Box::new(NetworkLink::new(mux, index, to))
+            }
+        }
+    }
+
+    /// Opens the receiving ends of this rank's thread `index`. Call it once for each thread.
+    pub fn inbox<S: Sink>(&self, index: usize) -> Inbox<S> {
+        let LocalRank { segment, first_slot, memory, .. } = &*self.local;
+        Inbox {
+            rings: RingSource::new(segment, first_slot + index, self.ids.clone(), memory),
+            networks: self.mux.as_ref().map(|mux| Box::new(NetworkSource::new(mux, index)) as _),
+        }
+    }
+
+    /// The name of the transport that leads to `rank`, as `RANKWIRE_TRANSPORT` spells it.
+    pub fn transport_to(&self, rank: usize) -> &'static str {
+        let driver = self.mux.as_ref().and_then(|mux| mux.driver_to_rank(rank));
+        driver.map_or("shm", |driver| driver.name())
+    }
+
+    /// Whether no rank that uses RDMA has a locked-memory limit. Only then may links carry bounce
+    /// blocks.
+    pub fn memlock_unlimited(&self) -> bool {
+        self.mux.as_ref().is_none_or(|mux| mux.memlock_unlimited())
+    }
+
+    /// The rank's RDMA device, if it uses one.
+    pub fn rdma(&self) -> Option<&dyn Rdma> {
+        self.mux.as_ref()?.rdma()
+    }
+
+    /// Whether `transfer` reaches the memory of `rank`.
+    pub fn has_rdma_to(&self, rank: usize) -> bool {
+        let driver = self.mux.as_ref().and_then(|mux| mux.driver_to_rank(rank));
+        driver.is_some_and(|driver| driver.rdma().is_some())
+    }
+
+    /// Starts an RDMA between a block of the thread `index` and the memory of the thread `peer`. The
+    /// block comes back when the transfer is complete.
+    pub fn transfer(
+        &self,
+        index: usize,
+        peer: usize,
+        direction: Direction,
+        local: (Arc<Block>, Range<usize>),
+        remote: RemoteMemory,
+    ) -> Result<oneshot::Receiver<Arc<Block>>> {
+        let mux = self.mux.as_ref().expect("the remote key came over a network");
+        mux.transfer(index, peer, direction, local, remote)
+    }
+
+    /// The counters of the rank's RDMA device, or zeros if it uses none.
+    pub fn device_counters(&self) -> DeviceCounters {
+        self.rdma().map(|rdma| rdma.counters()).unwrap_or_default()
+    }
+
+    /// Gives the networks' idle receive memory back to the system.
+    pub fn trim(&self) {
+        self.mux.iter().for_each(|mux| mux.demux.trim_pools());
+    }
+
+    /// Waits until every network message of the job has arrived. Collective, once no thread sends
+    /// any more.
+    pub fn drain_networks(&self, bootstrap: &dyn Bootstrap) {
+        self.mux.iter().for_each(|mux| mux.drain(bootstrap));
+    }
+
+    /// Stops the networks' pollers. Nothing is sent or received over them afterwards.
+    pub fn stop_networks(&self) {
+        self.mux.iter().for_each(|mux| mux.stop());
+    }
+}

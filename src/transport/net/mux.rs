@@ -1,0 +1,155 @@
+//! The multiplexer: it passes each outgoing message to the driver that reaches its target.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_channel::oneshot;
+
+use super::demux::Demux;
+use super::driver::{Direction, Driver, Rdma, RdmaTransfer, RemoteMemory};
+use crate::error::Result;
+use crate::log::report;
+use crate::memory::Block;
+use crate::platform::bootstrap::Bootstrap;
+use crate::platform::clock;
+use crate::protocol::packet::{Envelope, Flags};
+
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+
+/// A rank's drivers, and which of them leads to each other rank.
+pub(crate) struct Mux {
+    pub demux: Arc<Demux>,
+    drivers: Vec<Box<dyn Driver>>,
+    /// For each rank, an index into `drivers`, or `None` if shared memory reaches it.
+    routes: Vec<Option<u8>>,
+    memlock_unlimited: bool,
+}
+
+impl Mux {
+    /// Each of `connected` is a driver, and the ranks that it leads to.
+    pub fn new(
+        demux: Arc<Demux>,
+        connected: Vec<(Box<dyn Driver>, Vec<usize>)>,
+        memlock_unlimited: bool,
+    ) -> Self {
+        let (mut drivers, mut routes) = (Vec::new(), vec![None; demux.local.shape.ranks]);
+        for (driver, peers) in connected {
+            peers.iter().for_each(|&rank| routes[rank] = Some(drivers.len() as u8));
+            drivers.push(driver);
+        }
+        Self { demux, drivers, routes, memlock_unlimited }
+    }
+
+    pub fn progress(&self) {
+        self.drivers.iter().for_each(|driver| driver.progress());
+    }
+
+    pub fn prepare_to_sleep(&self) {
+        self.drivers.iter().for_each(|driver| driver.prepare_to_sleep());
+    }
+
+    pub fn stop(&self) {
+        self.drivers.iter().for_each(|driver| driver.stop());
+    }
+
+    /// Whether any amount of memory may be registered, here and on all other ranks.
+    pub fn memlock_unlimited(&self) -> bool {
+        self.memlock_unlimited
+    }
+
+    /// The RDMA operations of the first driver that has any.
+    pub fn rdma(&self) -> Option<&dyn Rdma> {
+        self.drivers.iter().find_map(|driver| driver.rdma())
+    }
+
+    /// The driver that leads to `rank`, or `None` if shared memory does.
+    pub fn driver_to_rank(&self, rank: usize) -> Option<&dyn Driver> {
+        self.routes[rank].map(|route| &*self.drivers[usize::from(route)])
+    }
+
+    /// The driver that leads to the remote thread `id`.
+    pub(super) fn driver_to(&self, id: usize) -> &dyn Driver {
+        let (rank, _) = self.demux.local.shape.locate(id);
+        self.driver_to_rank(rank).expect("start-up found a path to every rank")
+    }
+
+    /// Starts a transfer with a thread that RDMA reaches. The block comes back when it is complete.
+    pub fn transfer(
+        &self,
+        index: usize,
+        peer: usize,
+        direction: Direction,
+        (block, range): (Arc<Block>, Range<usize>),
+        remote: RemoteMemory,
+    ) -> Result<oneshot::Receiver<Arc<Block>>> {
+        assert!(!range.is_empty() && range.end <= block.len());
+        let (done, receiver) = oneshot::channel();
+        let local = block.registration(&range)?;
+        let transfer = RdmaTransfer { direction, local, block, range, remote, done };
+        self.driver_to(peer).rdma().expect("its key came over RDMA").start(index, peer, transfer);
+        Ok(receiver)
+    }
+
+    /// Adds to the credit that the local thread `index` owes `peer`, once it has consumed a packet or
+    /// read a block of `len` bytes.
+    pub(super) fn add_credit(&self, index: usize, peer: usize, len: usize, is_block: bool) {
+        let owed = u64::from(is_block) << 32 | u64::from(self.demux.window.cost(len));
+        self.demux.credit(index, peer).owed.fetch_add(owed, Ordering::Relaxed);
+    }
+
+    /// Sends `peer` its credit if enough is owed, or if a block has been read. Returns false if the
+    /// credit is due but the network has no room.
+    pub(super) fn return_credit(&self, index: usize, peer: usize) -> bool {
+        let owed = self.demux.credit(index, peer).owed.load(Ordering::Relaxed);
+        let is_due = self.demux.window.must_return(owed as u32) || owed >> 32 != 0;
+        !is_due || self.send(index, peer, Flags::CREDIT_ONLY, &[])
+    }
+
+    /// Sends a message from the local thread `index`, with all the credit that it owes `to`. Returns
+    /// false if the network has no room.
+    pub(super) fn send(&self, index: usize, to: usize, flags: Flags, payload: &[u8]) -> bool {
+        let local = &self.demux.local;
+        let owed = &self.demux.credit(index, to).owed;
+        let returned = owed.swap(0, Ordering::Relaxed);
+        let envelope = Envelope {
+            from: local.shape.id(local.rank, index) as u32,
+            to: to as u32,
+            credit: returned as u32,
+            pulled: (returned >> 32) as u16,
+            flags: flags.0.into(),
+        };
+        let sent = self.driver_to(to).send(envelope, payload);
+        if sent {
+            self.demux.sent.fetch_add(1, Ordering::Relaxed);
+        } else {
+            // The packet stays with its sender, who will try again and take this credit along.
+            owed.fetch_add(returned, Ordering::Relaxed);
+        }
+        sent
+    }
+
+    /// Waits until every message of the job has arrived, so that no queue is destroyed under one.
+    /// Collective, once no thread sends any more.
+    pub fn drain(&self, bootstrap: &dyn Bootstrap) {
+        let start = clock::now();
+        loop {
+            self.progress();
+            let [sent, received] =
+                [&self.demux.sent, &self.demux.received].map(|count| count.load(Ordering::Relaxed));
+            let is_late = clock::since(start) > DRAIN_LIMIT;
+            let [sent, received, late] = bootstrap.sum([sent, received, is_late.into()]);
+            if sent == received {
+                return;
+            }
+            if late > 0 {
+                return report!(
+                    warn,
+                    "{} messages that only return credit were lost at shutdown",
+                    sent - received
+                );
+            }
+        }
+    }
+}

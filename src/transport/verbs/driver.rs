@@ -1,0 +1,174 @@
+//! The verbs driver: a rank's connections, send buffers and pollers.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::buffers::{MESSAGE_BYTES, SendPool};
+use super::connection::Connection;
+use super::health;
+use super::poller::Poller;
+use super::table::ConnectionTable;
+use crate::config::Idle;
+use crate::error::{Error, Result};
+use crate::platform::thread::{self, ThreadGroup};
+use crate::protocol::packet::Envelope;
+use crate::sys::stack;
+use crate::sys::sync::lock;
+use crate::sys::verbs::{Endpoint, Route};
+use crate::transport::net::{DeviceCounters, Driver, PollerSetup, Rdma, RdmaTransfer};
+
+/// The addresses of the port that a rank uses.
+pub(super) struct LocalPort {
+    /// The address of each local queue pair, but for its number.
+    pub endpoint: Endpoint,
+    pub route: Route,
+    /// The device, port and GID, in words.
+    pub description: String,
+}
+
+pub(super) struct VerbsDriver {
+    // Declared before the pollers, which must hold the last handles to the connections.
+    connections: ConnectionTable,
+    pollers: Vec<Arc<Poller>>,
+    /// The send pool of each local thread, by index.
+    send_pools: Vec<Arc<SendPool>>,
+    threads: Mutex<ThreadGroup>,
+    /// The number of link checks so far. Relaxed: only the watcher uses it.
+    checks: AtomicUsize,
+    port: LocalPort,
+}
+
+impl VerbsDriver {
+    /// Makes a driver whose queue pairs are not connected, and whose pollers do not run yet.
+    pub fn new(
+        connections: ConnectionTable,
+        pollers: Vec<Arc<Poller>>,
+        send_pools: Vec<Arc<SendPool>>,
+        port: LocalPort,
+    ) -> Self {
+        let (threads, checks) = Default::default();
+        Self { connections, pollers, send_pools, threads, checks, port }
+    }
+
+    /// For each rank, the addresses of the local queue pairs that it must connect to.
+    pub fn endpoints(&self) -> Vec<Vec<Endpoint>> {
+        let endpoint = |connection: &Arc<Connection>| Endpoint {
+            queue_pair: connection.queue_pair.number(),
+            ..self.port.endpoint
+        };
+        let by_rank = self.connections.by_rank.iter();
+        by_rank.map(|to_peer| to_peer.iter().map(endpoint).collect()).collect()
+    }
+
+    /// Connects the queue pairs to the `endpoints` that each rank has sent.
+    pub fn connect(&self, endpoints: &[Vec<Endpoint>]) -> Result<()> {
+        let LocalPort { endpoint: local, route, description } = &self.port;
+        for (connection, &remote) in self.connections.iter().zip(endpoints.iter().flatten()) {
+            connection.connect(*route, *local, remote).map_err(|error| {
+                Error::startup(format!(
+                    "cannot connect {description} to {}: {error}. Check that the two ports reach each other; \
+                     choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
+                    self.connections.demux.rank_name(connection.peer),
+                ))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Starts the thread of each poller.
+    pub fn start_pollers(&self, idle: Idle, setups: &[PollerSetup<'_>]) -> Result<()> {
+        let mut threads = lock(&self.threads);
+        for (poller, setup) in self.pollers.iter().cloned().zip(setups) {
+            let (demux, stop) = (self.connections.demux.clone(), threads.stop_flag());
+            threads.add(thread::spawn_low_latency(
+                "rankwire-verbs",
+                setup.cpus,
+                stack::min_bytes(),
+                move || poller.run(idle, &stop),
+                move |why| demux.fail(&format!("cannot receive over verbs: {why}")),
+            )?);
+        }
+        Ok(())
+    }
+
+    /// Proves that every queue pair carries a packet. Call it once all ranks have connected.
+    pub fn verify(&self) -> Result<()> {
+        health::verify(&self.connections, &self.port.description, || self.progress())
+    }
+}
+
+impl Rdma for VerbsDriver {
+    fn start(&self, index: usize, peer: usize, transfer: RdmaTransfer) {
+        let connection = self.connections.of_lane(index, peer);
+        if let Err(error) = connection.transfer(transfer) {
+            self.connections.fail_post(connection, &error);
+        }
+    }
+
+    fn check_links(&self) {
+        health::handle_events(&self.connections, self.port.route.port);
+        health::probe_some(&self.connections, self.checks.fetch_add(1, Ordering::Relaxed));
+    }
+
+    fn counters(&self) -> DeviceCounters {
+        let registrations = self.connections.device.registrations();
+        let mut total = DeviceCounters { registrations, ..DeviceCounters::default() };
+        for counters in self.connections.iter().map(Connection::counters) {
+            total.requests += counters.requests;
+            total.inline += counters.inline;
+            total.signalled += counters.signalled;
+        }
+        total
+    }
+
+    fn port(&self) -> &str {
+        &self.port.description
+    }
+}
+
+impl Driver for VerbsDriver {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn max_packet_bytes(&self) -> usize {
+        MESSAGE_BYTES - Envelope::BYTES
+    }
+
+    fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
+        let Self { connections, send_pools, .. } = self;
+        let (_, index) = connections.demux.local.shape.locate(envelope.from as usize);
+        let connection = connections.of_lane(index, envelope.to as usize);
+        let attempt = || {
+            let sent =
+                connection.send([bytemuck::bytes_of(&envelope), payload], &send_pools[index]);
+            sent.inspect_err(|error| connections.fail_post(connection, error)).unwrap_or(false)
+        };
+        attempt() || {
+            connections.demux.request_room();
+            attempt()
+        }
+    }
+
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        Some(self)
+    }
+
+    fn progress(&self) {
+        self.pollers.iter().for_each(|poller| poller.progress());
+    }
+
+    fn prepare_to_sleep(&self) {
+        self.pollers.iter().for_each(|poller| poller.end_standby());
+    }
+
+    fn stop(&self) {
+        lock(&self.threads).stop(|| self.pollers.iter().for_each(|poller| poller.wake()));
+    }
+}
+
+impl Drop for VerbsDriver {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
