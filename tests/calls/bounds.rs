@@ -26,7 +26,7 @@ pub fn config() -> Config {
     Config::new().spill_limit(1 << 20)
 }
 
-/// These measure a whole process, so each needs a job of its own. They run with default settings.
+// These measure a whole process, so each needs a job of its own. They run with default settings.
 #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
 crate::cases![
     RESIDENT:
