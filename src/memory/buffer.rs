@@ -1,4 +1,4 @@
-//! The typed face of a block.
+//! [`Buffer`], the public, typed form of a block.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,8 +6,10 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-use super::block::{ALIGNMENT, Allocator, Block};
+use super::allocator::Allocator;
+use super::block::Block;
 use super::heap::Purpose;
+use super::size_class::ALIGNMENT;
 use crate::error::Result;
 
 /// An owned slice in registered, shared memory, which moves between ranks without being copied.
@@ -31,13 +33,13 @@ use crate::error::Result;
 /// # Ok(()) }).unwrap();
 /// ```
 pub struct Buffer<T> {
-    /// `None` if it is empty.
+    /// The buffer's memory, or `None` if the buffer is empty.
     block: Option<Block>,
     _items: PhantomData<T>,
 }
 
 impl<T: Pod> Buffer<T> {
-    /// `block` holds a whole number of items.
+    /// Wraps a block, which must hold a whole number of items.
     #[inline]
     pub(crate) fn new(block: Option<Block>) -> Self {
         const {
@@ -49,6 +51,7 @@ impl<T: Pod> Buffer<T> {
         Self { block, _items: PhantomData }
     }
 
+    /// Allocates `len` items, which keep whatever their bytes held before.
     #[inline]
     pub(crate) fn unfilled(allocator: &Allocator, purpose: Purpose, len: usize) -> Result<Self> {
         let allocate = || allocator.allocate(purpose, len.saturating_mul(size_of::<T>()));
@@ -61,7 +64,8 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
-    /// The block, in `allocator`'s mapping. Only a buffer that outlived another runtime is copied.
+    /// Returns the buffer's block, in `allocator`'s mapping. Only a buffer that outlived another
+    /// runtime is copied for that.
     pub(crate) fn into_block(self, allocator: &Allocator) -> Result<Option<Block>> {
         match self.block {
             Some(block) if !block.lies_in(&allocator.memory) => {
@@ -71,12 +75,12 @@ impl<T: Pod> Buffer<T> {
         }
     }
 
-    /// The same bytes, which must be a whole number of `U`s.
+    /// Reinterprets the bytes, which must be a whole number of `U`s.
     pub(crate) fn cast<U: Pod>(self) -> Buffer<U> {
         Buffer::new(self.block)
     }
 
-    /// Keeps the first `len` items. Only those move, but all the memory stays in use.
+    /// Keeps the first `len` items. Only those move between ranks, but all the memory stays in use.
     pub fn truncate(&mut self, len: usize) {
         self.block.take_if(|_| len == 0);
         self.block.iter_mut().for_each(|block| block.truncate(len.saturating_mul(size_of::<T>())));

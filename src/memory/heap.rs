@@ -1,16 +1,17 @@
-//! A rank's allocators, one for each zone. They grow by registered chunks, up to a common limit.
+//! A rank's heap. It has a zone for each NUMA node, and the zones grow by registered chunks up to a
+//! common limit.
 //!
-//! A zone that must grow first gives back its empty chunks, which have just proved too small. Each is
-//! thus replaced by a larger one, so a workload that repeats soon has chunks that serve it for good.
+//! A zone that must grow first releases its empty chunks, which have just proved too small. Each is
+//! thus replaced by a larger one, so a workload that repeats soon needs no new chunk.
 
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::discards::Epoch;
-use super::host::{Backing, Registered};
+use super::free_list::FreeList;
+use super::layout::{DiscardEpoch, GRANULE};
 use super::limits::Limit;
-use super::ranges::Ranges;
-use super::zone::{Chunk, GRANULE, Trim, Zone};
+use super::registration::{Backing, Registered};
+use super::zone::{Chunk, Trim, Zone};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;
 use crate::units::Size;
@@ -18,31 +19,33 @@ use crate::units::Size;
 /// A zone doubles with each new chunk, but by no more than this unless one block needs it.
 const MAX_GROWTH: usize = 64 << 20;
 
-/// Each has a heap of its own, so that the runtime's use never counts against the program's limit.
+/// What a block is for. Each purpose has its own heap, so that the runtime's use never counts
+/// against the program's limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
+    /// The program's buffers.
     Buffers,
-    /// Large arguments and replies on their way.
+    /// The runtime's bounce buffers, which hold large arguments and replies in flight.
     Bounce,
 }
 
-/// It deals in offsets of the host's mapping. None of its locks is held while a chunk is made or
-/// ended, which can take seconds, since the network's threads free blocks too.
+/// An allocator of offsets in the host's mapping. It holds no lock while it commits or releases a
+/// chunk, since that can take seconds and pollers free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
     pub limit: Limit,
     bounds: Range<usize>,
-    space: Mutex<Space>,
+    space: Mutex<AddressSpace>,
     /// The NUMA node of each zone, where it is known.
     nodes: Vec<Option<usize>>,
     zones: Vec<Mutex<Zone>>,
 }
 
-/// The address space that no chunk has.
-struct Space {
-    free: Ranges,
+/// The part of a heap's address space that belongs to no chunk.
+struct AddressSpace {
+    free: FreeList,
     reserved: usize,
-    epoch: Epoch,
+    epoch: DiscardEpoch,
 }
 
 impl Heap {
@@ -52,20 +55,25 @@ impl Heap {
         limit: Limit,
         nodes: &[Option<usize>],
     ) -> Self {
-        let mut free = Ranges::default();
-        free.give(bounds.clone(), &bounds);
-        let space = Mutex::new(Space { free, reserved: 0, epoch: 0 });
+        let mut free = FreeList::default();
+        free.release(bounds.clone(), &bounds);
+        let space = Mutex::new(AddressSpace { free, reserved: 0, epoch: 0 });
         let zones = nodes.iter().map(|_| Mutex::default()).collect();
         Self { purpose, limit, bounds, space, nodes: nodes.to_vec(), zones }
     }
 
-    /// Allocates from the chunks that it has. Returns the block's offset and epoch.
-    pub fn take(&self, zone: usize, size: usize) -> Option<(usize, Epoch)> {
+    /// Allocates from the zone's existing chunks. Returns the block's offset and discard epoch.
+    pub fn take(&self, zone: usize, size: usize) -> Option<(usize, DiscardEpoch)> {
         lock(&self.zones[zone]).take(size)
     }
 
-    /// As `take`, and grows if it must.
-    pub fn allocate(&self, backing: &Backing, zone: usize, size: usize) -> Result<(usize, Epoch)> {
+    /// Allocates as `take` does, and adds a chunk if there is no room.
+    pub fn allocate(
+        &self,
+        backing: &Backing,
+        zone: usize,
+        size: usize,
+    ) -> Result<(usize, DiscardEpoch)> {
         let (doubled, too_small) = {
             let zone = &mut *lock(&self.zones[zone]);
             if let Some(taken) = zone.take(size) {
@@ -73,19 +81,19 @@ impl Heap {
             }
             (zone.reserved().min(MAX_GROWTH), zone.trim(Trim::EmptyChunks))
         };
-        self.end(backing, too_small);
+        self.release_chunks(backing, too_small);
         let node = self.nodes[zone];
         let needed = size.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let chunk = match (doubled > needed).then(|| self.new_chunk(backing, node, doubled)) {
             Some(Ok(Some(chunk))) => chunk,
-            _ => self.new_chunk(backing, node, needed)?.ok_or_else(|| self.exhausted(size))?,
+            _ => self.new_chunk(backing, node, needed)?.ok_or_else(|| self.out_of_memory(size))?,
         };
         let zone = &mut *lock(&self.zones[zone]);
         zone.add(chunk);
         Ok(zone.take(size).expect("the new chunk is large enough"))
     }
 
-    /// `None` at the limit.
+    /// Reserves and commits a chunk. Returns `None` if that would exceed the limit.
     fn new_chunk(
         &self,
         backing: &Backing,
@@ -107,18 +115,19 @@ impl Heap {
 
     pub fn free(&self, backing: &Backing, zone: usize, block: Range<usize>) {
         let empty = lock(&self.zones[zone]).free(block);
-        self.end(backing, empty);
+        self.release_chunks(backing, empty);
     }
 
     /// Gives free memory back to the system.
     pub fn trim(&self, backing: &Backing, trim: Trim) {
         for zone in &self.zones {
             let unused = lock(zone).trim(trim);
-            self.end(backing, unused);
+            self.release_chunks(backing, unused);
         }
     }
 
-    fn end(&self, backing: &Backing, chunks: impl IntoIterator<Item = Chunk>) {
+    /// Deregisters chunks, and gives their pages back to the system.
+    fn release_chunks(&self, backing: &Backing, chunks: impl IntoIterator<Item = Chunk>) {
         for Chunk { range, registered, .. } in chunks {
             drop(registered);
             self.unreserve(backing, range);
@@ -134,24 +143,25 @@ impl Heap {
         let space = &mut *lock(&self.space);
         space.reserved -= range.len();
         space.epoch = space.epoch.wrapping_add(1).max(1);
-        space.free.give(range, &self.bounds);
+        space.free.release(range, &self.bounds);
     }
 
-    /// The registration of the chunk that a live block lies in.
+    /// Returns the registration of the chunk that the live block at `offset` lies in.
     pub fn registration(&self, zone: usize, offset: usize) -> Option<Registered> {
         lock(&self.zones[zone]).chunk_at(offset).registered.clone()
     }
 
+    /// Returns the bytes of all the heap's chunks.
     pub fn reserved(&self) -> usize {
         lock(&self.space).reserved
     }
 
-    /// The bytes of its blocks, cached ones too.
+    /// Returns the bytes of all the heap's blocks, including cached ones.
     pub fn in_use(&self) -> usize {
         self.zones.iter().map(|zone| lock(zone).in_use()).sum()
     }
 
-    fn exhausted(&self, size: usize) -> Error {
+    fn out_of_memory(&self, size: usize) -> Error {
         let (what, less) = match self.purpose {
             Purpose::Buffers => ("a buffer", "Drop some buffers"),
             Purpose::Bounce => ("a payload", "Send it in smaller pieces"),

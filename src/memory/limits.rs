@@ -3,20 +3,19 @@
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::host::HEADER_BYTES;
-use super::zone::GRANULE;
+use super::layout::{GRANULE, HEADER_BYTES};
 
-/// What has set a limit.
+/// The source of a heap's limit.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Source {
+pub(super) enum LimitSource {
     HostMemory,
     Setting,
     AddressSpace,
     FileSize,
 }
 
-impl Source {
-    /// What a user has to raise. `None` for the default.
+impl LimitSource {
+    /// Returns the name of the limit that a user has to raise, or `None` for the default.
     pub fn name(self) -> Option<&'static str> {
         match self {
             Self::HostMemory => None,
@@ -31,11 +30,11 @@ impl Source {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Limit {
     pub bytes: usize,
-    pub source: Source,
+    pub source: LimitSource,
 }
 
 impl Limit {
-    fn new(bytes: usize, source: Source) -> Self {
+    fn new(bytes: usize, source: LimitSource) -> Self {
         Self { bytes: bytes.next_multiple_of(GRANULE), source }
     }
 }
@@ -44,12 +43,13 @@ impl Limit {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(super) buffers: Limit,
-    pub(super) transit: Limit,
+    pub(super) bounce: Limit,
 }
 
 impl Limits {
-    /// By default each is the host's memory, or less if the `ranks` that share a mapping would not
-    /// fit the address space or the largest file.
+    /// Chooses the limits, given the setting for `buffers`. By default each is the host's memory,
+    /// or less if the `ranks` that share a mapping would not fit the address space or the largest
+    /// file.
     pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
         let host = rustix::system::sysinfo();
         let share = |total: u64, parts: usize| total as usize / parts / ranks;
@@ -60,21 +60,22 @@ impl Limits {
         let file = getrlimit(Resource::Fsize).current.filter(|_| ranks > 1);
         let file = file.map(|total| share(total, 4));
         let (bytes, source) = [
-            (Some(host_bytes), Source::HostMemory),
-            (address_space, Source::AddressSpace),
-            (file, Source::FileSize),
+            (Some(host_bytes), LimitSource::HostMemory),
+            (address_space, LimitSource::AddressSpace),
+            (file, LimitSource::FileSize),
         ]
         .into_iter()
         .filter_map(|(bytes, source)| Some((bytes?, source)))
         .min_by_key(|&(bytes, _)| bytes)
         .expect("the host's memory is known");
         let default = Limit::new(bytes, source);
-        let buffers = buffers.map_or(default, |bytes| Limit::new(bytes, Source::Setting));
-        Self { buffers, transit: default }
+        let buffers = buffers.map_or(default, |bytes| Limit::new(bytes, LimitSource::Setting));
+        Self { buffers, bounce: default }
     }
 
-    /// The heap for buffers gets twice its limit, so that gaps between chunks hardly matter.
+    /// Returns the size of the rank's part of the mapping. The heap for buffers gets twice its
+    /// limit, so that gaps between chunks hardly matter.
     pub fn address_space(self) -> usize {
-        HEADER_BYTES + 2 * self.buffers.bytes + self.transit.bytes
+        HEADER_BYTES + 2 * self.buffers.bytes + self.bounce.bytes
     }
 }

@@ -1,27 +1,39 @@
 //! Memory that lies in a chosen NUMA zone, is shared inside a host, and is registered with the
 //! RDMA device.
+//!
+//! An [`Allocator`] hands out [`Block`]s, from its thread's cache or from a heap of the rank's
+//! [`HostMemory`]. A [`Buffer`] is a typed block, and the [`RegionTable`] holds the exposed ones.
+//! The [`PacketPool`] of a network is separate from all these.
 
+mod allocator;
 mod block;
 mod buffer;
-mod cache;
 mod discards;
+mod extent;
+mod free_list;
 mod heap;
 mod host;
+mod layout;
 mod limits;
+mod reclaim;
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
-mod packets;
-mod ranges;
+mod recv_pool;
 mod region_table;
+mod registration;
+mod size_class;
 #[cfg(test)]
 mod tests;
+mod thread_cache;
 mod zone;
 
-pub(crate) use block::{Allocator, Block, Ticket};
+pub(crate) use allocator::Allocator;
+pub(crate) use block::{Block, Ticket};
 pub use buffer::Buffer;
 pub(crate) use heap::Purpose;
-pub(crate) use host::{HostMemory, Registered, RemoteKey};
-#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-pub(crate) use host::{Registrar, locked_memory};
+pub(crate) use host::HostMemory;
 pub(crate) use limits::Limits;
-pub(crate) use packets::{Packet, PacketPool};
+pub(crate) use recv_pool::{Packet, PacketPool};
 pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};
+pub(crate) use registration::{Registered, RemoteKey};
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub(crate) use registration::{Registrar, locked_memory};

@@ -20,22 +20,25 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::block::Block;
-use super::host::{HostMemory, Registered, RemoteKey, TABLE_OFFSET};
+use super::host::HostMemory;
+use super::layout::TABLE_OFFSET;
+use super::registration::{Registered, RemoteKey};
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::parking;
 use crate::sync::access_count::AccessCount;
 use crate::sys::sync::lock;
 
 const MAX_REGIONS: usize = 1 << 16;
 const ENTRY_BYTES: usize = 64;
 
-/// Names a region among those of its rank. Safe code can make up any value.
+/// The name of a region among those of its rank. Safe code can make up any value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct RegionId {
     slot: u16,
     generation: u32,
 }
 
-/// Where a device finds a region.
+/// The address, key and length with which another host's device reaches a region.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct RemoteRange {
     pub address: u64,
@@ -46,14 +49,16 @@ pub(crate) struct RemoteRange {
 /// The regions that one rank has exposed.
 pub(crate) struct RegionTable {
     memory: Arc<HostMemory>,
-    /// Never held while memory is registered or deregistered, which can take seconds.
-    table: Mutex<Table>,
-    /// Closed by a drop, and still to be retired. Every barrier looks, so it has no lock.
+    /// The open regions. This lock is never held while memory is registered or deregistered, which
+    /// can take seconds.
+    table: Mutex<Regions>,
+    /// The regions that a drop has closed, and that are still to be retired. Every barrier checks
+    /// this queue, so it has no lock.
     abandoned: SegQueue<RegionId>,
 }
 
-struct Table {
-    regions: Slab<Exposure>,
+struct Regions {
+    regions: Slab<ExposedRegion>,
     generations: Generations,
 }
 
@@ -65,12 +70,12 @@ struct Generations {
 }
 
 impl Generations {
-    /// The counter starts just below its wrap, so that every job crosses it.
+    /// Starts the counter just below its wrap, so that every job crosses that.
     fn new(job: u64) -> Self {
         Self { counter: u32::MAX - 2, mask: (job >> 32) as u32 ^ job as u32 }
     }
 
-    /// Never zero, which stands for a closed region.
+    /// Returns the next generation. It is never zero, which stands for a closed region.
     fn next(&mut self) -> u32 {
         loop {
             self.counter = self.counter.wrapping_add(1);
@@ -81,27 +86,28 @@ impl Generations {
     }
 }
 
-struct Exposure {
-    /// Made for the first grant. Declared first, so that it ends before the block is freed.
+struct ExposedRegion {
+    /// The registration for remote writes, made at the first grant. It is declared first, so that
+    /// it ends before the block is freed.
     registered: Option<Registered>,
-    /// Shared only with the device, while it sends from the block.
+    /// The region's memory. It is shared only with the device, while that sends from it.
     block: Option<Arc<Block>>,
     generation: u32,
-    /// The ranks that were given its window.
+    /// The ranks that were given the region's remote range.
     grantees: Vec<usize>,
 }
 
 impl RegionTable {
-    /// `job` is the job's random number.
+    /// Makes an empty table. `job` is the job's random number.
     pub fn new(memory: &Arc<HostMemory>, job: u64) -> Arc<Self> {
         Arc::new(Self {
             memory: memory.clone(),
-            table: Mutex::new(Table { regions: Slab::new(), generations: Generations::new(job) }),
+            table: Mutex::new(Regions { regions: Slab::new(), generations: Generations::new(job) }),
             abandoned: SegQueue::new(),
         })
     }
 
-    /// Opens a block that holds items of `item_bytes` each.
+    /// Opens a region over a block that holds items of `item_bytes` each.
     pub fn expose(&self, block: Option<Block>, item_bytes: usize) -> Result<RegionId> {
         assert!(block.as_ref().is_none_or(|block| block.lies_in(&self.memory)));
         let table = &mut *lock(&self.table);
@@ -113,30 +119,31 @@ impl RegionTable {
         }
         let generation = table.generations.next();
         let range = block.as_ref().map_or(0..0, Block::range);
-        let slot = table.regions.insert(Exposure {
+        let slot = table.regions.insert(ExposedRegion {
             registered: None,
             block: block.map(Arc::new),
             generation,
             grantees: Vec::new(),
         });
         let id = RegionId { slot: slot as u16, generation };
-        let [turnstile, offset, len, width] = self.own_entry(id);
-        // Relaxed: published by the opening.
+        let [access_count, offset, len, width] = self.own_entry(id);
+        // Relaxed: opening the access count publishes these stores.
         offset.store(range.start as u64, Ordering::Relaxed);
         len.store(range.len() as u64, Ordering::Relaxed);
         width.store(item_bytes as u64, Ordering::Relaxed);
-        AccessCount(turnstile).open(generation);
+        AccessCount(access_count).open(generation);
         Ok(id)
     }
 
-    /// Begins an access to a region of this rank.
+    /// Begins an access to a region of this rank. Returns `None` if the region is not open.
     pub fn access(&self, id: RegionId) -> Option<Access<'_>> {
         self.memory.access(self.memory.own as usize, id)
     }
 
-    /// Lets `rank`'s device reach an open region. `None` if it already may, or cannot.
+    /// Lets `rank`'s device reach an open region. Returns `None` if that rank already has the
+    /// remote range, or the region cannot be reached.
     pub fn grant(&self, id: RegionId, rank: usize) -> Option<RemoteRange> {
-        // It keeps the region in the table while that is unlocked.
+        // This access keeps the region in the table while the table is unlocked.
         let _open = self.access(id)?;
         let mut table = lock(&self.table);
         let region = table.find(id).filter(|region| !region.grantees.contains(&rank))?;
@@ -152,12 +159,14 @@ impl RegionTable {
         Some(RemoteRange { address, key, len: range.len() })
     }
 
-    /// An open region's block, for the device to send from. No reference to its bytes may be made.
+    /// Returns an open region's block, for the device to send from. No reference to its bytes may
+    /// be made.
     pub fn share(&self, id: RegionId) -> Option<Arc<Block>> {
         lock(&self.table).find(id)?.block.clone()
     }
 
-    /// Fails every later access from this host, and every later grant. Returns the grantees.
+    /// Closes a region, so that every later access from this host and every later grant fails.
+    /// Returns the ranks that have its remote range.
     pub fn close(&self, id: RegionId) -> Vec<usize> {
         let table = &mut *lock(&self.table);
         let Some(region) = table.find(id) else { return Vec::new() };
@@ -165,6 +174,7 @@ impl RegionTable {
         region.grantees.clone()
     }
 
+    /// Closes a region, and queues it for `take_abandoned`.
     pub fn abandon(&self, id: RegionId) {
         self.close(id);
         self.abandoned.push(id);
@@ -174,18 +184,19 @@ impl RegionTable {
         std::iter::from_fn(|| self.abandoned.pop())
     }
 
-    /// Whether a closed region has a copy under way on this host, which `retire` would wait for.
+    /// Returns true if a closed region has a copy under way on this host, which `retire` would wait
+    /// for.
     pub fn is_in_use(&self, id: RegionId) -> bool {
         !AccessCount(&self.own_entry(id)[0]).is_empty()
     }
 
-    /// Closes a region, waits out the copies under way on this host, and returns its block. A device
-    /// that still used its window would get an error.
+    /// Closes a region, waits for the copies under way on this host, and returns its block. A
+    /// device that still used its remote range would get an error.
     pub fn retire(&self, id: RegionId) -> Option<Block> {
         lock(&self.table).find(id)?;
         self.close(id);
         while self.is_in_use(id) {
-            std::thread::sleep(Duration::from_micros(50));
+            parking::sleep(Duration::from_micros(50));
         }
         let mut table = lock(&self.table);
         table.find(id)?;
@@ -202,7 +213,7 @@ impl RegionTable {
 
 impl Drop for RegionTable {
     fn drop(&mut self) {
-        let id = |(slot, region): (usize, &Exposure)| RegionId {
+        let id = |(slot, region): (usize, &ExposedRegion)| RegionId {
             slot: slot as u16,
             generation: region.generation,
         };
@@ -211,44 +222,45 @@ impl Drop for RegionTable {
     }
 }
 
-impl Table {
-    fn find(&mut self, id: RegionId) -> Option<&mut Exposure> {
+impl Regions {
+    fn find(&mut self, id: RegionId) -> Option<&mut ExposedRegion> {
         self.regions.get_mut(id.slot.into()).filter(|region| region.generation == id.generation)
     }
 }
 
 impl HostMemory {
-    /// The turnstile, offset, length and size of an item.
+    /// Returns a region's entry in a rank's header: its access count, offset, length and item size.
     #[inline]
     fn entry(&self, rank: usize, id: RegionId) -> &[AtomicU64; 4] {
         self.header_words(rank, TABLE_OFFSET + usize::from(id.slot) * ENTRY_BYTES)
     }
 
-    /// Begins an access to a region of the rank at this position. `None` if it is not open.
+    /// Begins an access to a region of the rank at this position. Returns `None` if the region is
+    /// not open.
     #[inline]
     pub fn access(&self, rank: usize, id: RegionId) -> Option<Access<'_>> {
-        let [turnstile, offset, len, width] = self.entry(rank, id);
-        let turnstile = AccessCount(turnstile);
-        turnstile.enter(id.generation).then(|| {
-            // Relaxed: ordered by the turnstile.
+        let [access_count, offset, len, width] = self.entry(rank, id);
+        let access_count = AccessCount(access_count);
+        access_count.enter(id.generation).then(|| {
+            // Relaxed: entering the access count orders these loads.
             let [offset, len, item_bytes] =
                 [offset, len, width].map(|word| word.load(Ordering::Relaxed) as usize);
-            Access { turnstile, start: self.backing.mapping.at(offset, len), len, item_bytes }
+            Access { access_count, start: self.backing.mapping.at(offset, len), len, item_bytes }
         })
     }
 }
 
-/// Keeps a region from being retired. Its methods return `None`, and touch nothing, if the range
-/// is not wholly inside.
+/// An access to a region, which keeps the region from being retired. Its methods return `None`, and
+/// touch nothing, for a range that is not wholly inside.
 pub(crate) struct Access<'a> {
-    turnstile: AccessCount<'a>,
+    access_count: AccessCount<'a>,
     start: NonNull<u8>,
     len: usize,
     item_bytes: usize,
 }
 
 impl Access<'_> {
-    /// The address of a part, for a device that copies to or from it.
+    /// Returns the address of a part of the region, for a device that copies to or from it.
     #[cfg(feature = "cuda")]
     pub fn address_of(&self, part: Range<usize>) -> Option<NonNull<u8>> {
         self.at(part).and_then(NonNull::new)
@@ -287,7 +299,7 @@ impl Access<'_> {
         })
     }
 
-    /// The item at `offset`, if the region's items have the size of a `T`.
+    /// Returns the item at `offset`, if the region's items have the size of a `T`.
     #[inline]
     fn item<T>(&self, offset: usize) -> Option<*mut T> {
         let item = self.at(offset..offset.checked_add(size_of::<T>())?)?.cast::<T>();
@@ -311,13 +323,13 @@ impl Access<'_> {
 impl Drop for Access<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.turnstile.leave();
+        self.access_count.leave();
     }
 }
 
-/// A copy that other threads, processes and devices may race with. Rust has no bytewise atomic
-/// `memcpy` yet, so this calls the C library's through a pointer that the compiler cannot see
-/// through. A race then gives mixed bytes, which are a valid `Pod`, and nothing worse.
+/// Copies bytes that other threads, processes and devices may race with. Rust has no bytewise
+/// atomic `memcpy` yet, so this calls the C library's through a pointer that the compiler cannot
+/// see through. A race then gives mixed bytes, which are a valid `Pod`, and nothing worse.
 ///
 /// # Safety
 /// Both ranges are valid, and do not overlap.
@@ -329,7 +341,7 @@ unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
     unsafe { (&raw const MEMCPY).read_volatile()(into.cast(), from.cast(), len) };
 }
 
-/// Opaque to the compiler, for the same reason.
+/// The streaming copy, hidden from the compiler for the same reason as in `copy_racing`.
 static STREAM: unsafe fn(*mut u8, *const u8, usize) -> usize = crate::sys::copy::stream_if_large;
 
 #[cfg(test)]

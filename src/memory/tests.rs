@@ -10,13 +10,19 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::*;
+use super::allocator::Allocator;
+use super::block::Block;
+use super::heap::Purpose;
+use super::host::HostMemory;
+use super::limits::Limits;
+use super::region_table::RegionTable;
+use super::registration::{Registered, Registrar, RemoteKey};
 use crate::error::ErrorKind;
 use crate::sys::mapping::{Mapping, memory_file};
 
 const LIMIT: usize = 16 << 20;
 
-/// Two ranks of one host, each with two zones.
+/// Makes two ranks of one host, each with two zones.
 fn ranks() -> [Arc<HostMemory>; 2] {
     let limits = [Limits::new(Some(LIMIT), 1 << 20); 2];
     let bytes = 2 * limits[0].address_space();
@@ -157,7 +163,7 @@ struct Device {
     locked_limit: usize,
     pinned: AtomicUsize,
     registrations: AtomicUsize,
-    /// Runs whenever an exposed range is registered or deregistered.
+    /// A hook that runs whenever an exposed range is registered or deregistered.
     on_exposed: std::sync::OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -180,7 +186,7 @@ impl Drop for Pin {
     }
 }
 
-impl host::Registrar for Arc<Device> {
+impl Registrar for Arc<Device> {
     fn register_range(
         &self,
         _: &Arc<Mapping>,
@@ -199,15 +205,16 @@ impl host::Registrar for Arc<Device> {
 
 const MIB: usize = 1 << 20;
 
-/// One rank, whose buffers may take 1 GiB.
-fn lone_rank() -> Allocator {
+/// Makes a single rank, whose buffers may take 1 GiB.
+fn single_rank() -> Allocator {
     let limits = [Limits::new(Some(1 << 30), 1)];
     let mapping = Mapping::private(limits[0].address_space()).unwrap();
     Allocator::new(&HostMemory::new(mapping, &limits, 0, &[None]), 0)
 }
 
 fn rank_with_device(locked_limit: usize) -> (Allocator, Arc<Device>) {
-    let (allocator, device) = (lone_rank(), Arc::new(Device { locked_limit, ..Device::default() }));
+    let (allocator, device) =
+        (single_rank(), Arc::new(Device { locked_limit, ..Device::default() }));
     allocator.memory.register_with(device.clone());
     (allocator, device)
 }
@@ -234,7 +241,7 @@ fn a_workload_that_repeats_soon_needs_no_new_chunk() {
 
 #[test]
 fn an_idle_trim_keeps_what_is_used_between_trims_and_no_more() {
-    let allocator = lone_rank();
+    let allocator = single_rank();
     drop(blocks(&allocator, 1, 100 * MIB));
     let mut left = Vec::new();
     for nth in 0..4 {
@@ -252,7 +259,7 @@ fn an_idle_trim_keeps_what_is_used_between_trims_and_no_more() {
 
 #[test]
 fn an_idle_trim_leaves_a_small_heap_alone() {
-    let allocator = lone_rank();
+    let allocator = single_rank();
     drop(blocks(&allocator, 3, MIB));
     (0..3).for_each(|_| allocator.memory.trim_idle());
     assert_eq!(allocator.memory.reserved(Purpose::Buffers), 4 * MIB);
@@ -277,7 +284,7 @@ fn a_registered_chunk_goes_back_whole_or_not_at_all() {
 
 #[test]
 fn caches_can_be_emptied_while_their_threads_use_them() {
-    let (allocator, done) = (lone_rank(), AtomicBool::new(false));
+    let (allocator, done) = (single_rank(), AtomicBool::new(false));
     let churn = |mark: u8| {
         let mut held = std::collections::VecDeque::new();
         while !done.load(SeqCst) {
@@ -293,7 +300,7 @@ fn caches_can_be_emptied_while_their_threads_use_them() {
             scope.spawn(move || allocator.with_cache(|| churn(mark)));
         }
         for _ in 0..200 {
-            allocator.memory.caches.empty_all();
+            allocator.memory.reclaimers.run_all();
             std::thread::sleep(Duration::from_micros(100));
         }
         done.store(true, SeqCst);
@@ -304,16 +311,16 @@ fn caches_can_be_emptied_while_their_threads_use_them() {
 #[test]
 fn barriers_and_other_regions_do_not_wait_for_a_registration() {
     let (allocator, device) = rank_with_device(usize::MAX);
-    let exposures = RegionTable::new(&allocator.memory, 0);
-    let (weak, answers) = (Arc::downgrade(&exposures), Arc::new(AtomicUsize::new(0)));
+    let regions = RegionTable::new(&allocator.memory, 0);
+    let (weak, answers) = (Arc::downgrade(&regions), Arc::new(AtomicUsize::new(0)));
     let use_the_table = {
         let answers = answers.clone();
         move || {
-            let (exposures, (answer, answered)) = (weak.upgrade().unwrap(), mpsc::channel());
+            let (regions, (answer, answered)) = (weak.upgrade().unwrap(), mpsc::channel());
             std::thread::spawn(move || {
-                let id = exposures.expose(None, 1).unwrap();
-                exposures.abandon(id);
-                answer.send(exposures.take_abandoned().eq([id]))
+                let id = regions.expose(None, 1).unwrap();
+                regions.abandon(id);
+                answer.send(regions.take_abandoned().eq([id]))
             });
             if answered.recv_timeout(Duration::from_secs(20)) == Ok(true) {
                 answers.fetch_add(1, SeqCst);
@@ -321,8 +328,8 @@ fn barriers_and_other_regions_do_not_wait_for_a_registration() {
         }
     };
     assert!(device.on_exposed.set(Box::new(use_the_table)).is_ok());
-    let id = exposures.expose(blocks(&allocator, 1, 64).pop(), 1).unwrap();
-    assert_eq!([1, 1, 2].map(|rank| exposures.grant(id, rank).is_some()), [true, false, true]);
-    assert!(exposures.retire(id).is_some());
+    let id = regions.expose(blocks(&allocator, 1, 64).pop(), 1).unwrap();
+    assert_eq!([1, 1, 2].map(|rank| regions.grant(id, rank).is_some()), [true, false, true]);
+    assert!(regions.retire(id).is_some());
     assert_eq!(answers.load(SeqCst), 2);
 }

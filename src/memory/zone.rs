@@ -1,22 +1,21 @@
-//! The chunks of one heap in one NUMA zone, and the free space in them. It only keeps the books.
+//! The bookkeeping of one heap in one NUMA zone: its chunks, and the free space in them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::discards::Epoch;
-use super::host::Registered;
-use super::ranges::Ranges;
+use super::free_list::FreeList;
+use super::layout::{DiscardEpoch, GRANULE, granules_touching};
+use super::registration::Registered;
 
-/// Chunks are multiples of it, and a zone's first chunk is one.
-pub(super) const GRANULE: usize = crate::sys::mapping::HUGE_PAGE;
 /// A chunk beyond this size goes back to the system as soon as it is free.
 const MAX_KEPT_CHUNK: usize = 256 << 20;
 
-/// Usable memory: a range of the host's mapping.
+/// A committed range of the host's mapping, from which blocks are allocated.
 pub(super) struct Chunk {
     pub range: Range<usize>,
-    pub epoch: Epoch,
-    /// A device pins all its pages, so a registered chunk can only go back whole.
+    pub epoch: DiscardEpoch,
+    /// The chunk's registration. A device pins all its pages, so a registered chunk can only be
+    /// released whole.
     pub registered: Option<Registered>,
 }
 
@@ -33,10 +32,10 @@ pub(super) enum Trim {
 
 #[derive(Default)]
 pub(super) struct Zone {
-    /// By start.
+    /// The zone's chunks, by their start.
     chunks: BTreeMap<usize, Chunk>,
-    /// No range crosses the end of a chunk.
-    free: Ranges,
+    /// The free space. No range in it crosses the end of a chunk.
+    free: FreeList,
     /// The numbers of the granules that have become free since the last `Trim::Idle`.
     recently_freed: BTreeSet<usize>,
     in_use: usize,
@@ -47,19 +46,19 @@ impl Zone {
         self.in_use
     }
 
-    /// The bytes of all its chunks.
+    /// Returns the bytes of all the zone's chunks.
     pub fn reserved(&self) -> usize {
         self.chunks.values().map(|chunk| chunk.range.len()).sum()
     }
 
     pub fn add(&mut self, chunk: Chunk) {
-        self.free.give(chunk.range.clone(), &chunk.range);
+        self.free.release(chunk.range.clone(), &chunk.range);
         self.recently_freed.extend(granules_touching(&chunk.range));
         self.chunks.insert(chunk.range.start, chunk);
     }
 
-    /// The offset of a new block, and the epoch of its chunk.
-    pub fn take(&mut self, size: usize) -> Option<(usize, Epoch)> {
+    /// Allocates a block. Returns its offset, and the discard epoch of its chunk.
+    pub fn take(&mut self, size: usize) -> Option<(usize, DiscardEpoch)> {
         let offset = self.free.take(size)?;
         self.in_use += size;
         Some((offset, self.chunk_at(offset).epoch))
@@ -69,14 +68,14 @@ impl Zone {
     pub fn free(&mut self, block: Range<usize>) -> Option<Chunk> {
         self.in_use -= block.len();
         let chunk = self.chunk_at(block.start).range.clone();
-        let merged = self.free.give(block.clone(), &chunk);
+        let merged = self.free.release(block.clone(), &chunk);
         if merged.len() >= GRANULE {
             self.recently_freed.extend(granules_touching(&block));
         }
-        (merged == chunk && chunk.len() > MAX_KEPT_CHUNK).then(|| self.cut(chunk))
+        (merged == chunk && chunk.len() > MAX_KEPT_CHUNK).then(|| self.split_off(chunk))
     }
 
-    /// Takes free memory out of the zone, for the caller to give back.
+    /// Takes free memory out of the zone, for the caller to release.
     pub fn trim(&mut self, trim: Trim) -> Vec<Chunk> {
         let recent = match trim {
             Trim::Idle => std::mem::take(&mut self.recently_freed),
@@ -95,16 +94,16 @@ impl Zone {
                 start = stop + 1;
             }
         }
-        parts.into_iter().map(|part| self.cut(part)).collect()
+        parts.into_iter().map(|part| self.split_off(part)).collect()
     }
 
     pub fn chunk_at(&self, offset: usize) -> &Chunk {
         self.chunks.range(..=offset).next_back().expect("a block lies in a chunk").1
     }
 
-    /// Takes out free granules of one chunk. What is left on each side becomes a chunk of its own.
-    fn cut(&mut self, part: Range<usize>) -> Chunk {
-        self.free.cut(&part);
+    /// Removes free granules from one chunk. What is left on each side becomes a chunk of its own.
+    fn split_off(&mut self, part: Range<usize>) -> Chunk {
+        self.free.remove_part(&part);
         let start = self.chunk_at(part.start).range.start;
         let chunk = self.chunks.remove(&start).expect("it was just found");
         for range in [start..part.start, part.end..chunk.range.end] {
@@ -115,9 +114,4 @@ impl Zone {
         }
         Chunk { range: part, ..chunk }
     }
-}
-
-/// The numbers of the granules that a range has bytes in.
-pub(super) fn granules_touching(range: &Range<usize>) -> Range<usize> {
-    range.start / GRANULE..range.end.div_ceil(GRANULE)
 }

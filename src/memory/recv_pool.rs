@@ -1,7 +1,7 @@
-//! The networks' own buffers in one NUMA zone, registered with a device or not.
+//! The pool of buffers for a network's packets in one NUMA zone, registered with a device or not.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -13,17 +13,18 @@ use crate::sys::mapping::Mapping;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 use crate::sys::verbs::{Device, RemoteAccess, Span};
 
-const SMALLEST_CLASS: u32 = 7;
+const MIN_CLASS: u32 = 7;
 const MAX_CLASS: u32 = 16;
 const CHUNK_BYTES: usize = 256 << 10;
-/// A trim leaves each class this many unused chunks.
+/// The number of unused chunks that a trim leaves to each size class.
 const KEPT_CHUNKS: usize = 2;
 
-/// Bytes with one owner. Dropped instead of released, they are freed only with their whole chunk.
+/// A buffer for one packet, with one owner. If it is dropped instead of released to its pool, it is
+/// freed only with its whole chunk.
 pub(crate) struct Packet {
     start: NonNull<u8>,
     len: usize,
-    /// The device's key for a registered packet.
+    /// The device's local key, if the packet is registered.
     key: u32,
     chunk: Arc<dyn Send + Sync>,
 }
@@ -49,11 +50,13 @@ impl DerefMut for Packet {
     }
 }
 
+/// A lock-free pool of packet buffers. Its memory is private to the process, and counts against no
+/// heap's limit.
 pub(crate) struct PacketPool {
-    /// `None` where it is unknown or there is only one.
+    /// The pool's NUMA zone, or `None` if that is unknown or the host has only one.
     zone: Option<usize>,
-    /// Free packets, by power of two.
-    classes: [SegQueue<Packet>; (MAX_CLASS - SMALLEST_CLASS + 1) as usize],
+    /// The free packets of each size class. The sizes are powers of two.
+    classes: [SegQueue<Packet>; (MAX_CLASS - MIN_CLASS + 1) as usize],
 }
 
 impl PacketPool {
@@ -61,14 +64,15 @@ impl PacketPool {
         Self { zone, classes: Default::default() }
     }
 
-    /// A packet of at least `len` bytes, up to 64 KiB. Any thread may take and release packets.
+    /// Takes a packet of at least `len` bytes, up to 64 KiB. Any thread may take and release
+    /// packets.
     pub fn take(&self, len: usize) -> io::Result<Packet> {
-        let size = len.next_power_of_two().max(1 << SMALLEST_CLASS);
+        let size = len.next_power_of_two().max(1 << MIN_CLASS);
         if let Some(packet) = self.class(size).pop() {
             return Ok(packet);
         }
         let memory = self.map(CHUNK_BYTES)?;
-        let mut packets = carve(&memory, memory.clone(), 0, CHUNK_BYTES / size, size);
+        let mut packets = split_chunk(&memory, memory.clone(), 0, CHUNK_BYTES / size, size);
         let first = packets.pop().expect("a chunk holds several packets");
         packets.into_iter().for_each(|packet| self.release(packet));
         Ok(first)
@@ -78,15 +82,15 @@ impl PacketPool {
         self.class(packet.len).push(packet);
     }
 
-    /// Unmaps the chunks that have no packet in use, but for a few. A `take` meanwhile may find its
-    /// class empty, and then maps another.
+    /// Unmaps the chunks that have no packet in use, except for a few. A concurrent `take` may find
+    /// its class empty, and then maps another chunk.
     pub fn trim(&self) {
-        for (class, size) in self.classes.iter().zip(SMALLEST_CLASS..) {
+        for (class, size) in self.classes.iter().zip(MIN_CLASS..) {
             let per_chunk = CHUNK_BYTES >> size;
             if class.len() <= KEPT_CHUNKS * per_chunk {
                 continue;
             }
-            let mut by_chunk = HashMap::<_, Vec<_>>::new();
+            let mut by_chunk = BTreeMap::<_, Vec<_>>::new();
             for packet in std::iter::from_fn(|| class.pop()).take(class.len()) {
                 by_chunk.entry(Arc::as_ptr(&packet.chunk).addr()).or_default().push(packet);
             }
@@ -98,7 +102,7 @@ impl PacketPool {
     }
 
     fn class(&self, size: usize) -> &SegQueue<Packet> {
-        &self.classes[(size.ilog2() - SMALLEST_CLASS) as usize]
+        &self.classes[(size.ilog2() - MIN_CLASS) as usize]
     }
 
     fn map(&self, len: usize) -> io::Result<Arc<Mapping>> {
@@ -112,7 +116,7 @@ impl PacketPool {
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 impl PacketPool {
-    /// `count` packets in one new chunk that is registered with `device`.
+    /// Makes `count` packets in one new chunk that is registered with `device`.
     pub fn registered(
         &self,
         device: &Arc<Device>,
@@ -122,13 +126,13 @@ impl PacketPool {
         let memory = self.map(count * size)?;
         let registration = device.register(&memory, 0, count * size, RemoteAccess::None)?;
         let key = registration.local_key();
-        Ok(carve(&memory, Arc::new(registration), key, count, size))
+        Ok(split_chunk(&memory, Arc::new(registration), key, count, size))
     }
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 impl Packet {
-    /// The first `len` bytes, for a work request.
+    /// Returns the packet's first `len` bytes, for a work request.
     pub fn span(&self, len: usize) -> Span {
         assert!(len <= self.len);
         Span { start: self.start.as_ptr(), len, key: self.key }
@@ -139,8 +143,8 @@ impl Packet {
     }
 }
 
-/// Cuts a fresh mapping, which `chunk` keeps alive, into disjoint packets.
-fn carve(
+/// Splits a fresh mapping, which `chunk` keeps alive, into `count` disjoint packets.
+fn split_chunk(
     memory: &Mapping,
     chunk: Arc<dyn Send + Sync>,
     key: u32,

@@ -1,18 +1,19 @@
-//! Free ranges of offsets: best fit, and neighbours merge.
+//! A best-fit free list of ranges of offsets, which merges neighbours.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 #[derive(Default)]
-pub(super) struct Ranges {
-    /// Start to end.
+pub(super) struct FreeList {
+    /// The end of each free range, by its start.
     by_start: BTreeMap<usize, usize>,
-    /// Length and start.
+    /// The length and start of each free range.
     by_length: BTreeSet<(usize, usize)>,
 }
 
-impl Ranges {
-    /// The start of `len` offsets, from the shortest and then lowest range that has them.
+impl FreeList {
+    /// Takes `len` offsets from the shortest, and then lowest, range that has them. Returns the
+    /// first.
     pub fn take(&mut self, len: usize) -> Option<usize> {
         let &(found, start) = self.by_length.range((len, 0)..).next()?;
         self.remove(start..start + found);
@@ -22,8 +23,9 @@ impl Ranges {
         Some(start)
     }
 
-    /// Frees a range, merges it with its free neighbours inside `bounds`, and returns the whole.
-    pub fn give(&mut self, mut range: Range<usize>, bounds: &Range<usize>) -> Range<usize> {
+    /// Frees a range, and merges it with its free neighbours inside `bounds`. Returns the merged
+    /// range.
+    pub fn release(&mut self, mut range: Range<usize>, bounds: &Range<usize>) -> Range<usize> {
         if let Some((&start, &end)) = self.by_start.range(bounds.start..range.start).next_back()
             && end == range.start
         {
@@ -38,13 +40,13 @@ impl Ranges {
         range
     }
 
-    /// The free ranges of at least `len` offsets.
+    /// Returns the free ranges of at least `len` offsets.
     pub fn at_least(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
         self.by_length.range((len, 0)..).map(|&(len, start)| start..start + len)
     }
 
-    /// Takes out `part`, which lies inside one free range.
-    pub fn cut(&mut self, part: &Range<usize>) {
+    /// Removes `part`, which must lie inside one free range.
+    pub fn remove_part(&mut self, part: &Range<usize>) {
         let (&start, &end) = self.by_start.range(..=part.start).next_back().expect("it is free");
         assert!(part.end <= end, "it is free");
         self.remove(start..end);
