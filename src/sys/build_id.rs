@@ -11,7 +11,7 @@ struct Search {
     identity: u64,
 }
 
-/// A hash of the object's GNU build id or, if it has none, of its code and constants.
+/// Returns a hash of the object's GNU build id or, if it has none, of its code and constants.
 pub(crate) fn of_object_at(address: usize) -> u64 {
     let mut search = Search { address: address as u64, identity: 0 };
     // SAFETY: `visit` has the signature of the callback, and `search` outlives the call.

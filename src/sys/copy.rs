@@ -1,11 +1,12 @@
 //! Copying for another core or a device to read.
 
-/// From this size, a copy bypasses the cache.
+/// The size from which a copy bypasses the cache.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 const STREAMING_BYTES: usize = 128 << 10;
 
-/// Ordinary stores would first fetch each line from the cache of its last reader, which between
-/// dies or sockets takes longer than writing to memory. The lengths must be equal.
+/// Copies bytes that another core will read, bypassing the cache if they are many. Ordinary stores
+/// would first fetch each line from the cache of its last reader, which between dies or sockets
+/// takes longer than writing to memory. The lengths must be equal.
 pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
     assert_eq!(into.len(), from.len());
     // SAFETY: both slices are valid, and as long as stated.
@@ -16,7 +17,7 @@ pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
 /// Starts to take a cache line from its readers, so that a write just after need not wait for that.
 #[inline(always)]
 pub(crate) fn prefetch_for_write(address: *const u8) {
-    // SAFETY: a hint, which accesses nothing and cannot fault.
+    // SAFETY: a prefetch is a hint, which accesses nothing and cannot fault.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
@@ -29,16 +30,17 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
 /// parts side by side, which keeps more reads in flight than one could.
 ///
 /// # Safety
-/// Both are valid for `len` bytes, and do not overlap.
+/// Both pointers are valid for `len` bytes, and the ranges do not overlap.
 #[cfg(target_arch = "x86_64")]
 pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize) -> usize {
     use std::arch::x86_64::{
         __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
     const PARTS: usize = 4;
-    /// Changing parts every 128 bytes runs at a third of the speed on AMD Zen 3.
+    /// The bytes copied from one part before the next. Changing parts every 128 bytes runs at a
+    /// third of the speed on AMD Zen 3.
     const STEP: usize = 512;
-    const AHEAD: usize = 512;
+    const PREFETCH_DISTANCE: usize = 512;
 
     if len < STREAMING_BYTES || !into.addr().is_multiple_of(64) {
         return 0;
@@ -51,7 +53,7 @@ pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize)
         for at in (0..part).step_by(STEP) {
             for nth in 0..PARTS {
                 for line in (0..STEP / 64).map(|line| nth * part + at + 64 * line) {
-                    _mm_prefetch(from.wrapping_add(line + AHEAD).cast(), _MM_HINT_T0);
+                    _mm_prefetch(from.wrapping_add(line + PREFETCH_DISTANCE).cast(), _MM_HINT_T0);
                     let words: [__m128i; 4] =
                         std::array::from_fn(|i| _mm_loadu_si128(from.add(line + 16 * i).cast()));
                     (0..4).for_each(|i| _mm_stream_si128(into.add(line + 16 * i).cast(), words[i]));

@@ -10,11 +10,13 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-// Nothing here blocks: the ranks take turns, with an agreement between the steps.
+// No socket here blocks: the ranks take turns, with an agreement between the steps.
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+/// The listening end, which sends the descriptor.
 pub(crate) struct Giver(OwnedFd);
 
+/// The connecting end, which receives the descriptor.
 pub(crate) struct Taker(OwnedFd);
 
 impl Giver {
@@ -81,7 +83,8 @@ fn is_same_user(socket: impl AsFd) -> io::Result<bool> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let socket = std::os::fd::AsRawFd::as_raw_fd(&socket.as_fd());
-    // Not rustix's call: its type cannot hold the pid 0 of a peer in another pid namespace.
+    // This avoids rustix's call, whose type cannot hold the pid 0 of a peer in another pid
+    // namespace.
     // SAFETY: `peer` is a `ucred` of the stated length, which is what SO_PEERCRED writes.
     let status = unsafe {
         libc::getsockopt(

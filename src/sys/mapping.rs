@@ -16,19 +16,19 @@ use crate::log::report;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Zeroed pages, allocated when first touched, and unmapped on drop.
+/// A range of zeroed pages, which are allocated when first touched and unmapped on drop.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
     shared: bool,
 }
 
-// SAFETY: it only hands out a raw pointer; those who use that pointer synchronise.
+// SAFETY: a mapping only hands out a raw pointer; those who use that pointer synchronise.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-/// A file in memory. It has no name in any directory, so it vanishes with its last user.
+/// Makes a file in memory. It has no name in any directory, so it vanishes with its last user.
 pub(crate) fn memory_file(len: usize) -> io::Result<OwnedFd> {
     let file = fs::memfd_create("rankwire", MemfdFlags::CLOEXEC)?;
     fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
@@ -56,7 +56,7 @@ unsafe fn unmap(start: *mut c_void, len: usize) -> io::Result<()> {
     if unsafe { libc::munmap(start, len) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// `None` if there is none.
+/// Returns the bytes that this process may lock in memory, or `None` if there is no limit.
 pub(crate) fn locked_memory_limit() -> Option<usize> {
     rustix::process::getrlimit(rustix::process::Resource::Memlock)
         .current
@@ -94,7 +94,8 @@ impl Mapping {
         Ok(mapping.with_advice())
     }
 
-    /// Address space that starts on a huge page, as a huge page must be mapped.
+    /// Reserves address space that starts on a huge page, since only such a range can get huge
+    /// pages.
     fn reserve(len: usize, shared: bool) -> io::Result<Self> {
         let (len, flags) = (
             len.next_multiple_of(rustix::param::page_size()),
@@ -128,7 +129,8 @@ impl Mapping {
         self
     }
 
-    /// It has no effect where the system gives none. The range is whole huge pages.
+    /// Asks for huge pages in a range of whole huge pages. This has no effect where the system
+    /// gives none.
     ///
     /// Most systems give shared memory huge pages only if asked to collapse it, which Linux does
     /// from 6.1, for a range that has a page already. That memory is then taken at once.
@@ -167,9 +169,9 @@ impl Mapping {
 
     /// Makes Open MPI give up its cached registrations that touch some pages.
     ///
-    /// One may reach into a live neighbour, and be in use for that. Open MPI aborts if such a one
-    /// begins exactly where a discard does, but marks it invalid for any other address. Its hook
-    /// runs before the system call.
+    /// Such a registration may reach into a live neighbour, and be in use for that. Open MPI aborts
+    /// if it begins exactly where a discard does, but marks it invalid for any other address. Open
+    /// MPI's hook runs before the system call.
     fn invalidate_registrations(&self, offset: usize, len: usize) {
         assert!(offset.is_multiple_of(2) && len > 1);
         // SAFETY: the kernel refuses an address that is not page-aligned.
@@ -185,7 +187,7 @@ impl Mapping {
         unsafe { libc::madvise(self.at(offset, len).as_ptr().cast(), len, advice) == 0 }
     }
 
-    /// The address of `len` bytes at `offset`, which must lie inside the mapping.
+    /// Returns the address of `len` bytes at `offset`, which must lie inside the mapping.
     #[inline]
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "a range outside its mapping");
@@ -206,8 +208,8 @@ impl Mapping {
         };
         if status != 0 {
             let error = io::Error::last_os_error();
-            static NOTICE: Once = Once::new();
-            NOTICE
+            static LOGGED: Once = Once::new();
+            LOGGED
                 .call_once(|| report!(info, "mbind failed ({error}): pages lie where first used"));
         }
     }

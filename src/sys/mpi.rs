@@ -19,14 +19,15 @@ use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives, Destination, Sou
 
 use crate::error::{Error, Result};
 
-/// Keeps blocking messages apart from the transport's, whose tag is 0.
+/// The tag of blocking messages. It keeps them apart from the transport's, whose tag is 0.
 const BLOCKING_TAG: c_int = 1;
 
 /// The number of live [`Comm`]s. They may be in use on other threads, so MPI must outlast them.
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    /// Set if this thread initialised MPI for a `Comm`. The last one to close finalises it.
+    /// MPI's handle, if this thread initialised MPI for a `Comm`. The last `Comm` to close
+    /// finalises it.
     static UNIVERSE: Cell<Option<ManuallyDrop<Universe>>> = const { Cell::new(None) };
 }
 
@@ -35,7 +36,7 @@ pub(crate) struct Comm {
     // Freeing is collective, so it is never left to a drop on some error path.
     comm: ManuallyDrop<SimpleCommunicator>,
     threading: Threading,
-    home: ThreadId,
+    creator: ThreadId,
 }
 
 // SAFETY: a communicator is a plain handle. Each method checks that MPI's thread level allows a
@@ -61,16 +62,16 @@ impl Comm {
 
     pub fn duplicate(original: &impl Communicator) -> Self {
         let comm = original.duplicate();
-        static WATCH: Once = Once::new();
-        WATCH.call_once(watch_finalisation);
-        // SeqCst, on all sides: it is rare, and simplest.
+        static HOOK: Once = Once::new();
+        HOOK.call_once(hook_finalisation);
+        // SeqCst, on all sides: these accesses are rare, and it is the simplest ordering.
         LIVE.fetch_add(1, Ordering::SeqCst);
         // SAFETY: both handles are valid. The duplicate inherits the program's handler otherwise.
         unsafe { ffi::MPI_Comm_set_errhandler(comm.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL) };
         Self {
             comm: ManuallyDrop::new(comm),
             threading: environment::threading_support(),
-            home: thread::current().id(),
+            creator: thread::current().id(),
         }
     }
 
@@ -79,7 +80,7 @@ impl Comm {
     }
 
     fn is_callable(&self) -> bool {
-        self.threading == Threading::Multiple || thread::current().id() == self.home
+        self.threading == Threading::Multiple || thread::current().id() == self.creator
     }
 
     fn comm(&self) -> &SimpleCommunicator {
@@ -95,7 +96,7 @@ impl Comm {
         self.comm().size() as usize
     }
 
-    /// The lowest rank on this rank's host.
+    /// Returns the lowest rank on this rank's host.
     pub fn first_on_host(&self) -> usize {
         let rank = self.comm().rank();
         let mut first = rank;
@@ -167,8 +168,9 @@ impl Comm {
     }
 }
 
-/// `MPI_Finalize` first deletes the attributes of `MPI_COMM_SELF`, while MPI still works.
-fn watch_finalisation() {
+/// Makes `MPI_Finalize` abort the job while a `Comm` is live. It can tell because `MPI_Finalize`
+/// first deletes the attributes of `MPI_COMM_SELF`, while MPI still works.
+fn hook_finalisation() {
     unsafe extern "C" fn on_delete(
         _: ffi::MPI_Comm,
         _: c_int,
@@ -210,12 +212,12 @@ pub(crate) fn abort(comm: Option<&Comm>) -> ! {
     let _first = FIRST.lock();
     // SAFETY: `_exit` is always sound. It runs no exit handlers, which could wait for other ranks.
     let exit = || unsafe { libc::_exit(1) };
-    // In case MPI_Abort waits for a lock that another thread holds.
-    let watchdog = thread::Builder::new().spawn(move || {
+    // This thread ends the process if MPI_Abort waits for a lock that another thread holds.
+    let timer = thread::Builder::new().spawn(move || {
         thread::sleep(Duration::from_secs(3));
         exit()
     });
-    if watchdog.is_ok() && comm.is_some_and(Comm::is_callable) {
+    if timer.is_ok() && comm.is_some_and(Comm::is_callable) {
         SimpleCommunicator::world().abort(1);
     }
     exit()
@@ -237,7 +239,8 @@ fn offsets(counts: &[c_int]) -> Vec<c_int> {
     counts.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect()
 }
 
-/// A send or receive under way. Dropped unfinished, it leaks its buffer, which MPI may still use.
+/// A non-blocking send or receive. If it is dropped unfinished, it leaks its buffer, which MPI may
+/// still use.
 pub(crate) struct Transfer {
     request: ffi::MPI_Request,
     bytes: ManuallyDrop<Vec<u8>>,
@@ -255,7 +258,8 @@ impl Transfer {
         Self { request: unsafe { request.assume_init() }, bytes: ManuallyDrop::new(bytes) }
     }
 
-    /// The buffer of a finished transfer and, for a receive, the bytes that came.
+    /// Tests the request. If it is complete, returns its buffer and, for a receive, the number of
+    /// bytes that came.
     pub fn finish(mut self) -> Result<(Vec<u8>, usize), Self> {
         let (mut done, mut count) = (0, 0);
         let mut status = MaybeUninit::zeroed();
@@ -270,7 +274,7 @@ impl Transfer {
         Ok((ManuallyDrop::into_inner(self.bytes), count.max(0) as usize))
     }
 
-    /// Withdraws a receive.
+    /// Cancels a receive.
     pub fn cancel(mut self) {
         // SAFETY: the request is active, and a wait after a cancel always returns.
         unsafe {

@@ -10,8 +10,8 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 
-/// A file in memory that [`find_file`] can find for as long as some process has it open. It is in
-/// no directory, so it vanishes with its last user.
+/// Makes a file in memory that [`find_file`] can find for as long as some process has it open. It
+/// is in no directory, so it vanishes with its last user.
 pub(crate) fn create_file(name: &str, len: usize) -> io::Result<File> {
     let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
@@ -20,7 +20,7 @@ pub(crate) fn create_file(name: &str, len: usize) -> io::Result<File> {
     Ok(file.into())
 }
 
-/// Whether a mapping of the file is safe from SIGBUS.
+/// Returns true if the file's size is sealed, which makes a mapping of it safe from SIGBUS.
 pub(crate) fn has_fixed_size(file: &File) -> bool {
     rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_SIZE))
 }
@@ -37,7 +37,7 @@ pub(crate) fn find_file(name: &str, likely: u32) -> io::Result<Option<File>> {
             Ok(Some(file)) if file.metadata()?.uid() == rustix::process::geteuid().as_raw() => {
                 return reopen(&file).map(Some);
             }
-            // The kernel hides it from all other users but root.
+            // The kernel hides such a file from all other users but root.
             Ok(Some(_)) => refusal = Some(io::Error::other("it belongs to another user")),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 return Err(error);
@@ -49,8 +49,9 @@ pub(crate) fn find_file(name: &str, likely: u32) -> io::Result<Option<File>> {
     refusal.map_or(Ok(None), Err)
 }
 
-/// The result is only a path descriptor: a number may name another file by the time it is opened,
-/// and really opening a pipe or a device has effects.
+/// Finds the descriptor of process `pid` that leads to `link`. The result is only a path
+/// descriptor: a number may name another file by the time it is opened, and really opening a pipe
+/// or a device has effects.
 fn find_in_process(pid: u32, link: &Path) -> io::Result<Option<File>> {
     let leads_there = |path: &Path| fs::read_link(path).is_ok_and(|target| target == link);
     for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
@@ -70,13 +71,14 @@ fn own_path(file: impl AsFd) -> PathBuf {
     format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
 
-/// A new open file description, which shares no marks with the old one.
+/// Opens the file again, as a new open file description that shares no marks with the old one.
 pub(crate) fn reopen(file: &File) -> io::Result<File> {
     File::options().read(true).write(true).open(own_path(file))
 }
 
-/// Marks `number` as taken, unless it is. The kernel removes the mark when the last descriptor or
-/// mapping made from this open file description goes, however its process ends.
+/// Marks `number` as taken, with a byte-range lock. Returns false if it is taken already. The
+/// kernel removes the mark when the last descriptor or mapping made from this open file description
+/// goes, however its process ends.
 pub(crate) fn try_mark(file: &File, number: u32) -> io::Result<bool> {
     match byte_lock(file, libc::F_OFD_SETLK, number) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
@@ -86,7 +88,7 @@ pub(crate) fn try_mark(file: &File, number: u32) -> io::Result<bool> {
     }
 }
 
-/// Whether another open file description of this file has marked `number`.
+/// Returns true if another open file description of this file has marked `number`.
 pub(crate) fn is_marked(file: &File, number: u32) -> io::Result<bool> {
     Ok(byte_lock(file, libc::F_OFD_GETLK, number)?.l_type != libc::F_UNLCK as i16)
 }
@@ -118,13 +120,13 @@ pub(crate) fn random_id() -> io::Result<u128> {
     }
 }
 
-/// The bytes of memory and swap space that the host has.
+/// Returns the bytes of memory and swap space that the host has.
 pub(crate) fn host_memory() -> u64 {
     let info = rustix::system::sysinfo();
     (info.totalram + info.totalswap) * u64::from(info.mem_unit)
 }
 
-/// The name of this host.
+/// Returns the name of this host.
 pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

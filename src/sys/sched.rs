@@ -1,4 +1,4 @@
-//! Where and how eagerly the calling thread runs.
+//! The CPU affinity and the time slices of the calling thread.
 
 use std::io;
 
@@ -11,7 +11,7 @@ pub(crate) fn allowed_cpus() -> io::Result<Vec<usize>> {
     cpus_of(None)
 }
 
-/// The CPUs of the process that started this one.
+/// Returns the CPUs of the process that started this one.
 pub(crate) fn parents_cpus() -> io::Result<Vec<usize>> {
     cpus_of(Some(getppid().ok_or(io::ErrorKind::NotFound)?))
 }
@@ -28,7 +28,7 @@ pub(crate) fn try_pin(cpus: &[usize]) -> io::Result<()> {
     if cpus.is_empty() { Ok(()) } else { Ok(sched_setaffinity(None, &set)?) }
 }
 
-/// As [`try_pin`], and a failure is a warning.
+/// Pins the calling thread as [`try_pin`] does, and logs a failure as a warning.
 pub(crate) fn pin(cpus: &[usize]) {
     if let Err(error) = try_pin(cpus) {
         report!(
@@ -38,7 +38,7 @@ pub(crate) fn pin(cpus: &[usize]) {
     }
 }
 
-/// Pins a thread that belongs to the program, until dropped.
+/// A guard that pins one of the program's threads, and restores its affinity on drop.
 pub(crate) struct BorrowedThread {
     original: Vec<usize>,
 }

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 const ISOLATED: &CStr = c"OMPI_MCA_ess_singleton_isolated=1";
 
-/// If one of these is set, a launcher or the user has chosen how MPI starts.
-const CHOICES: [&str; 9] = [
+/// The variables that show, if one is set, that a launcher or the user has chosen how MPI starts.
+const LAUNCH_VARIABLES: [&str; 9] = [
     "OMPI_COMM_WORLD_SIZE",
     "PMIX_RANK",
     "PMI_RANK",
@@ -27,7 +27,7 @@ const CHOICES: [&str; 9] = [
 pub fn prepare_mpi() {
     let has_daemon = || is_on_path("orted") && (is_on_path("ssh") || is_on_path("rsh"));
     if !mpi::environment::is_initialized()
-        && CHOICES.iter().all(|name| env::var_os(name).is_none())
+        && LAUNCH_VARIABLES.iter().all(|name| env::var_os(name).is_none())
         && !has_daemon()
     {
         add_variable(ISOLATED);

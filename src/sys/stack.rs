@@ -8,26 +8,28 @@ use super::process::host_memory;
 
 /// A main thread's usual stack.
 const MIN_BYTES: usize = 8 << 20;
-/// What stands in for `ulimit -s unlimited`. Only the pages that a thread touches take memory.
+/// The size that stands in for `ulimit -s unlimited`. Only the pages that a thread touches take
+/// memory.
 const UNLIMITED_BYTES: usize = 1 << 30;
 
-/// The smallest stack that a thread gets by default: 8 MiB, or `RUST_MIN_STACK` if that is more.
+/// Returns the smallest stack that a thread gets by default: 8 MiB, or `RUST_MIN_STACK` if that is
+/// more.
 pub(crate) fn min_bytes() -> usize {
     let wanted = std::env::var("RUST_MIN_STACK").ok().and_then(|text| text.parse().ok());
     wanted.unwrap_or(0).max(MIN_BYTES)
 }
 
-/// The default stack for up to `threads` threads that run the program's code: the larger of
-/// `ulimit -s` and the calling thread's, as far as the host has room for them.
+/// Returns the default stack size for up to `threads` threads that run the program's code: the
+/// larger of `ulimit -s` and the calling thread's, as far as the host has room for them.
 pub(crate) fn default_bytes(threads: usize) -> usize {
-    let like = |bytes: Option<usize>| bytes.unwrap_or(UNLIMITED_BYTES);
-    let wanted = like(limit(Resource::Stack)).max(like(of_this_thread()));
+    let or_unlimited = |bytes: Option<usize>| bytes.unwrap_or(UNLIMITED_BYTES);
+    let wanted = or_unlimited(limit(Resource::Stack)).max(or_unlimited(of_this_thread()));
     // By default, Linux refuses a single mapping that is larger than the host's memory.
     let room = (address_space() / 4 / threads).min(host_memory() as usize / 2);
     wanted.min(room).max(min_bytes())
 }
 
-/// The size of the calling thread's stack. `None` if it is unlimited.
+/// Returns the size of the calling thread's stack, or `None` if it is unlimited.
 pub(crate) fn of_this_thread() -> Option<usize> {
     let (mut attributes, mut bytes) = (MaybeUninit::uninit(), 0);
     // The main thread's stack grows on demand, up to the limit.
@@ -45,7 +47,7 @@ pub(crate) fn of_this_thread() -> Option<usize> {
     Some(bytes)
 }
 
-/// The private address space that this process may reserve without using it.
+/// Returns the private address space that this process may reserve without using it.
 fn address_space() -> usize {
     // Under strict overcommit, a whole stack is charged to a limit that all processes share.
     if std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {

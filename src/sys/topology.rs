@@ -8,15 +8,15 @@ use crate::log::report;
 /// A hardware thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cpu {
-    /// The kernel's number for it.
+    /// The kernel's number for the CPU.
     pub id: usize,
-    /// Equal for the CPUs of one core.
+    /// A number that is equal for the CPUs of one core.
     pub core: usize,
-    /// The kernel's number for its NUMA node.
+    /// The kernel's number for the CPU's NUMA node.
     pub zone: usize,
 }
 
-/// The CPUs with these ids, neighbours next to each other.
+/// Describes the CPUs with these ids, in an order that puts neighbours next to each other.
 pub(crate) fn describe(ids: &[usize]) -> Vec<Cpu> {
     let mut cpus = read().unwrap_or_else(|error| {
         report!(warn, "hwloc cannot read this host's topology ({error}): assuming one zone");
@@ -47,7 +47,7 @@ fn read() -> Result<Vec<Cpu>, hwlocality::errors::RawHwlocError> {
     Ok(cpus.collect())
 }
 
-/// The NUMA node of the PCI device with this address, if the kernel knows it.
+/// Returns the NUMA node of the PCI device with this address, if the kernel knows it.
 #[cfg(feature = "cuda")]
 pub(crate) fn zone_of_device(address: &str) -> Option<usize> {
     let text = std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/numa_node")).ok()?;

@@ -1,14 +1,16 @@
-//! Points in a stream's work.
+//! CUDA events, which mark points in a stream's work.
 
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_wait_flags};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
-use super::{failure, within};
+use super::context::with_context;
+use super::driver::driver_error;
 use crate::error::Result;
 
-/// Happens when all that a stream held at its making is done. It is never recorded again.
+/// An event that completes when all the work that a stream held at its recording is done. It is
+/// never recorded again.
 #[derive(Clone)]
 pub(crate) struct Event(Arc<Handle>);
 
@@ -24,7 +26,7 @@ unsafe impl Sync for Handle {}
 
 impl Event {
     pub fn after(stream: &CudaStream) -> Result<Self> {
-        // A waiter sleeps instead of spinning.
+        // With these flags, a waiting thread sleeps instead of spinning.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         let record = || {
@@ -32,39 +34,42 @@ impl Event {
             // SAFETY: the pointer is to a local.
             unsafe { sys::cuEventCreate(&raw mut event, flags) }.result()?;
             let handle = Handle { event, context: stream.context().clone() };
-            // SAFETY: both are alive, and of one context.
+            // SAFETY: the event and the stream are alive, and of one context.
             unsafe { result::event::record(event, stream.cu_stream()) }?;
             Ok(Self(Arc::new(handle)))
         };
-        within(stream.context(), record).map_err(|error| failure("record a CUDA event", error))
+        with_context(stream.context(), record)
+            .map_err(|error| driver_error("record a CUDA event", error))
     }
 
-    /// False after a failure too, which `wait` then reports.
+    /// Returns true if the event has completed. It returns false after a failure too, which `wait`
+    /// then reports.
     pub fn has_happened(&self) -> bool {
         // SAFETY: the event is alive.
-        within(&self.0.context, || unsafe { result::event::query(self.0.event) }).is_ok()
+        with_context(&self.0.context, || unsafe { result::event::query(self.0.event) }).is_ok()
     }
 
     pub fn wait(&self) -> Result<()> {
         let gpu = self.0.context.ordinal();
         // SAFETY: the event is alive.
-        within(&self.0.context, || unsafe { result::event::synchronize(self.0.event) })
-            .map_err(|error| failure(format_args!("finish the work on GPU {gpu}"), error))
+        with_context(&self.0.context, || unsafe { result::event::synchronize(self.0.event) })
+            .map_err(|error| driver_error(format_args!("finish the work on GPU {gpu}"), error))
     }
 
-    /// Makes the stream's later work wait for this. The stream may be of another context.
+    /// Makes the stream's later work wait for this event. The stream may be of another context.
     pub fn precede(&self, stream: &CudaStream) -> Result<()> {
         let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-        // SAFETY: both are alive.
+        // SAFETY: the event and the stream are alive.
         let wait =
             || unsafe { result::stream::wait_event(stream.cu_stream(), self.0.event, flags) };
-        within(stream.context(), wait).map_err(|error| failure("order a CUDA stream", error))
+        with_context(stream.context(), wait)
+            .map_err(|error| driver_error("order a CUDA stream", error))
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: it is not used again. The driver keeps what a stream still needs.
-        let _ = within(&self.context, || unsafe { result::event::destroy(self.event) });
+        // SAFETY: the event is not used again. The driver keeps what a stream still needs.
+        let _ = with_context(&self.context, || unsafe { result::event::destroy(self.event) });
     }
 }

@@ -8,50 +8,54 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaStream, result, sys};
 
-use super::{Device, Event, failure, within};
+use super::context::{Device, with_context};
+use super::driver::driver_error;
+use super::event::Event;
 use crate::error::Result;
 use crate::log::report;
 use crate::sys::sync::lock;
 use crate::units::Size;
 
-/// It is freed on drop, once its work is done. With unified addressing, which every 64-bit Linux
-/// driver has, one address serves the host and all GPUs.
+/// Device memory or pinned host memory, which is freed on drop once its work is done. With unified
+/// addressing, which every 64-bit Linux driver has, one address serves the host and all GPUs.
 pub(crate) struct Memory {
     address: u64,
     size: usize,
-    origin: Origin,
+    kind: MemoryKind,
     device: &'static Device,
-    work: Mutex<Work>,
+    work: Mutex<PendingWork>,
 }
 
-enum Origin {
+enum MemoryKind {
     Device,
     Pinned,
-    /// Someone else's pages, which this keeps mapped. Other processes may write them.
+    /// Pages of another owner, which are kept mapped. Other processes may write them.
     Registered {
         _owner: Arc<dyn Send + Sync>,
     },
 }
 
-/// A write waits for all earlier work, and so stands for it.
+/// The work that is queued on some memory. A write waits for all earlier work, and so replaces it
+/// here.
 #[derive(Default)]
-struct Work {
+struct PendingWork {
     write: Option<Event>,
     reads: VecDeque<Event>,
 }
 
 impl Memory {
-    /// Not stream-ordered, so that CUDA IPC and an RDMA device would accept it.
+    /// Allocates memory on a GPU. It is not stream-ordered, so that CUDA IPC and an RDMA device
+    /// would accept it.
     pub fn on_device(device: &'static Device, size: usize) -> Result<Self> {
         // SAFETY: the bytes are only ever read as plain data.
-        let address = within(&device.context, || unsafe { result::malloc_sync(size) });
+        let address = with_context(&device.context, || unsafe { result::malloc_sync(size) });
         let address = address.map_err(|error| {
-            failure(format_args!("allocate {} on GPU {}", Size(size), device.ordinal()), error)
+            driver_error(format_args!("allocate {} on GPU {}", Size(size), device.ordinal()), error)
         })?;
-        Ok(Self::new(address, size, Origin::Device, device))
+        Ok(Self::new(address, size, MemoryKind::Device, device))
     }
 
-    /// Zeroed. Not write-combined, which is slow to read.
+    /// Allocates zeroed, pinned host memory. It is not write-combined, which is slow to read.
     pub fn pinned(device: &'static Device, size: usize) -> Result<Self> {
         let allocate = || {
             // SAFETY: the new bytes are ours, and are initialised at once.
@@ -61,9 +65,9 @@ impl Memory {
                 Ok(start.expose_provenance() as u64)
             }
         };
-        let address = within(&device.context, allocate)
-            .map_err(|error| failure(format_args!("allocate {} pinned", Size(size)), error))?;
-        Ok(Self::new(address, size, Origin::Pinned, device))
+        let address = with_context(&device.context, allocate)
+            .map_err(|error| driver_error(format_args!("allocate {} pinned", Size(size)), error))?;
+        Ok(Self::new(address, size, MemoryKind::Pinned, device))
     }
 
     /// Pins the pages of a range, for all GPUs.
@@ -80,17 +84,17 @@ impl Memory {
         let (start, flags) = (start.as_ptr(), sys::CU_MEMHOSTREGISTER_PORTABLE);
         // SAFETY: the range stays mapped until `drop` has undone this.
         let register = || unsafe { sys::cuMemHostRegister_v2(start.cast(), size, flags) }.result();
-        within(&device.context, register)
-            .map_err(|error| failure(format_args!("pin {} for CUDA", Size(size)), error))?;
-        let origin = Origin::Registered { _owner: owner };
-        Ok(Self::new(start.expose_provenance() as u64, size, origin, device))
+        with_context(&device.context, register)
+            .map_err(|error| driver_error(format_args!("pin {} for CUDA", Size(size)), error))?;
+        let kind = MemoryKind::Registered { _owner: owner };
+        Ok(Self::new(start.expose_provenance() as u64, size, kind, device))
     }
 
-    fn new(address: u64, size: usize, origin: Origin, device: &'static Device) -> Self {
-        Self { address, size, origin, device, work: Mutex::default() }
+    fn new(address: u64, size: usize, kind: MemoryKind, device: &'static Device) -> Self {
+        Self { address, size, kind, device, work: Mutex::default() }
     }
 
-    /// What has not finished yet, or has failed.
+    /// Returns the events of the work that has not finished yet, or has failed.
     pub fn pending(&self) -> Vec<Event> {
         let work = &mut *lock(&self.work);
         work.write.take_if(|write| write.has_happened());
@@ -100,7 +104,7 @@ impl Memory {
 
     /// Waits for all work. A failure ends the work too, and is reported once.
     pub fn settle(&mut self) -> Result<()> {
-        let Work { write, reads } = std::mem::take(&mut *lock(&self.work));
+        let PendingWork { write, reads } = std::mem::take(&mut *lock(&self.work));
         write.iter().chain(&reads).map(Event::wait).fold(Ok(()), Result::and)
     }
 
@@ -108,17 +112,17 @@ impl Memory {
         lock(&self.work).write.clone()
     }
 
-    /// Pinned memory's bytes, once no GPU writes them.
+    /// Waits until no GPU writes this pinned memory, and returns its bytes.
     pub fn bytes(&self) -> Result<&[u8]> {
-        assert!(matches!(self.origin, Origin::Pinned));
+        assert!(matches!(self.kind, MemoryKind::Pinned));
         self.last_write().iter().try_for_each(Event::wait)?;
         // SAFETY: initialised and ours, and a new write needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(self.host(0), self.size) })
     }
 
-    /// Pinned memory's bytes, once no GPU uses them.
+    /// Waits until no GPU uses this pinned memory, and returns its bytes.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
-        assert!(matches!(self.origin, Origin::Pinned));
+        assert!(matches!(self.kind, MemoryKind::Pinned));
         self.settle()?;
         // SAFETY: initialised and ours alone.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.host(0), self.size) })
@@ -147,10 +151,10 @@ impl Memory {
     }
 
     fn set_write(&self, done: Event) {
-        *lock(&self.work) = Work { write: Some(done), reads: VecDeque::new() };
+        *lock(&self.work) = PendingWork { write: Some(done), reads: VecDeque::new() };
     }
 
-    /// Queues a copy of a part of `source` to the offset `at`, and returns its end.
+    /// Queues a copy of a part of `source` to the offset `at`. Returns the event of its completion.
     pub fn copy_from(
         &mut self,
         at: usize,
@@ -167,7 +171,7 @@ impl Memory {
         Ok(done)
     }
 
-    /// As `copy_from`, between two places in the host's memory. The processor does it, now.
+    /// Copies as `copy_from` does, but within the host's memory, and at once on the CPU.
     pub fn copy_on_host(&mut self, at: usize, (source, part): (&Self, Range<usize>)) -> Result<()> {
         assert!(!self.is_on_device() && !source.is_on_device());
         self.locate(at, part.len());
@@ -180,10 +184,10 @@ impl Memory {
     }
 
     pub fn is_on_device(&self) -> bool {
-        matches!(self.origin, Origin::Device)
+        matches!(self.kind, MemoryKind::Device)
     }
 
-    /// Copies `bytes` to the start, and waits for that.
+    /// Copies `bytes` to the start of this memory, and waits for the copy.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<()> {
         let (to, from) = (self.locate(0, bytes.len()), bytes.as_ptr().expose_provenance() as u64);
         self.settle()?;
@@ -191,7 +195,7 @@ impl Memory {
         unsafe { copy(to, from, bytes.len(), &self.device.inbound) }?.wait()
     }
 
-    /// Fills `bytes` from the start, and waits for that.
+    /// Fills `bytes` from the start of this memory, and waits for the copy.
     pub fn download(&self, bytes: &mut [u8]) -> Result<()> {
         let (to, from) = (bytes.as_mut_ptr().expose_provenance(), self.locate(0, bytes.len()));
         self.last_write().iter().try_for_each(Event::wait)?;
@@ -205,30 +209,37 @@ impl Memory {
     }
 }
 
+/// Queues a copy, and returns the event of its completion.
+///
 /// # Safety
 /// Both ranges are valid, and used by nothing that conflicts, until the event.
 unsafe fn copy(to: u64, from: u64, len: usize, stream: &CudaStream) -> Result<Event> {
     if len > 0 {
         // SAFETY: as the caller promises.
         let queue = || unsafe { sys::cuMemcpyAsync(to, from, len, stream.cu_stream()) }.result();
-        within(stream.context(), queue).map_err(|error| {
-            failure(format_args!("copy {} on GPU {}", Size(len), stream.context().ordinal()), error)
+        with_context(stream.context(), queue).map_err(|error| {
+            driver_error(
+                format_args!("copy {} on GPU {}", Size(len), stream.context().ordinal()),
+                error,
+            )
         })?;
     }
-    end_of(stream)
+    record_event(stream)
 }
 
-/// If there can be no event, the work has ended before the error is returned.
-fn end_of(stream: &CudaStream) -> Result<Event> {
+/// Records an event after the stream's work. If that fails, it waits for the work before it returns
+/// the error.
+fn record_event(stream: &CudaStream) -> Result<Event> {
     // SAFETY: the stream is alive.
     let drain = || unsafe { result::stream::synchronize(stream.cu_stream()) };
-    Event::after(stream).inspect_err(|_| _ = within(stream.context(), drain))
+    Event::after(stream).inspect_err(|_| _ = with_context(stream.context(), drain))
 }
 
-/// Passes the end of what `queue` queues to `note`, even if it panics half-way.
+/// Runs `queue`, and passes `note` an event after the work that it queued, even if it panics
+/// half-way.
 fn track<R>(stream: &CudaStream, queue: impl FnOnce() -> R, note: impl FnOnce(Event)) -> Result<R> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(queue));
-    let noted = end_of(stream).map(note);
+    let noted = record_event(stream).map(note);
     let value = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
     noted.map(|()| value)
 }
@@ -238,14 +249,16 @@ impl Drop for Memory {
         let settled = self.settle();
         // SAFETY: the memory is ours, and no work on it is left.
         let free = || unsafe {
-            match self.origin {
-                Origin::Device => result::free_sync(self.address),
-                Origin::Pinned => result::free_host(self.host(0).cast()),
-                Origin::Registered { .. } => sys::cuMemHostUnregister(self.host(0).cast()).result(),
+            match self.kind {
+                MemoryKind::Device => result::free_sync(self.address),
+                MemoryKind::Pinned => result::free_host(self.host(0).cast()),
+                MemoryKind::Registered { .. } => {
+                    sys::cuMemHostUnregister(self.host(0).cast()).result()
+                }
             }
         };
-        let freed = within(&self.device.context, free)
-            .map_err(|error| failure(format_args!("give {} back", Size(self.size)), error));
+        let freed = with_context(&self.device.context, free)
+            .map_err(|error| driver_error(format_args!("give {} back", Size(self.size)), error));
         if let Err(error) = settled.and(freed) {
             report!(warn, "{error}");
         }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 
-use super::{Memory, failure};
+use super::driver::driver_error;
+use super::memory::Memory;
 use crate::error::Result;
 
 impl Memory {
-    /// As `read_on`, with the first `len` items.
+    /// Calls `f` as `read_on` does, with a view of the first `len` items.
     pub fn view_on<T: Pod, R>(
         &self,
         stream: &Arc<CudaStream>,
@@ -18,11 +19,13 @@ impl Memory {
         f: impl FnOnce(CudaView<'_, T>) -> R,
     ) -> Result<R> {
         self.prepare_view(stream, len * size_of::<T>())?;
-        // SAFETY: in bounds, and `read_on` keeps the memory until the work has ended.
-        self.read_on(stream, |address| f(unsafe { Lent::new(stream, address, len) }.0.as_view()))
+        self.read_on(stream, |address| {
+            // SAFETY: in bounds, and `read_on` keeps the memory until the work has ended.
+            f(unsafe { BorrowedSlice::new(stream, address, len) }.0.as_view())
+        })
     }
 
-    /// As `write_on`, with the first `len` items.
+    /// Calls `f` as `write_on` does, with a view of the first `len` items.
     pub fn view_mut_on<T: Pod, R>(
         &mut self,
         stream: &Arc<CudaStream>,
@@ -30,21 +33,28 @@ impl Memory {
         f: impl FnOnce(CudaViewMut<'_, T>) -> R,
     ) -> Result<R> {
         self.prepare_view(stream, len * size_of::<T>())?;
-        // SAFETY: as in `view_on`.
-        self.write_on(stream, |start| f(unsafe { Lent::new(stream, start, len) }.0.as_view_mut()))
+        self.write_on(stream, |start| {
+            // SAFETY: as in `view_on`.
+            f(unsafe { BorrowedSlice::new(stream, start, len) }.0.as_view_mut())
+        })
     }
 
-    /// `cudarc` makes events for a view, and panics if it cannot, as after a kernel's fault.
+    /// Checks that a view can be made. `cudarc` makes events for a view, and panics if it cannot,
+    /// as after a kernel's fault.
     fn prepare_view(&self, stream: &CudaStream, bytes: usize) -> Result<()> {
         self.locate(0, bytes);
-        stream.context().new_event(None).map(drop).map_err(|error| failure("view a buffer", error))
+        stream
+            .context()
+            .new_event(None)
+            .map(drop)
+            .map_err(|error| driver_error("view a buffer", error))
     }
 }
 
 /// A slice that `cudarc` must not free.
-struct Lent<T>(ManuallyDrop<CudaSlice<T>>);
+struct BorrowedSlice<T>(ManuallyDrop<CudaSlice<T>>);
 
-impl<T: Pod> Lent<T> {
+impl<T: Pod> BorrowedSlice<T> {
     /// # Safety
     /// The range outlasts the work that is queued on it.
     unsafe fn new(stream: &Arc<CudaStream>, address: u64, len: usize) -> Self {
@@ -53,9 +63,9 @@ impl<T: Pod> Lent<T> {
     }
 }
 
-impl<T> Drop for Lent<T> {
+impl<T> Drop for BorrowedSlice<T> {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
+        // SAFETY: the slice is not used again.
         unsafe { ManuallyDrop::take(&mut self.0) }.leak();
     }
 }

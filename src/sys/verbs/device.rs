@@ -1,13 +1,16 @@
 //! Devices, their ports, and memory registered with them.
 
 use std::ffi::{CStr, c_char};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, io, mem, slice};
 
-use super::{created, ffi, succeeded};
+use super::ffi::{self, check_pointer, check_status, thread_safe};
 use crate::sys::mapping::Mapping;
+
+thread_safe!(Device, Registration);
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const IBV_QPF_GRH_REQUIRED: u8 = 1;
@@ -18,14 +21,15 @@ pub(crate) struct Port {
     pub device: String,
     pub number: u8,
     pub active: bool,
-    /// Its packets need a global routing header, as on RoCE and on some virtual functions.
+    /// Whether the port's packets need a global routing header, as on RoCE and on some virtual
+    /// functions.
     pub needs_grh: bool,
     pub largest_message: usize,
     pub zone: Option<usize>,
     pub lid: u16,
-    /// As `enum ibv_mtu`: larger is larger.
+    /// The active MTU, as an `enum ibv_mtu`. A larger value is a larger MTU.
     pub mtu: u32,
-    /// The entries of its GID table that are in use.
+    /// The entries of the port's GID table that are in use.
     pub gids: Vec<Gid>,
 }
 
@@ -52,9 +56,9 @@ pub(crate) struct Device {
     pub most_send_requests: usize,
     pub most_receive_requests: usize,
     pub most_completions: usize,
-    /// RDMA reads under way on one queue pair, in either direction.
+    /// The most RDMA reads in flight on one queue pair, in either direction.
     pub most_reads: u8,
-    /// Relaxed: a count that guards nothing.
+    /// The number of registrations so far. Accesses are relaxed, since the count guards nothing.
     registrations: AtomicU64,
 }
 
@@ -82,7 +86,7 @@ fn text(field: &[c_char]) -> String {
     name.to_string_lossy().into_owned()
 }
 
-/// The ports of every device, or why a device would not tell.
+/// Lists the ports of every device. A device that cannot be queried gives the reason instead.
 pub(crate) fn list_ports() -> Vec<Result<Port, String>> {
     with_devices(|devices| {
         let describe = |raw| match Device::open_raw(raw)
@@ -95,7 +99,7 @@ pub(crate) fn list_ports() -> Vec<Result<Port, String>> {
     })
 }
 
-/// For when no port is listed: what the kernel has nonetheless, and the cure.
+/// Describes the devices that the kernel has although no port is listed, and the cure.
 pub(crate) fn hidden_devices() -> Option<String> {
     let entries = fs::read_dir("/sys/class/infiniband").ok()?.flatten();
     let names: Vec<_> =
@@ -116,16 +120,17 @@ impl Device {
                 .find(|raw| text(&raw.name) == name)
                 .ok_or(io::ErrorKind::NotFound)?;
             let device = Self::open_raw(raw)?;
-            device.stop_events_from_blocking().map(|()| Arc::new(device))
+            device.set_events_nonblocking().map(|()| Arc::new(device))
         })
     }
 
     fn open_raw(raw: &ffi::ibv_device) -> io::Result<Self> {
         // SAFETY: the device comes from a list that has not been freed.
-        let context = created(unsafe { ffi::ibv_open_device(std::ptr::from_ref(raw).cast_mut()) })?;
+        let context =
+            check_pointer(unsafe { ffi::ibv_open_device(std::ptr::from_ref(raw).cast_mut()) })?;
         let rest = attributes(context).and_then(|limits| {
             // SAFETY: the context is open.
-            Ok((limits, created(unsafe { ffi::ibv_alloc_pd(context.as_ptr()) })?))
+            Ok((limits, check_pointer(unsafe { ffi::ibv_alloc_pd(context.as_ptr()) })?))
         });
         let (limits, domain) = rest.inspect_err(|_| {
             // SAFETY: nothing was made on the context.
@@ -144,6 +149,12 @@ impl Device {
         })
     }
 
+    fn set_events_nonblocking(&self) -> io::Result<()> {
+        // SAFETY: the context is open, and so is its descriptor.
+        let events = unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) };
+        Ok(rustix::io::ioctl_fionbio(events, true)?)
+    }
+
     fn ports(&self, sysfs: &str) -> io::Result<Vec<Port>> {
         // The file is missing, or holds -1, where the locality is unknown.
         let zone = fs::read_to_string(format!("{sysfs}/device/numa_node")).ok();
@@ -152,7 +163,7 @@ impl Device {
             // SAFETY: all-zero bytes are a valid `ibv_port_attr`.
             let mut attr: ffi::ibv_port_attr = unsafe { mem::zeroed() };
             // SAFETY: the context is open, and `attr` is a valid place.
-            succeeded(unsafe { ffi::ibv_query_port(self.context.as_ptr(), number, &mut attr) })?;
+            check_status(unsafe { ffi::ibv_query_port(self.context.as_ptr(), number, &mut attr) })?;
             let ethernet = attr.link_layer == LINK_LAYER_ETHERNET;
             // An address handle has only eight bits for the index.
             let indices = (0..=u8::MAX).take(attr.gid_tbl_len as usize);
@@ -176,7 +187,7 @@ impl Device {
     fn gid(&self, sysfs: &str, port: u8, index: u8, ethernet: bool) -> Option<Gid> {
         let mut gid = ffi::ibv_gid { raw: [0; 16] };
         // SAFETY: the context is open, and `gid` is a valid place.
-        succeeded(unsafe {
+        check_status(unsafe {
             ffi::ibv_query_gid(self.context.as_ptr(), port, index.into(), &mut gid)
         })
         .ok()?;
@@ -199,7 +210,7 @@ impl Device {
         self.registrations.load(Ordering::Relaxed)
     }
 
-    /// Pins a range for this device's own reads and writes.
+    /// Registers a range for this device's own reads and writes, and for the `remote` access.
     pub fn register(
         self: &Arc<Self>,
         memory: &Arc<Mapping>,
@@ -220,7 +231,8 @@ impl Device {
         let access = access.0 as i32;
         let start = memory.at(offset, len).as_ptr().cast();
         // SAFETY: the range is mapped, and stays so as long as the registration.
-        let region = created(unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start, len, access) })?;
+        let region =
+            check_pointer(unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start, len, access) })?;
         self.registrations.fetch_add(1, Ordering::Relaxed);
         Ok(Registration { region, _parents: (self.clone(), memory.clone()) })
     }
@@ -230,7 +242,7 @@ fn attributes(context: NonNull<ffi::ibv_context>) -> io::Result<ffi::ibv_device_
     // SAFETY: all-zero bytes are a valid `ibv_device_attr`.
     let mut attr = unsafe { mem::zeroed() };
     // SAFETY: the callers' contexts are open, and `attr` is a valid place.
-    succeeded(unsafe { ffi::ibv_query_device(context.as_ptr(), &mut attr) })?;
+    check_status(unsafe { ffi::ibv_query_device(context.as_ptr(), &mut attr) })?;
     Ok(attr)
 }
 
@@ -252,7 +264,7 @@ pub(crate) enum RemoteAccess {
     ReadAndWrite,
 }
 
-/// Memory that a device may use.
+/// A memory region: a range that a device may use.
 pub(crate) struct Registration {
     region: NonNull<ffi::ibv_mr>,
     _parents: (Arc<Device>, Arc<Mapping>),

@@ -1,12 +1,12 @@
-//! What a device reports outside any completion.
+//! A device's asynchronous events, which it reports outside any completion.
 
 use std::ffi::CStr;
-use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
 
-use super::{Device, ffi};
+use super::device::Device;
+use super::ffi;
 
+/// An asynchronous event that affects connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Trouble {
     /// The queue pair with this number is dead.
@@ -20,13 +20,7 @@ pub(crate) enum Trouble {
 }
 
 impl Device {
-    pub(super) fn stop_events_from_blocking(&self) -> io::Result<()> {
-        // SAFETY: the context is open, and so is its descriptor.
-        let events = unsafe { BorrowedFd::borrow_raw(self.context.as_ref().async_fd) };
-        Ok(rustix::io::ioctl_fionbio(events, true)?)
-    }
-
-    /// The next event that matters, if any, with libibverbs' words for it.
+    /// Returns the next event that affects connections, if any, with libibverbs' description of it.
     pub fn next_event(&self) -> Option<(Trouble, String)> {
         loop {
             let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
@@ -36,7 +30,7 @@ impl Device {
             }
             // SAFETY: the event was just written, and is not acknowledged yet.
             let found = unsafe { read(event.as_ptr()) };
-            // SAFETY: it came from `ibv_get_async_event`, and is acknowledged once.
+            // SAFETY: the event came from `ibv_get_async_event`, and is acknowledged once.
             unsafe { ffi::ibv_ack_async_event(event.as_mut_ptr()) };
             if found.is_some() {
                 return found;
@@ -45,6 +39,8 @@ impl Device {
     }
 }
 
+/// Decodes an event, if it affects connections.
+///
 /// # Safety
 /// The event is unacknowledged, which keeps what it names alive.
 unsafe fn read(event: *const ffi::ibv_async_event) -> Option<(Trouble, String)> {

@@ -9,9 +9,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, created, ffi, succeeded};
+use super::device::Device;
+use super::ffi::{self, check_pointer, check_status, thread_safe};
 
-/// Registered bytes that a work request names.
+thread_safe!(Channel, CompletionQueue, SharedReceiveQueue, QueuePair);
+
+/// A scatter/gather entry: the registered bytes that a work request names.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub start: *const u8,
@@ -27,7 +30,7 @@ impl Span {
     }
 }
 
-/// Becomes readable when an armed completion queue gets an entry.
+/// A completion channel. It becomes readable when an armed completion queue gets an entry.
 pub(crate) struct Channel {
     raw: NonNull<ffi::ibv_comp_channel>,
     device: Arc<Device>,
@@ -36,13 +39,14 @@ pub(crate) struct Channel {
 impl Channel {
     pub fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
-        let raw = created(unsafe { ffi::ibv_create_comp_channel(device.context.as_ptr()) })?;
+        let raw = check_pointer(unsafe { ffi::ibv_create_comp_channel(device.context.as_ptr()) })?;
         let channel = Self { raw, device: device.clone() };
         rustix::io::ioctl_fionbio(&channel, true)?;
         Ok(Arc::new(channel))
     }
 
-    /// Takes the events that have come. A queue with an unacknowledged event cannot be destroyed.
+    /// Takes and acknowledges the pending events. A queue with an unacknowledged event cannot be
+    /// destroyed.
     pub fn acknowledge_events(&self) {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is open, and an event's queue lives until the event is acknowledged.
@@ -63,7 +67,7 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its completion queues held it, so none is left.
+        // SAFETY: the channel's completion queues held it, so none is left.
         unsafe { ffi::ibv_destroy_comp_channel(self.raw.as_ptr()) };
     }
 }
@@ -77,7 +81,8 @@ pub(crate) struct CompletionQueue {
 pub(crate) struct Completion {
     pub id: u64,
     pub queue_pair: u32,
-    /// The bytes received, for a receive; or the device's word for what failed.
+    /// The number of bytes received, which is 0 for other requests, or the device's description of
+    /// the failure.
     pub outcome: Result<usize, String>,
 }
 
@@ -85,7 +90,7 @@ impl CompletionQueue {
     pub fn new(channel: &Arc<Channel>, entries: usize) -> io::Result<Arc<Self>> {
         let context = channel.device.context.as_ptr();
         // SAFETY: the context and the channel are open.
-        let raw = created(unsafe {
+        let raw = check_pointer(unsafe {
             ffi::ibv_create_cq(context, entries as i32, ptr::null_mut(), channel.raw.as_ptr(), 0)
         })?;
         Ok(Arc::new(Self { raw, _channel: channel.clone() }))
@@ -94,7 +99,7 @@ impl CompletionQueue {
     /// Asks for one event at the next completion. Entries that are already there raise none.
     pub fn arm(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        succeeded(unsafe { ffi::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
+        check_status(unsafe { ffi::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
     }
 
     /// Passes a batch of completions to `each`, in order, and returns how many there were.
@@ -128,7 +133,8 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pairs held it, and every event that was taken was acknowledged.
+        // SAFETY: no queue pair is left, since each held this queue, and every event that was taken
+        // was acknowledged.
         unsafe { ffi::ibv_destroy_cq(self.raw.as_ptr()) };
     }
 }
@@ -143,10 +149,12 @@ impl SharedReceiveQueue {
         let attr = ffi::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
         let mut init = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain is alive.
-        let raw = created(unsafe { ffi::ibv_create_srq(device.domain.as_ptr(), &mut init) })?;
+        let raw = check_pointer(unsafe { ffi::ibv_create_srq(device.domain.as_ptr(), &mut init) })?;
         Ok(Arc::new(Self { raw, device: device.clone() }))
     }
 
+    /// Posts a receive buffer.
+    ///
     /// # Safety
     /// The device owns `buffer` until the completion with this `id` is polled, or all the queue
     /// pairs that use this queue are destroyed.
@@ -155,7 +163,7 @@ impl SharedReceiveQueue {
         let mut request =
             ffi::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut entry, num_sge: 1 };
         // SAFETY: the queue is alive, and the request is copied before the call returns.
-        succeeded(unsafe {
+        check_status(unsafe {
             ffi::ibv_post_srq_recv(self.raw.as_ptr(), &mut request, &mut ptr::null_mut())
         })
     }
@@ -163,7 +171,7 @@ impl SharedReceiveQueue {
 
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pairs held it, so none is left.
+        // SAFETY: no queue pair is left, since each held this queue.
         unsafe { ffi::ibv_destroy_srq(self.raw.as_ptr()) };
     }
 }
@@ -180,7 +188,8 @@ pub(crate) struct Endpoint {
     pub largest_message: usize,
 }
 
-/// What only the local end of a connection knows.
+/// The attributes of a connection that only its local end needs: the port, the source GID and the
+/// retry count.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub port: u8,
@@ -193,10 +202,11 @@ pub(crate) enum Request<'a> {
     /// Sends two pieces that are copied into the request, so they need no registration.
     SendInline([&'a [u8]; 2]),
     Send(Span),
-    /// Fills the span from a remote address, with that memory's key.
+    /// An RDMA read into the span, from a remote address with its key.
     Read(Span, u64, u32),
     Write(Span, u64, u32),
-    /// A write of nothing. The peer's device acknowledges it, and needs no key and no receive.
+    /// An RDMA write of no bytes. The peer's device acknowledges it, and needs no key and no
+    /// receive.
     Probe,
 }
 
@@ -207,13 +217,16 @@ pub(crate) struct QueuePair {
 }
 
 impl QueuePair {
-    /// Just below the 24-bit wrap, so that every connection crosses it.
+    /// The first packet sequence number. It is just below the 24-bit wrap, so that every connection
+    /// crosses that.
     const FIRST_SEQUENCE_NUMBER: u32 = 0xff_ff00;
-    /// A packet is resent after 4.096 µs × 2^this, about half a second.
+    /// The code for the acknowledgement timeout. A packet is resent after 4.096 µs × 2^this, about
+    /// half a second.
     const ACK_TIMEOUT: u8 = 17;
-    /// The code for a pause of 0.64 ms when the receiver has no buffer.
-    const NOT_READY_PAUSE: u8 = 12;
-    const NOT_READY_RETRY_FOR_EVER: u8 = 7;
+    /// The code for a pause of 0.64 ms when the receiver is not ready (RNR), because it has no
+    /// buffer.
+    const MIN_RNR_TIMER: u8 = 12;
+    const RNR_RETRY_FOR_EVER: u8 = 7;
 
     pub fn new(
         completions: &Arc<CompletionQueue>,
@@ -237,8 +250,9 @@ impl QueuePair {
                 sq_sig_all: 0,
             };
             // SAFETY: the domain and the queues are alive, and are kept so below.
-            let raw =
-                created(unsafe { ffi::ibv_create_qp(receives.device.domain.as_ptr(), &mut init) })?;
+            let raw = check_pointer(unsafe {
+                ffi::ibv_create_qp(receives.device.domain.as_ptr(), &mut init)
+            })?;
             let _parents = (completions.clone(), receives.clone());
             io::Result::Ok(Self { raw, inline_bytes: init.cap.max_inline_data as usize, _parents })
         };
@@ -268,8 +282,8 @@ impl QueuePair {
         attr.sq_psn = Self::FIRST_SEQUENCE_NUMBER;
         attr.max_dest_rd_atomic = local.most_reads.min(peer.most_reads);
         attr.max_rd_atomic = attr.max_dest_rd_atomic;
-        attr.min_rnr_timer = Self::NOT_READY_PAUSE;
-        attr.rnr_retry = Self::NOT_READY_RETRY_FOR_EVER;
+        attr.min_rnr_timer = Self::MIN_RNR_TIMER;
+        attr.rnr_retry = Self::RNR_RETRY_FOR_EVER;
         attr.timeout = Self::ACK_TIMEOUT;
         attr.retry_cnt = route.retries;
         attr.ah_attr.port_num = route.port;
@@ -298,11 +312,13 @@ impl QueuePair {
             attr.qp_state = state;
             let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
             // SAFETY: the queue pair is alive, and `attr` is initialised.
-            succeeded(unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attr, mask) })?;
+            check_status(unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attr, mask) })?;
         }
         Ok(())
     }
 
+    /// Posts a work request to the send queue.
+    ///
     /// # Safety
     /// The device owns a request's span until a completion of this or a later request is polled, or
     /// the queue pair is destroyed.
@@ -337,7 +353,7 @@ impl QueuePair {
         request.wr_id = id;
         request.sg_list = entries.as_mut_ptr();
         // SAFETY: the queue pair is alive, and the request is copied before the call returns.
-        succeeded(unsafe {
+        check_status(unsafe {
             ffi::ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut())
         })
     }
