@@ -1,10 +1,11 @@
-//! The pattern of messages that every collective follows.
+//! Recursive doubling: the butterfly pattern of messages that every collective follows.
 //!
 //! Members pair up along each dimension of a hypercube. When their number is no power of two, the
 //! first few even members fold into their odd neighbours beforehand, and are served by them
 //! afterwards. At each step a member stands for a contiguous range of members, so values combine
 //! in member order.
 
+/// The stage of recursive doubling that a step belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
     Fold,
@@ -12,7 +13,7 @@ pub(crate) enum Stage {
     Unfold,
 }
 
-/// One member's part in one round. It sends before it receives.
+/// One member's part in one round. The member sends before it receives.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Step {
     pub stage: Stage,
@@ -21,6 +22,7 @@ pub(crate) struct Step {
     pub receives: bool,
 }
 
+/// One member's schedule of recursive doubling.
 #[derive(Clone, Copy)]
 pub(crate) struct Butterfly {
     me: usize,
@@ -34,23 +36,24 @@ impl Butterfly {
         Self { me, dimensions, folded: members - (1 << dimensions) }
     }
 
+    /// Returns this member's steps, in order.
     pub fn steps(self) -> impl Iterator<Item = Step> {
         let paired = self.me < 2 * self.folded;
-        let rests = paired && self.me.is_multiple_of(2);
+        let is_folded = paired && self.me.is_multiple_of(2);
         let with_neighbour = move |stage, sends: bool| {
             paired.then_some(Step { stage, peer: self.me ^ 1, sends, receives: !sends })
         };
-        let swaps = (0..if rests { 0 } else { self.dimensions }).map(move |bit| Step {
+        let swaps = (0..if is_folded { 0 } else { self.dimensions }).map(move |bit| Step {
             stage: Stage::Swap { bit },
             peer: self.member(self.vertex(self.me) ^ (1 << bit)),
             sends: true,
             receives: true,
         });
-        let fold = with_neighbour(Stage::Fold, rests);
-        fold.into_iter().chain(swaps).chain(with_neighbour(Stage::Unfold, !rests))
+        let fold = with_neighbour(Stage::Fold, is_folded);
+        fold.into_iter().chain(swaps).chain(with_neighbour(Stage::Unfold, !is_folded))
     }
 
-    /// Whether something held here and bound for `destination` leaves at this step.
+    /// Returns true if an item that is held here and bound for `destination` leaves at this step.
     pub fn forwards(self, step: Step, destination: usize) -> bool {
         match step.stage {
             Stage::Fold => true,
@@ -82,9 +85,9 @@ mod tests {
                 assert!(steps.len() <= members.ilog2() as usize + 2);
                 for step in steps {
                     let mut theirs = Butterfly::new(members, step.peer).steps();
-                    let twin = theirs.find(|twin| twin.stage == step.stage).unwrap();
+                    let peer_step = theirs.find(|peer_step| peer_step.stage == step.stage).unwrap();
                     assert_eq!(
-                        (twin.peer, twin.sends, twin.receives),
+                        (peer_step.peer, peer_step.sends, peer_step.receives),
                         (me, step.receives, step.sends)
                     );
                 }

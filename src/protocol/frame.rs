@@ -14,24 +14,27 @@
 const STATE_BITS: u32 = 44;
 pub(crate) const RUN_HEADER_BYTES: usize = 16;
 
-/// Handler ids are below this.
+/// The bound on handler ids, which are all below it.
 pub(crate) const MAX_HANDLERS: usize = 1 << (64 - STATE_BITS);
 
-/// Names a `State`: a slot, and the generation that tells the slot's tenants apart.
+/// The name of a `State`: a slot, and the generation that tells apart the states that have used
+/// that slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct StateKey(u64);
 
 impl StateKey {
     const SLOT_BITS: u32 = 16;
-    /// The last slot is never given out, so `NONE` names no state.
+    /// The number of usable slots. The last slot is never given out, so `NONE` names no state.
     pub const MAX_SLOTS: usize = (1 << Self::SLOT_BITS) - 1;
     pub const NONE: Self = Self((1 << STATE_BITS) - 1);
-    /// No state, and the run is not held back when its lane is paused. Replies have it.
+    /// The key of a run that has no state, and is not held back when its lane is paused. Replies
+    /// have this key.
     pub const URGENT: Self = Self(Self::NONE.0 - (1 << Self::SLOT_BITS));
-    /// No state, and the run prepares the lane's next frame, so its lane cannot stay paused.
+    /// The key of a run that has no state and prepares its lane's next frame, so that the lane
+    /// cannot stay paused.
     pub const PRELUDE: Self = Self(Self::NONE.0 - (2 << Self::SLOT_BITS));
 
-    /// The generation wraps at 28 bits.
+    /// Makes a key. The generation wraps at 28 bits.
     pub fn new(slot: usize, generation: u32) -> Self {
         Self((u64::from(generation) << Self::SLOT_BITS | slot as u64) & Self::NONE.0)
     }
@@ -61,7 +64,7 @@ pub(crate) struct Run<'a> {
     pub calls: &'a [u8],
 }
 
-/// Only the bits of `handler` below [`MAX_HANDLERS`] count.
+/// Returns the key of a run. Only the bits of `handler` below [`MAX_HANDLERS`] count.
 #[inline(always)]
 pub(crate) fn key(handler: usize, state: StateKey) -> u64 {
     (handler as u64) << STATE_BITS | state.0
@@ -83,6 +86,7 @@ pub(crate) fn open_record(frame: &mut Vec<u8>) -> usize {
     frame.len()
 }
 
+/// Fills in the header of the run whose calls begin at `start`.
 #[inline]
 pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
     let (before, calls) = frame.split_at_mut(start);
@@ -91,8 +95,8 @@ pub(crate) fn close_run(frame: &mut [u8], start: usize, count: u32) {
     *fields = (u64::from(length) << 32 | u64::from(count)).to_le_bytes();
 }
 
-/// Gives the last `count` calls of a run a header of their own, over the bytes before them. They are
-/// `frame[start..]`. Returns where the header begins.
+/// Writes a new header for the last `count` calls of a run, which are `frame[start..]`, over the
+/// bytes before them. Returns where the header begins.
 pub(crate) fn reopen_run(frame: &mut [u8], start: usize, key: u64, count: u32) -> usize {
     let header = start - RUN_HEADER_BYTES;
     frame[header..][..8].copy_from_slice(&key.to_le_bytes());
@@ -104,11 +108,13 @@ pub(crate) fn reopen_run(frame: &mut [u8], start: usize, key: u64, count: u32) -
 #[inline]
 pub(crate) fn close_record(frame: &mut [u8], start: usize, token: u32) {
     let length = u32::try_from(frame.len() - start).unwrap_or(u32::MAX);
-    // The whole word, since a load of two narrower stores waits until they have reached the cache.
+    // The header is stored as one word, since a load of two narrower stores waits until they have
+    // reached the cache.
     let header = frame[..start].last_chunk_mut().expect("a record starts behind its header");
     *header = (u64::from(length) << 32 | u64::from(token)).to_le_bytes();
 }
 
+/// Takes a run off the front of a frame. Returns `None` at the end, or if the frame is cut short.
 #[inline]
 pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Option<Run<'a>> {
     let (header, rest) = frame.split_first_chunk::<RUN_HEADER_BYTES>()?;
@@ -124,6 +130,7 @@ pub(crate) fn next_run<'a>(frame: &mut &'a [u8]) -> Option<Run<'a>> {
     })
 }
 
+/// Takes a record off the front of a run's calls, and returns its token and value.
 #[inline]
 pub(crate) fn next_record<'a>(calls: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
     let (header, rest) = calls.split_first_chunk()?;

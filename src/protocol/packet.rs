@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::shape::Shape;
 
-/// What a packet says about itself.
+/// The flags of a packet, which say what it holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Flags(pub u8);
 
@@ -24,7 +24,7 @@ impl Flags {
     /// full from now on.
     pub const THROTTLE: Self = Self(32);
 
-    /// Whether any of the bits of `flag` is set.
+    /// Returns true if any of the bits of `flag` is set.
     #[inline]
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -46,15 +46,16 @@ pub(crate) fn split_epoch(packet: &[u8]) -> Option<(&[u8], u64)> {
     Some((frame, u64::from_le_bytes(*epoch)))
 }
 
-/// What precedes a packet on a network, where many lanes share a connection.
+/// The header of a packet on a network, where many lanes share a connection.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Envelope {
     pub from: u32,
     pub to: u32,
-    /// Credit returned to the opposite lane.
+    /// The credit that is returned to the opposite lane.
     pub credit: u32,
-    /// How many more of the opposite lane's blocks have been read, and may be freed.
+    /// The number of the opposite lane's blocks that have been read since the last envelope, and
+    /// may be freed.
     pub pulled: u16,
     pub flags: u16,
 }
@@ -67,7 +68,7 @@ impl Envelope {
         Some((bytemuck::pod_read_unaligned(envelope), payload))
     }
 
-    /// Whether it goes from a thread of the job to one of `rank`.
+    /// Returns true if the packet goes from a thread of the job to a thread of `rank`.
     pub fn fits(self, shape: Shape, rank: usize) -> bool {
         (self.from.max(self.to) as usize) < shape.threads()
             && shape.locate(self.to as usize).0 == rank

@@ -1,4 +1,4 @@
-//! Deciding that no work is left anywhere.
+//! Termination detection: deciding that no work is left anywhere, by Mattern's four-counter method.
 //!
 //! Each thread counts the work that it starts (frames, tasks, callbacks) and the work that it
 //! finishes. Work is counted as started before its cause is counted as finished. A wave sums both
@@ -7,7 +7,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Both counts wrap.
+/// The counts of started and finished work, of one thread or of a whole wave. Two waves' tallies
+/// are Mattern's four counters. Both counts wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub started: u64,
@@ -15,7 +16,8 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    /// Where a thread's counts begin: just below the wrap, so that every job crosses it.
+    /// The first value of a thread's counts. It is just below the wrap, so that every job crosses
+    /// that.
     pub const ORIGIN: u64 = u64::MAX - 20;
 
     pub fn plus(self, other: Self) -> Self {
@@ -30,8 +32,10 @@ impl Tally {
     }
 }
 
+/// What a wave shows, together with the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
+    /// No work is left.
     Quiet,
     /// The counts changed since the last wave.
     Moving,
@@ -39,8 +43,8 @@ pub(crate) enum Verdict {
     Waiting,
 }
 
-/// Outlives a barrier: its last wave serves as the next barrier's first, so a barrier after no
-/// work takes one wave.
+/// The four-counter test, which compares each wave with the one before. It outlives a barrier: its
+/// last wave serves as the next barrier's first, so a barrier after no work takes one wave.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Detector {
     previous: Option<Tally>,

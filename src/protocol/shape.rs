@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-/// Workers have the ids below `size()`. Rank `r`'s service thread has the id `size() + r`. The
-/// watchers come last: they call only each other, and no program sees their ids.
+/// The numbers of ranks and of workers in each, which give every thread its id. Workers have the
+/// ids below `size()`. Rank `r`'s service thread has the id `size() + r`. The watchers come last:
+/// they call only each other, and no program sees their ids.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub ranks: usize,
@@ -16,12 +17,12 @@ impl Shape {
         self.ranks * self.workers
     }
 
-    /// Workers and service threads.
+    /// Returns the number of threads that a program can call: workers and service threads.
     pub fn callable(self) -> usize {
         self.size() + self.ranks
     }
 
-    /// Threads that have lanes, in the whole job.
+    /// Returns the number of threads that have lanes, in the whole job.
     pub fn threads(self) -> usize {
         self.ranks * self.threads_per_rank()
     }
@@ -30,7 +31,8 @@ impl Shape {
         self.workers + 2
     }
 
-    /// The service thread's index is `workers`, and the watcher's the next.
+    /// Returns the id of the thread at `index` in a rank. The service thread's index is `workers`,
+    /// and the watcher's is the next.
     pub fn id(self, rank: usize, index: usize) -> usize {
         if index < self.workers { rank * self.workers + index } else { index * self.ranks + rank }
     }
@@ -39,7 +41,7 @@ impl Shape {
         self.workers + 1
     }
 
-    /// The rank of a thread, and its index there.
+    /// Returns the rank of a thread, and its index there.
     #[inline]
     pub fn locate(self, id: usize) -> (usize, usize) {
         match id.checked_sub(self.size()) {
@@ -49,7 +51,7 @@ impl Shape {
         }
     }
 
-    /// The thread's name in messages.
+    /// Returns the thread's name, for messages.
     pub fn name(self, id: usize) -> impl fmt::Display {
         let (rank, index) = self.locate(id);
         fmt::from_fn(move |f| {

@@ -11,7 +11,7 @@ const PHASES: u32 = 4;
 #[derive(Clone, Copy)]
 enum Content {
     Call { depth: u32, bytes: usize },
-    Letter(Tally),
+    Message(Tally),
 }
 
 #[derive(Clone, Copy)]
@@ -35,30 +35,31 @@ enum Event {
 struct Lane {
     backlog: VecDeque<Packet>,
     in_flight: u32,
-    /// What the sender of this lane owes the opposite one.
-    owed: u32,
+    /// The credit that the sender of this lane has yet to return to the opposite lane.
+    pending_credit: u32,
     last_arrival: u64,
 }
 
-struct Worker {
+struct SimulatedWorker {
     phase: u32,
     tally: Tally,
     detector: Detector,
-    /// The steps left of the wave, the first with whether its letter has gone, and the sum so far.
+    /// The current wave: its remaining steps, whether the first one's message was sent, and the sum
+    /// so far.
     wave: Option<(VecDeque<Step>, bool, Tally)>,
-    letters: VecDeque<(usize, Tally)>,
+    messages: VecDeque<(usize, Tally)>,
     held: Vec<(usize, Packet)>,
 }
 
 struct Simulation {
     random: fastrand::Rng,
     window: Window,
-    workers: Vec<Worker>,
+    workers: Vec<SimulatedWorker>,
     lanes: HashMap<(usize, usize), Lane>,
     events: BTreeMap<(u64, u64), (usize, Event)>,
     now: u64,
     scheduled: u64,
-    /// Calls made and not yet run, by phase.
+    /// The number of calls that were made and have not run, by phase.
     outstanding: [u64; PHASES as usize],
     trusts_one_wave: bool,
     ended_early: bool,
@@ -68,12 +69,12 @@ struct Simulation {
 impl Simulation {
     fn run(workers: usize, seed: u64, trusts_one_wave: bool) -> Self {
         let tally = Tally { started: Tally::ORIGIN, finished: Tally::ORIGIN };
-        let worker = |_| Worker {
+        let worker = |_| SimulatedWorker {
             phase: 0,
             tally,
             detector: Detector::default(),
             wave: None,
-            letters: VecDeque::new(),
+            messages: VecDeque::new(),
             held: Vec::new(),
         };
         let mut simulation = Self {
@@ -100,7 +101,8 @@ impl Simulation {
         simulation
     }
 
-    /// Mostly short, now and then long enough for whole waves to pass.
+    /// Returns a random delay. It is mostly short, and now and then long enough for whole waves to
+    /// pass.
     fn delay(&mut self) -> u64 {
         let scale = [10, 10, 10, 30, 100, 1000][self.random.usize(..6)];
         1 + self.random.u64(..scale)
@@ -111,7 +113,8 @@ impl Simulation {
         self.events.insert((time, self.scheduled), (me, event));
     }
 
-    /// Phase 2 has no calls, so its barrier leans on the wave before.
+    /// Makes a worker's calls, and schedules its barrier. Phase 2 has no calls, so its barrier
+    /// relies on the wave before.
     fn begin_phase(&mut self, me: usize) {
         if self.workers[me].phase != 2 && self.random.usize(..self.workers.len()) < 8 {
             let to = self.random.usize(..self.workers.len());
@@ -155,7 +158,7 @@ impl Simulation {
         let time = self.now + self.delay();
         let lane = self.lanes.entry((me, to)).or_default();
         lane.last_arrival = lane.last_arrival.max(time);
-        let (time, credit) = (lane.last_arrival, std::mem::take(&mut lane.owed));
+        let (time, credit) = (lane.last_arrival, std::mem::take(&mut lane.pending_credit));
         self.schedule(time, to, Event::Arrive { from: me, credit, packet });
     }
 
@@ -177,7 +180,7 @@ impl Simulation {
         }
         assert_eq!(packet.phase, self.workers[me].phase, "one bit did not tell the phases apart");
         match packet.content {
-            Content::Letter(tally) => self.workers[me].letters.push_back((from, tally)),
+            Content::Message(tally) => self.workers[me].messages.push_back((from, tally)),
             Content::Call { depth, .. } => {
                 for _ in 0..if depth == 0 { 0 } else { self.random.u8(..3) } {
                     let to = self.random.usize(..self.workers.len());
@@ -189,8 +192,8 @@ impl Simulation {
             }
         }
         let lane = self.lanes.entry((me, from)).or_default();
-        lane.owed += self.window.cost(packet.bytes());
-        if self.window.must_return(lane.owed) {
+        lane.pending_credit += self.window.cost(packet.bytes());
+        if self.window.must_return(lane.pending_credit) {
             self.transmit(me, from, None);
         }
     }
@@ -204,12 +207,12 @@ impl Simulation {
         let Some((mut steps, mut sent, mut sum)) = self.workers[me].wave.take() else { return };
         while let Some(&step) = steps.front() {
             if step.sends && !std::mem::replace(&mut sent, true) {
-                self.send(me, step.peer, Content::Letter(sum));
+                self.send(me, step.peer, Content::Message(sum));
             }
             if step.receives {
                 let worker = &mut self.workers[me];
-                let at = worker.letters.iter().position(|&(from, _)| from == step.peer);
-                let Some((_, theirs)) = at.and_then(|at| worker.letters.remove(at)) else {
+                let at = worker.messages.iter().position(|&(from, _)| from == step.peer);
+                let Some((_, theirs)) = at.and_then(|at| worker.messages.remove(at)) else {
                     return worker.wave = Some((steps, sent, sum));
                 };
                 sum = if step.stage == Stage::Unfold { theirs } else { sum.plus(theirs) };

@@ -3,7 +3,7 @@
 
 use std::any::type_name;
 
-/// A field that is this far from its parent is taken for a temporary.
+/// The distance from its parent at which a field is taken for a temporary.
 pub(super) const MAX_OFFSET: u32 = 1 << 16;
 
 /// Returns the address of `value`, or of its target if it is a reference or a box: serde goes

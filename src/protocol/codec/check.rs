@@ -22,20 +22,23 @@ use serde::de::DeserializeOwned;
 use super::address::MAX_OFFSET;
 use super::compare::{Evidence, compare, compare_offsets};
 use super::digest::Digest;
+use super::error::{CodecError, is_too_deep};
 use super::hash::{self, chain};
-use super::observer::{Field, Kind, Observer, Record, Sink};
-use super::trace::{Shape, Trace};
-use super::{CodecError, decode, encode, expect_end, is_too_deep};
+use super::input::expect_end;
+use super::observer::{Field, FieldStyle, Observer, OutputObserver, Recorder};
+use super::trace::{Schema, Trace};
+use super::{deserializer, serializer};
 
-/// The keys of the layouts that this process has proved, as a sender.
-static PROVED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
+/// The keys of the layouts that this process has verified, as a sender.
+static VERIFIED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
 
-/// A direct-mapped cache of those, and of pairs of digests that differ for a harmless reason.
+/// A direct-mapped cache of the keys in `VERIFIED`, and of pairs of digests that differ for a
+/// harmless reason.
 static RECENT: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
 
 thread_local! {
     /// The key of the layout at which the encoder stopped. A `Serialize` may replace the error.
-    static UNPROVED: Cell<Option<u64>> = const { Cell::new(None) };
+    static UNVERIFIED: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 #[inline]
@@ -47,7 +50,7 @@ fn slot(key: u64) -> &'static AtomicU64 {
 #[inline(always)]
 pub(super) fn digest<T: Serialize>(value: &T) -> Result<u64, CodecError> {
     let mut digest = Digest::default();
-    encode::visit::<_, _, false>(value, &mut digest).map(|()| digest.sum)
+    serializer::visit::<_, _, false>(value, &mut digest).map(|()| digest.sum)
 }
 
 /// Checks a value that was decoded from the front of `input`, with the digest `read`.
@@ -79,9 +82,9 @@ where
     if slot(key).load(Relaxed) == key {
         return Ok(());
     }
-    let (value, read) = decode::visit::<T, Trace, true>(&mut input)?;
+    let (value, read) = deserializer::visit::<T, Trace, true>(&mut input)?;
     let written = trace(&value).map_err(cannot_encode_again)?;
-    if compare(&read.shapes, &written.shapes)? == Evidence::Shapes {
+    if compare(&read.schemas, &written.schemas)? == Evidence::Schemas {
         slot(key).store(key, Relaxed);
     }
     Ok(())
@@ -89,7 +92,7 @@ where
 
 fn trace<T: Serialize>(value: &T) -> Result<Trace, CodecError> {
     let mut trace = Trace::default();
-    encode::visit::<_, _, true>(value, &mut trace).map(|()| trace)
+    serializer::visit::<_, _, true>(value, &mut trace).map(|()| trace)
 }
 
 #[cold]
@@ -103,8 +106,8 @@ fn cannot_encode_again(error: CodecError) -> CodecError {
     ))
 }
 
-/// Handles an error of the encoder, which began at `start` in `out`. If it only stopped at a new
-/// layout, proves that and encodes the value after all.
+/// Handles an error of the encoder, which began at `start` in `out`. If the encoder only stopped at
+/// a new layout, this verifies the layout and encodes the value after all.
 #[cold]
 #[inline(never)]
 pub(super) fn resume<T>(
@@ -116,23 +119,24 @@ pub(super) fn resume<T>(
 where
     T: Serialize + DeserializeOwned,
 {
-    let key = UNPROVED.take().ok_or(error)?;
+    let key = UNVERIFIED.take().ok_or(error)?;
     let sent = trace(value)?;
-    if let Some(name) = sent.shapes.iter().find_map(Shape::field_left_out) {
+    if let Some(name) = sent.schemas.iter().find_map(Schema::field_left_out) {
         return Err(left_out(name));
     }
     let mut rest = &sent.output[..];
     // A fault that the receiver will find too is left to it, since it counts the calls it drops.
-    match panic::catch_unwind(AssertUnwindSafe(|| decode::visit::<T, Trace, true>(&mut rest))) {
+    match panic::catch_unwind(AssertUnwindSafe(|| deserializer::visit::<T, Trace, true>(&mut rest)))
+    {
         Ok(Ok((copy, read))) => {
             let arrived = trace(&copy);
             if let Ok(arrived) = &arrived
-                && compare(&read.shapes, &arrived.shapes).is_ok()
+                && compare(&read.schemas, &arrived.schemas).is_ok()
             {
-                compare(&read.shapes, &sent.shapes)?;
+                compare(&read.schemas, &sent.schemas)?;
                 expect_end(rest.len())?;
-                compare_offsets(&read.shapes, &sent.shapes, &arrived.shapes)?;
-                PROVED.write().unwrap_or_else(PoisonError::into_inner).insert(key);
+                compare_offsets(&read.schemas, &sent.schemas, &arrived.schemas)?;
+                VERIFIED.write().unwrap_or_else(PoisonError::into_inner).insert(key);
             }
         }
         Ok(Err(error)) if error.is_truncated() || is_too_deep(&error) => return Err(error),
@@ -151,29 +155,30 @@ fn left_out(field: &str) -> CodecError {
     ))
 }
 
-/// Identifies a tuple struct or variant, and which of its fields are written.
-pub(super) struct Layout {
+/// The identity of a tuple struct or variant, and of which of its fields are written.
+pub(super) struct TupleLayout {
     key: u64,
     is_tuple: bool,
     /// The offset of the first field that is written.
     first: Option<u32>,
 }
 
-impl Record for Layout {
+impl Recorder for TupleLayout {
     #[inline]
     fn variant(&mut self, index: u32) {
         self.key = chain(self.key, index.into());
     }
 
     #[inline]
-    fn kind(&mut self, kind: Kind) {
-        self.is_tuple = kind == Kind::Tuple;
+    fn kind(&mut self, kind: FieldStyle) {
+        self.is_tuple = kind == FieldStyle::Tuple;
     }
 
-    /// Measures from the first field, which makes all but one distance a constant.
+    /// Adds a field to the key. It measures from the first field, which makes all but one distance
+    /// a constant.
     #[inline]
-    fn field(&mut self, kind: Kind, field: Field) {
-        if kind == Kind::Tuple {
+    fn field(&mut self, kind: FieldStyle, field: Field) {
+        if kind == FieldStyle::Tuple {
             let distance = field.offset.wrapping_sub(*self.first.get_or_insert(field.offset));
             let distance = distance.wrapping_add(MAX_OFFSET).min(2 * MAX_OFFSET);
             self.key = chain(self.key, (field.size as u64) << 32 | u64::from(distance));
@@ -181,30 +186,34 @@ impl Record for Layout {
     }
 }
 
-/// The plain encoder's sink. It stops at a layout that is not proved yet.
+/// A `Vec` is the plain encoder's observer. It stops the encoder at a layout that is not verified
+/// yet.
 impl Observer for Vec<u8> {
-    type Record = Layout;
+    type Recorder = TupleLayout;
     type Hash = ();
 
     #[inline]
-    fn open(&mut self, name: &'static str) -> Layout {
-        Layout { key: hash::of_bytes(name.as_bytes()), is_tuple: false, first: None }
+    fn open(&mut self, name: &'static str) -> TupleLayout {
+        TupleLayout { key: hash::of_bytes(name.as_bytes()), is_tuple: false, first: None }
     }
 
     #[inline]
-    fn close(&mut self, Layout { key, is_tuple, first }: Layout) -> Result<(), CodecError> {
+    fn close(
+        &mut self,
+        TupleLayout { key, is_tuple, first }: TupleLayout,
+    ) -> Result<(), CodecError> {
         let key = key ^ u64::from(first.unwrap_or(0).min(MAX_OFFSET));
         if !is_tuple || slot(key).load(Relaxed) == key { Ok(()) } else { look_up(key) }
     }
 }
 
-impl Sink for Vec<u8> {
+impl OutputObserver for Vec<u8> {
     #[inline]
     fn output(&mut self) -> Option<&mut Vec<u8>> {
         Some(self)
     }
 
-    fn skip_field(_: &mut Layout, name: &'static str) -> Result<(), CodecError> {
+    fn skip_field(_: &mut TupleLayout, name: &'static str) -> Result<(), CodecError> {
         Err(left_out(name))
     }
 }
@@ -212,10 +221,10 @@ impl Sink for Vec<u8> {
 #[cold]
 #[inline(never)]
 fn look_up(key: u64) -> Result<(), CodecError> {
-    if PROVED.read().unwrap_or_else(PoisonError::into_inner).contains(&key) {
+    if VERIFIED.read().unwrap_or_else(PoisonError::into_inner).contains(&key) {
         slot(key).store(key, Relaxed);
         return Ok(());
     }
-    UNPROVED.set(Some(key));
+    UNVERIFIED.set(Some(key));
     Err(CodecError::new("the layout of a tuple struct or variant is not checked yet"))
 }

@@ -6,34 +6,34 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::CodecError;
 use super::address::MAX_OFFSET;
-use super::observer::Kind;
-use super::trace::Shape;
+use super::error::CodecError;
+use super::observer::FieldStyle;
+use super::trace::Schema;
 
 /// What it took to show that two traces agree.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Evidence {
     /// Names, counts and sizes, which are the same for other values too.
-    Shapes,
+    Schemas,
     /// The contents of this value's fields.
     Contents,
 }
 
 /// Compares what the decoder read with what the encoder writes.
-pub(super) fn compare(read: &[Shape], written: &[Shape]) -> Result<Evidence, CodecError> {
-    let mut evidence = Evidence::Shapes;
-    let has_field_left_out = written.iter().any(|shape| shape.field_left_out().is_some());
-    for shape in read {
-        let partners: Vec<_> = written.iter().filter(|other| is_same_type(shape, other)).collect();
-        if shape.variant.is_some() && !partners.is_empty() {
-            compare_variants(shape, read, &partners)?;
+pub(super) fn compare(read: &[Schema], written: &[Schema]) -> Result<Evidence, CodecError> {
+    let mut evidence = Evidence::Schemas;
+    let has_field_left_out = written.iter().any(|schema| schema.field_left_out().is_some());
+    for schema in read {
+        let partners: Vec<_> = written.iter().filter(|other| is_same_type(schema, other)).collect();
+        if schema.variant.is_some() && !partners.is_empty() {
+            compare_variants(schema, read, &partners)?;
         }
         // A shifted value can be one that `skip_serializing_if` leaves out, with all that it holds.
-        if has_field_left_out && !partners.iter().any(|other| other.variant == shape.variant) {
-            return Err(other_fields(shape));
+        if has_field_left_out && !partners.iter().any(|other| other.variant == schema.variant) {
+            return Err(other_fields(schema));
         }
-        evidence = evidence.max(compare_fields(shape, read, &partners)?);
+        evidence = evidence.max(compare_fields(schema, read, &partners)?);
     }
     Ok(evidence)
 }
@@ -41,30 +41,31 @@ pub(super) fn compare(read: &[Shape], written: &[Shape]) -> Result<Evidence, Cod
 /// Compares which fields of its tuple structs and variants a value writes, before and after it was
 /// decoded. With `skip_serializing_if`, two choices of fields can give the same bytes.
 pub(super) fn compare_offsets(
-    read: &[Shape],
-    before: &[Shape],
-    after: &[Shape],
+    read: &[Schema],
+    before: &[Schema],
+    after: &[Schema],
 ) -> Result<(), CodecError> {
-    for shape in read.iter().filter(|shape| shape.kind == Kind::Tuple) {
-        let offsets = |written: &Shape| -> Vec<_> {
-            let end = shape.size.min(MAX_OFFSET as usize);
+    for schema in read.iter().filter(|schema| schema.kind == FieldStyle::Tuple) {
+        let offsets = |written: &Schema| -> Vec<_> {
+            let end = schema.size.min(MAX_OFFSET as usize);
             written.fields.iter().map(|field| end.min(field.offset as usize)).collect()
         };
-        for sent in before.iter().filter(|sent| is_partner(shape, sent)) {
+        for sent in before.iter().filter(|sent| is_partner(schema, sent)) {
             let mut arrived = after
                 .iter()
-                .filter(|other| is_partner(shape, other) && other.type_name == sent.type_name)
+                .filter(|other| is_partner(schema, other) && other.type_name == sent.type_name)
                 .peekable();
             if arrived.peek().is_some() && !arrived.any(|other| offsets(other) == offsets(sent)) {
-                return Err(other_fields(shape));
+                return Err(other_fields(schema));
             }
         }
     }
     Ok(())
 }
 
-/// Either name may be changed on one side, and the encoder may see only a wrapper's Rust type.
-fn is_same_type(read: &Shape, written: &Shape) -> bool {
+/// Returns true if two schemas are of one type. Either name may be changed on one side, and the
+/// encoder may see only a wrapper's Rust type.
+fn is_same_type(read: &Schema, written: &Schema) -> bool {
     let path = read.type_name.split('<').next().unwrap_or_default();
     read.variant.is_some() == written.variant.is_some()
         && (read.name == written.name
@@ -72,7 +73,7 @@ fn is_same_type(read: &Shape, written: &Shape) -> bool {
             || pointee(written.type_name) == read.type_name)
 }
 
-fn is_partner(read: &Shape, written: &Shape) -> bool {
+fn is_partner(read: &Schema, written: &Schema) -> bool {
     is_same_type(read, written) && (read.variant, read.kind) == (written.variant, written.kind)
 }
 
@@ -84,25 +85,30 @@ fn pointee(name: &str) -> &str {
     name.strip_prefix('&').or(boxed).map_or(name, pointee)
 }
 
-/// `Serialize` numbers all variants, and `Deserialize` only those that it does not skip.
-fn compare_variants(shape: &Shape, read: &[Shape], written: &[&Shape]) -> Result<(), CodecError> {
+/// Checks that an enum's variants arrive as themselves. `Serialize` numbers all variants, and
+/// `Deserialize` only those that it does not skip.
+fn compare_variants(
+    schema: &Schema,
+    read: &[Schema],
+    written: &[&Schema],
+) -> Result<(), CodecError> {
     let read: Vec<_> = read.iter().filter(|other| is_same_type(other, written[0])).collect();
-    let counts = |shapes: &[&Shape]| {
+    let counts = |schemas: &[&Schema]| {
         let mut counts = BTreeMap::new();
-        for shape in shapes {
-            *counts.entry(shape.variant).or_insert(0) += shape.count;
+        for schema in schemas {
+            *counts.entry(schema.variant).or_insert(0) += schema.count;
         }
         counts
     };
     // A conversion may have dropped or replaced some values. It is believed if the declaration
     // shows no gap either. Explicit discriminants can hide one, and so can aliases, so ask both.
     let has_no_gap = || {
-        let is_listed_early = |written: &&Shape| {
+        let is_listed_early = |written: &&Schema| {
             let mut earlier =
-                shape.variant_names.iter().take(written.variant.unwrap_or(0) as usize);
+                schema.variant_names.iter().take(written.variant.unwrap_or(0) as usize);
             earlier.any(|name| written.variant_names.contains(name))
         };
-        shape.variant.map(u64::from) == Some(shape.discriminant)
+        schema.variant.map(u64::from) == Some(schema.discriminant)
             && !written.iter().any(is_listed_early)
     };
     if counts(&read) == counts(written) || has_no_gap() {
@@ -111,48 +117,48 @@ fn compare_variants(shape: &Shape, read: &[Shape], written: &[&Shape]) -> Result
     Err(CodecError::new(format_args!(
         "`{}` would arrive as another variant, because variants are told apart by position: \
          move those with `skip` or `skip_deserializing` to the end",
-        shape.type_name
+        schema.type_name
     )))
 }
 
 fn compare_fields(
-    shape: &Shape,
-    read: &[Shape],
-    written: &[&Shape],
+    schema: &Schema,
+    read: &[Schema],
+    written: &[&Schema],
 ) -> Result<Evidence, CodecError> {
-    let mut evidence = Evidence::Shapes;
-    for other in written.iter().filter(|other| other.variant == shape.variant) {
+    let mut evidence = Evidence::Schemas;
+    for other in written.iter().filter(|other| other.variant == schema.variant) {
         // Two types may share a name. Then each is compared with its own other half.
-        let owner = |candidate: &Shape| candidate.type_name == pointee(other.type_name);
-        if !owner(shape) && read.iter().any(owner) {
+        let owner = |candidate: &Schema| candidate.type_name == pointee(other.type_name);
+        if !owner(schema) && read.iter().any(owner) {
             continue;
         }
         // Any other change of kind comes from a conversion.
-        let is_comparable = shape.kind == other.kind
+        let is_comparable = schema.kind == other.kind
             || matches!(
-                (shape.kind, other.kind),
-                (Kind::Unit, Kind::Newtype) | (Kind::Newtype, Kind::Unit)
+                (schema.kind, other.kind),
+                (FieldStyle::Unit, FieldStyle::Newtype) | (FieldStyle::Newtype, FieldStyle::Unit)
             );
         if !is_comparable {
             continue;
         }
-        if shape.fields.len() != other.fields.len() {
-            let (written, read) = (other.fields.len(), shape.fields.len());
+        if schema.fields.len() != other.fields.len() {
+            let (written, read) = (other.fields.len(), schema.fields.len());
             let how_many = if read < written { "fewer" } else { "more" };
             let symptom = format_args!(
                 "reads {how_many} bytes than it writes (fields: {read}, not {written})"
             );
-            return Err(skipped(shape, symptom));
+            return Err(skipped(schema, symptom));
         }
-        for position in (0..shape.fields.len()).filter(|&at| may_be_shifted(shape, other, at)) {
-            let sum = |shapes: &mut dyn Iterator<Item = &Shape>| {
-                let fields = shapes.filter_map(|shape| shape.fields.get(position));
+        for position in (0..schema.fields.len()).filter(|&at| may_be_shifted(schema, other, at)) {
+            let sum = |schemas: &mut dyn Iterator<Item = &Schema>| {
+                let fields = schemas.filter_map(|schema| schema.fields.get(position));
                 fields.fold(0u64, |sum, field| sum.wrapping_add(field.contents))
             };
             let was_read = sum(&mut read.iter().filter(|each| is_partner(each, other)));
-            if was_read != sum(&mut written.iter().copied().filter(|each| is_partner(shape, each)))
+            if was_read != sum(&mut written.iter().copied().filter(|each| is_partner(schema, each)))
             {
-                return Err(other_fields(shape));
+                return Err(other_fields(schema));
             }
             evidence = Evidence::Contents;
         }
@@ -160,18 +166,18 @@ fn compare_fields(
     Ok(evidence)
 }
 
-/// Returns false if names or sizes prove that both halves have the same field at this position.
-/// They have equally many, so they can only differ if a field is written but not read.
-fn may_be_shifted(read: &Shape, written: &Shape, position: usize) -> bool {
+/// Returns false if names or sizes prove that both halves have the same field at this position. The
+/// halves have equally many fields, so they can only differ if a field is written but not read.
+fn may_be_shifted(read: &Schema, written: &Schema, position: usize) -> bool {
     let has_aliases = read.field_names.len() > read.fields.len();
     let has_same_name = match read.kind {
-        Kind::Unit | Kind::Newtype => true,
-        Kind::Tuple => false,
-        Kind::Named if has_aliases => {
+        FieldStyle::Unit | FieldStyle::Newtype => true,
+        FieldStyle::Tuple => false,
+        FieldStyle::Named if has_aliases => {
             let mut accepted = read.field_names.iter();
             written.field_names.iter().all(|name| accepted.any(|other| other == name))
         }
-        Kind::Named => read.field_names.get(position) == written.field_names.get(position),
+        FieldStyle::Named => read.field_names.get(position) == written.field_names.get(position),
     };
     // The field that is not read must fit beside those that are. Where the types match by
     // position, all fields that it shifts have its type.
@@ -185,15 +191,15 @@ fn may_be_shifted(read: &Shape, written: &Shape, position: usize) -> bool {
     !has_same_name && fits
 }
 
-fn other_fields(shape: &Shape) -> CodecError {
-    skipped(shape, format_args!("does not read the fields that it writes"))
+fn other_fields(schema: &Schema) -> CodecError {
+    skipped(schema, format_args!("does not read the fields that it writes"))
 }
 
-fn skipped(shape: &Shape, symptom: fmt::Arguments<'_>) -> CodecError {
-    let variant = if shape.variant.is_some() { "a variant of " } else { "" };
+fn skipped(schema: &Schema, symptom: fmt::Arguments<'_>) -> CodecError {
+    let variant = if schema.variant.is_some() { "a variant of " } else { "" };
     CodecError::new(format_args!(
         "{variant}`{}` {symptom}, but fields are told apart by position: is a field skipped on one \
          side only? Use `#[serde(skip)]`, or send it",
-        shape.type_name
+        schema.type_name
     ))
 }

@@ -6,48 +6,50 @@
 
 use std::mem;
 
-use super::CodecError;
+use super::error::CodecError;
 use super::hash::{self, chain, mix, step};
-use super::observer::{Field, Kind, Observer, Record, Sink};
+use super::observer::{Field, FieldStyle, Observer, OutputObserver, Recorder};
 
-/// How much of a string is hashed, besides its length. It only has to differ from a default.
+/// How many bytes of a string are hashed, besides its length. The hash only has to differ from a
+/// default's.
 const MAX_HASHED_BYTES: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Digest {
-    /// A sum, since sets and maps change their order. It is 0 while no struct or enum was met.
+    /// The sum of the digests of the structs and enums so far, or 0 if there was none. It is a sum
+    /// because sets and maps change their order.
     pub sum: u64,
     contents: u64,
 }
 
 /// The digest of one struct or enum.
-pub(super) struct Summary {
+pub(super) struct TypeDigest {
     sum: u64,
-    /// For a tuple struct or variant, the hash of the contents before it.
+    /// The hash of the contents that came before, if this is a tuple struct or variant.
     before: Option<u64>,
 }
 
-impl Summary {
+impl TypeDigest {
     #[inline]
     fn add(&mut self, word: u64) {
         self.sum = self.sum.wrapping_add(word);
     }
 }
 
-impl Record for Summary {
+impl Recorder for TypeDigest {
     #[inline]
     fn variant(&mut self, index: u32) {
         self.add(u64::from(index) << 2);
     }
 
     #[inline]
-    fn kind(&mut self, kind: Kind) {
+    fn kind(&mut self, kind: FieldStyle) {
         self.add(kind as u64);
     }
 
     #[inline]
-    fn field(&mut self, kind: Kind, _: Field) {
-        if kind == Kind::Tuple {
+    fn field(&mut self, kind: FieldStyle, _: Field) {
+        if kind == FieldStyle::Tuple {
             self.add(1 << 40);
         }
     }
@@ -68,27 +70,27 @@ impl Record for Summary {
 }
 
 impl Observer for Digest {
-    type Record = Summary;
+    type Recorder = TypeDigest;
     type Hash = u64;
 
     #[inline]
-    fn open(&mut self, name: &'static str) -> Summary {
-        Summary { sum: hash::of_bytes(name.as_bytes()), before: None }
+    fn open(&mut self, name: &'static str) -> TypeDigest {
+        TypeDigest { sum: hash::of_bytes(name.as_bytes()), before: None }
     }
 
     #[inline]
-    fn close(&mut self, mut summary: Summary) -> Result<(), CodecError> {
-        if let Some(before) = summary.before {
-            summary.add(self.contents);
+    fn close(&mut self, mut digest: TypeDigest) -> Result<(), CodecError> {
+        if let Some(before) = digest.before {
+            digest.add(self.contents);
             self.contents = step(before, self.contents);
         }
-        self.sum = self.sum.wrapping_add(mix(summary.sum));
+        self.sum = self.sum.wrapping_add(mix(digest.sum));
         Ok(())
     }
 
     #[inline]
-    fn begin_tuple(&mut self, summary: &mut Summary) {
-        summary.before = Some(mem::take(&mut self.contents));
+    fn begin_tuple(&mut self, digest: &mut TypeDigest) {
+        digest.before = Some(mem::take(&mut self.contents));
     }
 
     #[inline]
@@ -96,7 +98,7 @@ impl Observer for Digest {
         for part in bytes.chunks(8) {
             let mut word = [0; 8];
             word[..part.len()].copy_from_slice(part);
-            // With its width, a zero counts too.
+            // The width is added, so that a zero changes the hash too.
             self.contents =
                 step(self.contents, u64::from_le_bytes(word).wrapping_add(mix(N as u64)));
         }
@@ -124,7 +126,7 @@ impl Observer for Digest {
     }
 }
 
-impl Sink for Digest {
+impl OutputObserver for Digest {
     #[inline]
     fn output(&mut self) -> Option<&mut Vec<u8>> {
         None

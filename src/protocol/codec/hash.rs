@@ -34,7 +34,7 @@ pub(super) fn of_bytes(bytes: &[u8]) -> u64 {
     chain(chain(hash, first), last)
 }
 
-/// Like [`chain`], but weaker and half the instructions.
+/// Adds a word to a hash as [`chain`] does, but more weakly and in half the instructions.
 #[inline]
 pub(super) fn step(hash: u64, word: u64) -> u64 {
     hash.wrapping_add(word).wrapping_mul(0x5851_f42d_4c95_7f2d).rotate_left(23)
@@ -44,7 +44,7 @@ pub(super) fn step(hash: u64, word: u64) -> u64 {
 #[derive(Clone, Copy)]
 pub(super) struct Contents {
     hash: u64,
-    /// The base, to the power of the number of words.
+    /// The polynomial's base, to the power of the number of words.
     scale: u64,
 }
 

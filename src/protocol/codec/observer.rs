@@ -1,10 +1,10 @@
 //! What the encoder and the decoder report about a value, in the same terms on both sides.
 
-use super::CodecError;
+use super::error::CodecError;
 
 /// How a struct or a variant holds its fields.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum FieldStyle {
     #[default]
     Unit,
     Newtype,
@@ -16,43 +16,45 @@ pub(super) enum Kind {
 pub(super) struct Field {
     pub type_name: &'static str,
     pub size: usize,
-    /// Its distance from the start of its parent, which only the encoder can tell. It means nothing
-    /// for a temporary.
+    /// The field's distance from the start of its parent, which only the encoder can tell. It means
+    /// nothing for a temporary.
     pub offset: u32,
     pub contents: u64,
 }
 
 impl Field {
-    /// Stands for a named field that `skip_serializing_if` leaves out.
+    /// The placeholder for a named field that `skip_serializing_if` leaves out.
     pub const LEFT_OUT: Self = Self { type_name: "(left out)", size: 0, offset: 0, contents: 0 };
 }
 
-/// Collects the facts about one struct or enum.
-pub(super) trait Record {
-    /// The index of the variant, as it is on the wire.
+/// A collector of the facts about one struct or enum.
+pub(super) trait Recorder {
+    /// Notes the index of the variant, as it is on the wire.
     fn variant(&mut self, index: u32);
 
-    fn kind(&mut self, kind: Kind);
+    fn kind(&mut self, kind: FieldStyle);
 
-    /// The encoder gives the names one at a time. The decoder gives all at once, with aliases.
+    /// Notes the names of fields. The encoder gives them one at a time. The decoder gives all at
+    /// once, with aliases.
     #[inline]
     fn field_names(&mut self, _: &[&'static str]) {}
 
-    /// The encoder gives the one that it writes. The decoder gives all, with aliases.
+    /// Notes the names of variants. The encoder gives the one that it writes. The decoder gives
+    /// all, with aliases.
     #[inline]
     fn variant_names(&mut self, _: &[&'static str]) {}
 
     #[inline]
-    fn field(&mut self, _: Kind, _: Field) {}
+    fn field(&mut self, _: FieldStyle, _: Field) {}
 
-    /// The value that the decoder built.
+    /// Notes the value that the decoder built.
     #[inline]
     fn built<T>(&mut self, _: &T) {}
 }
 
-/// Follows a value through the encoder or the decoder.
+/// An observer that follows a value through the encoder or the decoder.
 pub(super) trait Observer {
-    type Record: Record;
+    type Recorder: Recorder;
     /// A hash of the numbers and bytes so far.
     type Hash: Default;
 
@@ -61,13 +63,13 @@ pub(super) trait Observer {
     fn item(&mut self, _type_name: &'static str) {}
 
     /// Starts a struct or an enum. Newtype and unit structs are left out: serde skips nothing there.
-    fn open(&mut self, name: &'static str) -> Self::Record;
+    fn open(&mut self, name: &'static str) -> Self::Recorder;
 
-    fn close(&mut self, record: Self::Record) -> Result<(), CodecError>;
+    fn close(&mut self, recorder: Self::Recorder) -> Result<(), CodecError>;
 
     /// Starts the fields of a tuple struct or variant.
     #[inline]
-    fn begin_tuple(&mut self, _: &mut Self::Record) {}
+    fn begin_tuple(&mut self, _: &mut Self::Recorder) {}
 
     #[inline]
     fn number<const N: usize>(&mut self, _: [u8; N]) {}
@@ -93,7 +95,8 @@ pub(super) trait Observer {
         Self::Hash::default()
     }
 
-    /// Adds the element or map entry that has just ended to `sum`: sets change their order.
+    /// Adds the element or map entry that has just ended to `sum`. It is a sum because sets change
+    /// their order.
     #[inline]
     fn end_element(&mut self, _sum: &mut u64) {}
 
@@ -102,15 +105,15 @@ pub(super) trait Observer {
 }
 
 /// An observer of the encoder, which may also keep the bytes.
-pub(super) trait Sink: Observer {
+pub(super) trait OutputObserver: Observer {
     fn output(&mut self) -> Option<&mut Vec<u8>>;
 
     /// Notes a named field that `skip_serializing_if` leaves out. In a decoded value that is no
     /// fault: a conversion may have emptied it.
     #[inline]
-    fn skip_field(record: &mut Self::Record, name: &'static str) -> Result<(), CodecError> {
-        record.field_names(&[name]);
-        record.field(Kind::Named, Field::LEFT_OUT);
+    fn skip_field(recorder: &mut Self::Recorder, name: &'static str) -> Result<(), CodecError> {
+        recorder.field_names(&[name]);
+        recorder.field(FieldStyle::Named, Field::LEFT_OUT);
         Ok(())
     }
 }

@@ -5,18 +5,18 @@ use std::cell::LazyCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::CodecError;
+use super::error::{CodecError, TOO_DEEP};
 
-/// The levels that are not checked, so that the check folds away for most types.
+/// The number of outer levels that are not checked, so that the check folds away for most types.
 const UNCHECKED_LEVELS: u32 = 8;
 
-/// Room for one more level and for making the error: this, or a quarter of a smaller stack.
+/// The stack that is kept for one more level and for making the error: this, or a quarter of a
+/// smaller stack.
 const MAX_RESERVE: usize = 256 << 10;
 
-/// Further room for each level, because `Drop` recurses too, even where the codec became a loop.
+/// The further stack that is kept for each level, because `Drop` recurses too, even where the codec
+/// became a loop.
 const DROP_BYTES_PER_LEVEL: usize = 128;
-
-pub(super) const TOO_DEEP: &str = "it is nested too deeply for this thread's stack";
 
 thread_local! {
     static STACK: LazyCell<Range<usize>> = const { LazyCell::new(bounds) };
@@ -53,7 +53,7 @@ fn too_deep(depth: u32, stack_bytes: usize) -> CodecError {
     ))
 }
 
-/// The addresses of this thread's stack, or none if the system does not tell.
+/// Returns the addresses of this thread's stack, or an empty range if the system does not tell.
 fn bounds() -> Range<usize> {
     let mut attributes = MaybeUninit::uninit();
     let (mut start, mut size) = (std::ptr::null_mut(), 0);

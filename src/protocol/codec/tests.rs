@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::{Deserialize, Serialize};
 
-use super::*;
+use super::api::{decode, encode_checked, from_bytes, to_bytes};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Tree {

@@ -4,15 +4,15 @@ use std::any::type_name;
 use std::hash::{Hash, Hasher};
 use std::mem;
 
-use super::CodecError;
 use super::address::MAX_OFFSET;
+use super::error::CodecError;
 use super::hash::{Contents, mix};
-use super::observer::{Field, Kind, Observer, Record, Sink};
+use super::observer::{Field, FieldStyle, Observer, OutputObserver, Recorder};
 
 #[derive(Default)]
 pub(super) struct Trace {
-    pub shapes: Vec<Shape>,
-    /// What the encoder wrote.
+    pub schemas: Vec<Schema>,
+    /// The bytes that the encoder wrote.
     pub output: Vec<u8>,
     item: &'static str,
     contents: Contents,
@@ -20,7 +20,7 @@ pub(super) struct Trace {
 
 /// All occurrences of a struct or a variant that differ only in the contents of their fields.
 #[derive(Default)]
-pub(super) struct Shape {
+pub(super) struct Schema {
     pub count: u64,
     /// The name that serde gives the type.
     pub name: &'static str,
@@ -32,13 +32,13 @@ pub(super) struct Shape {
     pub variant_names: Vec<&'static str>,
     /// The discriminant of the variant that the decoder built.
     pub discriminant: u64,
-    pub kind: Kind,
+    pub kind: FieldStyle,
     pub field_names: Vec<&'static str>,
-    /// Their contents are summed over the occurrences.
+    /// The fields, with the hashes of their contents summed over the occurrences.
     pub fields: Vec<Field>,
 }
 
-impl Shape {
+impl Schema {
     pub fn field_left_out(&self) -> Option<&'static str> {
         let is_left_out = |field: &Field| field.type_name == Field::LEFT_OUT.type_name;
         self.fields.iter().position(is_left_out).map(|position| self.field_names[position])
@@ -53,12 +53,12 @@ impl Shape {
 }
 
 // The box keeps the frames of a recursive type small.
-impl Record for Box<Shape> {
+impl Recorder for Box<Schema> {
     fn variant(&mut self, index: u32) {
         self.variant = Some(index);
     }
 
-    fn kind(&mut self, kind: Kind) {
+    fn kind(&mut self, kind: FieldStyle) {
         self.kind = kind;
     }
 
@@ -70,7 +70,7 @@ impl Record for Box<Shape> {
         self.variant_names.extend(names);
     }
 
-    fn field(&mut self, _: Kind, field: Field) {
+    fn field(&mut self, _: FieldStyle, field: Field) {
         self.fields.push(Field {
             contents: mix(field.contents),
             offset: field.offset.min(MAX_OFFSET),
@@ -79,17 +79,17 @@ impl Record for Box<Shape> {
     }
 
     fn built<T>(&mut self, value: &T) {
-        let mut discriminant = Integer(0);
+        let mut discriminant = IntegerHasher(0);
         mem::discriminant(value).hash(&mut discriminant);
         (self.type_name, self.size) = (type_name::<T>(), size_of::<T>());
         self.discriminant = discriminant.finish();
     }
 }
 
-/// Recovers the one integer that a value hashes.
-struct Integer(u64);
+/// A hasher that recovers the one integer that a value hashes.
+struct IntegerHasher(u64);
 
-impl Hasher for Integer {
+impl Hasher for IntegerHasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0 = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
     }
@@ -100,7 +100,7 @@ impl Hasher for Integer {
 }
 
 impl Trace {
-    /// Hashes by the byte, since a conversion may read two `u32`s as one `u64`.
+    /// Adds bytes to the hash one at a time, since a conversion may read two `u32`s as one `u64`.
     #[inline(never)]
     fn push(&mut self, bytes: &[u8]) {
         bytes.iter().for_each(|&byte| self.contents.push(byte.into()));
@@ -108,26 +108,26 @@ impl Trace {
 }
 
 impl Observer for Trace {
-    type Record = Box<Shape>;
+    type Recorder = Box<Schema>;
     type Hash = Contents;
 
     fn item(&mut self, type_name: &'static str) {
         self.item = type_name;
     }
 
-    fn open(&mut self, name: &'static str) -> Box<Shape> {
-        Box::new(Shape { count: 1, name, type_name: self.item, ..Shape::default() })
+    fn open(&mut self, name: &'static str) -> Box<Schema> {
+        Box::new(Schema { count: 1, name, type_name: self.item, ..Schema::default() })
     }
 
-    fn close(&mut self, shape: Box<Shape>) -> Result<(), CodecError> {
-        match self.shapes.iter_mut().find(|known| known.is_like(&shape)) {
+    fn close(&mut self, schema: Box<Schema>) -> Result<(), CodecError> {
+        match self.schemas.iter_mut().find(|known| known.is_like(&schema)) {
             Some(known) => {
                 known.count += 1;
-                for (sum, field) in known.fields.iter_mut().zip(&shape.fields) {
+                for (sum, field) in known.fields.iter_mut().zip(&schema.fields) {
                     sum.contents = sum.contents.wrapping_add(field.contents);
                 }
             }
-            None => self.shapes.push(*shape),
+            None => self.schemas.push(*schema),
         }
         Ok(())
     }
@@ -152,7 +152,8 @@ impl Observer for Trace {
 
     fn end_sequence(&mut self, before: Contents, sum: u64) {
         self.contents = before;
-        // As wide as the length that it stands for, so that equal hashes mean equally many bytes.
+        // The sum is as wide as the length that it stands for, so that equal hashes mean equally
+        // many bytes.
         self.push(&sum.to_le_bytes());
     }
 
@@ -160,7 +161,7 @@ impl Observer for Trace {
         self.push(&bytes);
     }
 
-    /// Hashes them as a sequence of `u8`, which has the same encoding.
+    /// Hashes bytes as a sequence of `u8`, which has the same encoding.
     fn bytes(&mut self, bytes: &[u8]) {
         let (before, mut sum) = (self.begin_sequence(), 0);
         for &byte in bytes {
@@ -171,7 +172,7 @@ impl Observer for Trace {
     }
 }
 
-impl Sink for Trace {
+impl OutputObserver for Trace {
     fn output(&mut self) -> Option<&mut Vec<u8>> {
         Some(&mut self.output)
     }

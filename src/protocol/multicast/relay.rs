@@ -1,15 +1,16 @@
-//! One member's part in one message. Inputs are `handle_*`, and outputs come from `poll_action`.
+//! The state machine of one member for one message. Inputs are `handle_*`, and outputs come from
+//! `poll_action`.
 //!
 //! A block is sent only when the sender has it and the receiver has said that it is ready for it.
 //! Both follow the schedule's order, so "ready" need not name a block.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::iter::Peekable;
 
 use super::schedule::{Move, Moves, Schedule};
 
-/// Blocks that may be under way to or from one peer, so that the link does not idle between two.
-const AHEAD: usize = 2;
+/// The most blocks in flight to or from one peer. With two, the link does not idle between blocks.
+const MAX_IN_FLIGHT: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -26,12 +27,13 @@ pub(crate) enum Action {
 pub(crate) struct Relay {
     sends: Peekable<Moves>,
     receives: Peekable<Moves>,
+    /// Whether this member has each block.
     held: Vec<bool>,
-    /// For each member, how many blocks it is ready for.
-    ready: HashMap<usize, usize>,
-    /// The other end of each block under way.
+    /// The number of blocks that each peer is ready for.
+    ready: BTreeMap<usize, usize>,
+    /// The peer of each block in flight, in each direction.
     sending: VecDeque<usize>,
-    expecting: VecDeque<usize>,
+    receiving: VecDeque<usize>,
 }
 
 impl Relay {
@@ -45,25 +47,25 @@ impl Relay {
             sends: mine(|found| found.from),
             receives: mine(|found| found.to),
             held: vec![me == 0; blocks],
-            ready: HashMap::new(),
+            ready: BTreeMap::new(),
             sending: VecDeque::new(),
-            expecting: VecDeque::new(),
+            receiving: VecDeque::new(),
         }
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
         if let Some(Move { from, .. }) =
-            self.receives.next_if(|next| may_join(&self.expecting, next.from))
+            self.receives.next_if(|next| may_start(&self.receiving, next.from))
         {
-            self.expecting.push_back(from);
+            self.receiving.push_back(from);
             return Some(Action::Ready { to: from });
         }
-        let can_go = |next: &Move| {
-            may_join(&self.sending, next.to)
+        let can_send = |next: &Move| {
+            may_start(&self.sending, next.to)
                 && self.held[next.block]
                 && self.ready.get(&next.to) > Some(&0)
         };
-        let Move { to, block, .. } = self.sends.next_if(can_go)?;
+        let Move { to, block, .. } = self.sends.next_if(can_send)?;
         self.ready.entry(to).and_modify(|ready| *ready -= 1);
         self.sending.push_back(to);
         Some(Action::Send { to, block })
@@ -78,23 +80,23 @@ impl Relay {
     }
 
     pub fn handle_landed(&mut self, from: usize, block: usize) {
-        assert_eq!(self.expecting.pop_front(), Some(from));
+        assert_eq!(self.receiving.pop_front(), Some(from));
         self.held[block] = true;
     }
 
-    /// A member that this one waits for, or `None` once it has received and sent everything. It is
-    /// meant for when there is no action.
+    /// Returns a member that this one waits for, or `None` once it has received and sent
+    /// everything. Call this when `poll_action` has no action.
     pub fn awaited(&mut self) -> Option<usize> {
         self.sending
             .front()
-            .or(self.expecting.front())
+            .or(self.receiving.front())
             .copied()
             .or(self.sends.peek().map(|next| next.to))
     }
 }
 
-/// Blocks with different peers never overlap: they would share the link, and the earlier one, which
-/// others wait for, would be late.
-fn may_join(under_way: &VecDeque<usize>, peer: usize) -> bool {
-    under_way.len() < AHEAD && under_way.iter().all(|&other| other == peer)
+/// Returns true if another block may be in flight with `peer`. Blocks with different peers never
+/// overlap: they would share the link, and the earlier one, which others wait for, would be late.
+fn may_start(in_flight: &VecDeque<usize>, peer: usize) -> bool {
+    in_flight.len() < MAX_IN_FLIGHT && in_flight.iter().all(|&other| other == peer)
 }

@@ -11,7 +11,7 @@ pub enum Schedule {
     Sequential,
     /// Each member passes every block on to the next: `k + n - 2` steps.
     Chain,
-    /// Those who have the whole message double in each round: `k ⌈log₂ n⌉` steps.
+    /// The members that have the whole message double in each round: `k ⌈log₂ n⌉` steps.
     BinomialTree,
     /// Blocks spread along all the dimensions of a hypercube at once: `k - 1 + ⌈log₂ n⌉` steps,
     /// which is the least possible.
@@ -19,7 +19,8 @@ pub enum Schedule {
     BinomialPipeline,
 }
 
-/// Steps give an order only. There is no barrier between them.
+/// The transfer of one block between two members. Steps only give an order: there is no barrier
+/// between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Move {
     pub step: usize,
@@ -31,7 +32,8 @@ pub(super) struct Move {
 pub(super) type Moves = Box<dyn Iterator<Item = Move>>;
 
 impl Schedule {
-    /// The moves that `me` takes part in. Its sends come in step order, and so do its receives.
+    /// Returns the moves that `me` takes part in. Its sends come in step order, and so do its
+    /// receives.
     pub(super) fn moves(self, n: usize, k: usize, me: usize) -> Moves {
         let whole = move |first: usize, from, to| {
             (0..k).map(move |block| Move { step: first + block, from, to, block })
@@ -65,9 +67,9 @@ impl Schedule {
     }
 }
 
-/// With more members than vertices, the vertices from 1 on are each shared by a pair. In each step
-/// one of the two receives for the vertex, and passes its partner the block that it alone has, while
-/// the other sends for the vertex.
+/// The hypercube of the binomial pipeline. With more members than vertices, the vertices from 1 on
+/// are each shared by a pair. In each step one of the two receives for the vertex, and passes its
+/// partner the block that it alone has, while the other sends for the vertex.
 #[derive(Clone, Copy)]
 struct Hypercube {
     dimensions: usize,
@@ -80,36 +82,37 @@ impl Hypercube {
         1 << self.dimensions
     }
 
-    /// The block that a vertex sends across the step's dimension.
+    /// Returns the block that a vertex sends across the step's dimension.
     fn block(self, vertex: usize, step: usize) -> Option<usize> {
         let dimension = step % self.dimensions;
         let rotated = (vertex | vertex << self.dimensions) >> dimension & (self.vertices() - 1);
         let block = match rotated {
             0 => step,
-            // Its partner is the root.
+            // This vertex's partner is the root, which needs no block.
             1 => return None,
             _ => (step + rotated.trailing_zeros() as usize).checked_sub(self.dimensions)?,
         };
         Some(block.min(self.k - 1))
     }
 
-    /// The vertex's receiver and sender. A pair swaps after each step whose bit its vertex has.
+    /// Returns the vertex's receiver and sender. A pair swaps roles after each step whose bit its
+    /// vertex has.
     fn roles(self, vertex: usize, step: usize) -> [usize; 2] {
-        let twin = vertex + self.vertices() - 1;
+        let partner = vertex + self.vertices() - 1;
         let this_cycle = vertex & ((1 << (step % self.dimensions)) - 1);
         let swaps = step / self.dimensions * vertex.count_ones() as usize
             + this_cycle.count_ones() as usize;
         match vertex {
-            _ if vertex == 0 || twin >= self.n => [vertex, vertex],
-            _ if swaps.is_multiple_of(2) => [vertex, twin],
-            _ => [twin, vertex],
+            _ if vertex == 0 || partner >= self.n => [vertex, vertex],
+            _ if swaps.is_multiple_of(2) => [vertex, partner],
+            _ => [partner, vertex],
         }
     }
 
     fn moves(self, me: usize) -> impl Iterator<Item = Move> {
         let vertex = if me < self.vertices() { me } else { me + 1 - self.vertices() };
         let extra_step = self.k + self.dimensions - 1;
-        // For each of a pair, the block that its partner lacks.
+        // The block that each member of a pair has and its partner lacks.
         let mut unshared = [None; 2];
         let of_step = move |step| {
             let transfer =

@@ -1,12 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::schedule::Move;
-use super::{Action, Relay, Schedule};
+use super::relay::{Action, Relay};
+use super::schedule::{Move, Schedule};
 
 const SCHEDULES: [Schedule; 4] =
     [Schedule::Sequential, Schedule::Chain, Schedule::BinomialTree, Schedule::BinomialPipeline];
 
-/// All moves in step order, once it is checked that both ends of each know of it.
+/// Returns all moves in step order, after checking that both ends of each know of it.
 fn all_moves(schedule: Schedule, n: usize, k: usize) -> Vec<Move> {
     let seen_by = |end: fn(&Move) -> usize| {
         let of_member = |me| {
@@ -81,7 +81,7 @@ enum Event {
     Start,
     Ready(usize),
     Sent(usize),
-    Landed(usize, usize),
+    Received(usize, usize),
 }
 
 /// Runs the real state machines, and returns when the last one ended. As in the product, a block's
@@ -100,18 +100,18 @@ fn simulate(
         events.insert((if me == 0 { 0 } else { latency() }, order.next()), (me, Event::Start));
     }
     let (mut started, mut out_free, mut in_free) = (vec![false; n], vec![0; n], vec![0; n]);
-    let (mut landed, mut invited, mut end) = (BTreeSet::new(), HashMap::new(), 0);
+    let (mut received, mut ready, mut end) = (BTreeSet::new(), HashMap::new(), 0);
     while let Some(((now, _), (me, event))) = events.pop_first() {
         end = now;
         match event {
             Event::Start => started[me] = true,
             Event::Ready(from) => {
-                *invited.entry((me, from)).or_insert(0) += 1;
+                *ready.entry((me, from)).or_insert(0) += 1;
                 relays[me].handle_ready(from);
             }
             Event::Sent(to) => relays[me].handle_sent(to),
-            Event::Landed(from, block) => {
-                assert!(landed.insert((me, block)));
+            Event::Received(from, block) => {
+                assert!(received.insert((me, block)));
                 relays[me].handle_landed(from, block);
             }
         }
@@ -122,16 +122,16 @@ fn simulate(
                 Action::Ready { to } => at(now + latency(), to, Event::Ready(me)),
                 Action::Send { to, block } => {
                     assert!(
-                        me == 0 || landed.contains(&(me, block)),
+                        me == 0 || received.contains(&(me, block)),
                         "a block was sent before it was held"
                     );
-                    let invitations: &mut usize = invited.entry((me, to)).or_default();
-                    *invitations = invitations.checked_sub(1).expect("the receiver is ready");
+                    let ready_blocks: &mut usize = ready.entry((me, to)).or_default();
+                    *ready_blocks = ready_blocks.checked_sub(1).expect("the receiver is ready");
                     let gone = now.max(out_free[me]).max(in_free[to]) + block_time();
                     (out_free[me], in_free[to]) = (gone, gone);
                     let completed = gone + latency() + latency();
                     at(completed, me, Event::Sent(to));
-                    at(completed + latency(), to, Event::Landed(me, block))
+                    at(completed + latency(), to, Event::Received(me, block))
                 }
             };
         }
@@ -140,7 +140,7 @@ fn simulate(
         relays.iter_mut().all(|relay| relay.awaited().is_none()),
         "stuck: {schedule:?}, n = {n}, k = {k}"
     );
-    assert_eq!(landed.len(), (n - 1) * k);
+    assert_eq!(received.len(), (n - 1) * k);
     end
 }
 
@@ -156,7 +156,8 @@ fn transfers_finish_under_random_delays() {
     }
 }
 
-/// 256 MiB in the default blocks of 1 MiB, over links of 100 Gb/s and 2 µs. No real time is involved.
+/// Simulates 256 MiB in the default blocks of 1 MiB, over links of 100 Gb/s and 2 µs. No real time
+/// is involved.
 #[test]
 fn on_simulated_links_512_members_take_little_longer_than_two() {
     let nanoseconds = |n| simulate(Schedule::default(), n, 256, || (8 << 20) / 100, || 2000) as f64;

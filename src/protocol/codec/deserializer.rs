@@ -5,13 +5,16 @@ use std::mem;
 
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
-use super::observer::{Field, Kind, Observer, Record};
-use super::{CodecError, stack, take, take_array, take_length, truncated};
+use super::error::{CodecError, truncated};
+use super::input::{take, take_array, take_length};
+use super::observer::{Field, FieldStyle, Observer, Recorder};
+use super::stack;
 
 type Decoded<T> = Result<T, CodecError>;
 type Name = &'static str;
 
-/// The most elements that take no bytes in one sequence. A shifted length would loop for ever.
+/// The most elements of no bytes that one sequence may have. A shifted length would otherwise loop
+/// for ever.
 const MAX_EMPTY_ELEMENTS: usize = (1 << 24) - 1;
 
 /// Takes a value off the front of `input`. Without `HASH`, the observer is told the contents of
@@ -22,13 +25,13 @@ where
     T: DeserializeOwned,
     O: Observer + Default,
 {
-    let mut state = State { input, observer: O::default(), depth: 0, sum: 0 };
-    let value = T::deserialize(Decoder::<O, HASH>(&mut state))?;
+    let mut state = DecodeState { input, observer: O::default(), depth: 0, sum: 0 };
+    let value = T::deserialize(Deserializer::<O, HASH>(&mut state))?;
     *input = state.input;
     Ok((value, state.observer))
 }
 
-struct State<'de, O> {
+struct DecodeState<'de, O> {
     input: &'de [u8],
     observer: O,
     depth: u32,
@@ -36,12 +39,12 @@ struct State<'de, O> {
     sum: u64,
 }
 
-struct Decoder<'a, 'de, O, const HASH: bool>(&'a mut State<'de, O>);
+struct Deserializer<'a, 'de, O, const HASH: bool>(&'a mut DecodeState<'de, O>);
 
-impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
+impl<'de, O: Observer, const HASH: bool> Deserializer<'_, 'de, O, HASH> {
     #[inline(always)]
-    fn reborrow<const INNER: bool>(&mut self) -> Decoder<'_, 'de, O, INNER> {
-        Decoder(self.0)
+    fn reborrow<const INNER: bool>(&mut self) -> Deserializer<'_, 'de, O, INNER> {
+        Deserializer(self.0)
     }
 
     #[inline]
@@ -74,7 +77,10 @@ impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
 
     /// Runs `f` one level deeper.
     #[inline(always)]
-    fn nested<T>(mut self, f: impl FnOnce(Decoder<'_, 'de, O, HASH>) -> Decoded<T>) -> Decoded<T> {
+    fn nested<T>(
+        mut self,
+        f: impl FnOnce(Deserializer<'_, 'de, O, HASH>) -> Decoded<T>,
+    ) -> Decoded<T> {
         let depth = self.0.depth;
         self.0.depth = stack::descend(depth)?;
         let result = f(self.reborrow());
@@ -107,13 +113,13 @@ impl<'de, O: Observer, const HASH: bool> Decoder<'_, 'de, O, HASH> {
     fn recorded<T>(
         mut self,
         name: Name,
-        f: impl FnOnce(Body<'_, 'de, O, HASH>) -> Decoded<T>,
+        f: impl FnOnce(Compound<'_, 'de, O, HASH>) -> Decoded<T>,
     ) -> Decoded<T> {
-        let mut record = self.0.observer.open(name);
-        let result = f(Body { decoder: self.reborrow(), record: &mut record });
+        let mut recorder = self.0.observer.open(name);
+        let result = f(Compound { decoder: self.reborrow(), recorder: &mut recorder });
         if let Ok(value) = &result {
-            record.built(value);
-            self.0.observer.close(record)?;
+            recorder.built(value);
+            self.0.observer.close(recorder)?;
         }
         result
     }
@@ -137,7 +143,7 @@ macro_rules! aliases {
     )*};
 }
 
-impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, 'de, O, HASH> {
+impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Deserializer<'_, 'de, O, HASH> {
     type Error = CodecError;
 
     numbers! {
@@ -225,7 +231,7 @@ impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, '
         length: usize,
         visitor: V,
     ) -> Decoded<V::Value> {
-        self.recorded(name, |body| de::VariantAccess::tuple_variant(body, length, visitor))
+        self.recorded(name, |compound| de::VariantAccess::tuple_variant(compound, length, visitor))
     }
 
     #[inline(always)]
@@ -238,7 +244,7 @@ impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, '
         self.recorded(
             name,
             #[inline(always)]
-            |body| de::VariantAccess::struct_variant(body, fields, visitor),
+            |compound| de::VariantAccess::struct_variant(compound, fields, visitor),
         )
     }
 
@@ -252,9 +258,9 @@ impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, '
         self.nested(
             #[inline(always)]
             |decoder| {
-                decoder.recorded(name, |body| {
-                    body.record.variant_names(variants);
-                    visitor.visit_enum(body)
+                decoder.recorded(name, |compound| {
+                    compound.recorder.variant_names(variants);
+                    visitor.visit_enum(compound)
                 })
             },
         )
@@ -268,7 +274,7 @@ impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Decoder<'_, '
 
 /// A known number of values in a row.
 struct Items<'a, 'de, O, const HASH: bool> {
-    decoder: Decoder<'a, 'de, O, HASH>,
+    decoder: Deserializer<'a, 'de, O, HASH>,
     left: usize,
 }
 
@@ -343,15 +349,15 @@ impl<'de, O: Observer, const HASH: bool> de::MapAccess<'de> for Elements<'_, 'de
     }
 }
 
-/// The inside of a struct or an enum. A struct's fields are read like a variant's.
-struct Body<'a, 'de, O: Observer, const HASH: bool> {
-    decoder: Decoder<'a, 'de, O, HASH>,
-    record: &'a mut O::Record,
+/// The access to the inside of a struct or an enum. A struct's fields are read like a variant's.
+struct Compound<'a, 'de, O: Observer, const HASH: bool> {
+    decoder: Deserializer<'a, 'de, O, HASH>,
+    recorder: &'a mut O::Recorder,
 }
 
-impl<'de, O: Observer, const HASH: bool> Body<'_, 'de, O, HASH> {
+impl<'de, O: Observer, const HASH: bool> Compound<'_, 'de, O, HASH> {
     #[inline(always)]
-    fn field<S: DeserializeSeed<'de>>(&mut self, kind: Kind, seed: S) -> Decoded<S::Value> {
+    fn field<S: DeserializeSeed<'de>>(&mut self, kind: FieldStyle, seed: S) -> Decoded<S::Value> {
         let before = if HASH { self.decoder.0.observer.begin_field() } else { O::Hash::default() };
         let value = seed.deserialize(self.decoder.reborrow::<HASH>());
         let field = Field {
@@ -360,19 +366,19 @@ impl<'de, O: Observer, const HASH: bool> Body<'_, 'de, O, HASH> {
             offset: 0,
             contents: if HASH { self.decoder.0.observer.end_field(before) } else { 0 },
         };
-        self.record.field(kind, field);
+        self.recorder.field(kind, field);
         value
     }
 }
 
-impl<'de, O: Observer, const HASH: bool> de::EnumAccess<'de> for Body<'_, 'de, O, HASH> {
+impl<'de, O: Observer, const HASH: bool> de::EnumAccess<'de> for Compound<'_, 'de, O, HASH> {
     type Error = CodecError;
     type Variant = Self;
 
     #[inline]
     fn variant_seed<S: DeserializeSeed<'de>>(mut self, seed: S) -> Decoded<(S::Value, Self)> {
         let index = u32::from_le_bytes(self.decoder.number()?);
-        self.record.variant(index);
+        self.recorder.variant(index);
         let variant = seed.deserialize(IntoDeserializer::<CodecError>::into_deserializer(index));
         Ok((variant.map_err(unknown_variant)?, self))
     }
@@ -386,27 +392,28 @@ fn unknown_variant(error: CodecError) -> CodecError {
     ))
 }
 
-impl<'de, O: Observer, const HASH: bool> de::VariantAccess<'de> for Body<'_, 'de, O, HASH> {
+impl<'de, O: Observer, const HASH: bool> de::VariantAccess<'de> for Compound<'_, 'de, O, HASH> {
     type Error = CodecError;
 
     #[inline(always)]
     fn unit_variant(self) -> Decoded<()> {
-        self.record.kind(Kind::Unit);
+        self.recorder.kind(FieldStyle::Unit);
         Ok(())
     }
 
     #[inline(always)]
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(mut self, seed: S) -> Decoded<S::Value> {
-        self.record.kind(Kind::Newtype);
-        self.field(Kind::Newtype, seed)
+        self.recorder.kind(FieldStyle::Newtype);
+        self.field(FieldStyle::Newtype, seed)
     }
 
     #[inline(always)]
     fn tuple_variant<V: Visitor<'de>>(self, left: usize, visitor: V) -> Decoded<V::Value> {
-        self.record.kind(Kind::Tuple);
-        self.decoder.0.observer.begin_tuple(self.record);
-        let body = Body { decoder: Decoder::<O, true>(self.decoder.0), record: self.record };
-        visitor.visit_seq(Fields::<O, true, false> { body, left })
+        self.recorder.kind(FieldStyle::Tuple);
+        self.decoder.0.observer.begin_tuple(self.recorder);
+        let compound =
+            Compound { decoder: Deserializer::<O, true>(self.decoder.0), recorder: self.recorder };
+        visitor.visit_seq(Fields::<O, true, false> { compound, left })
     }
 
     #[inline(always)]
@@ -415,15 +422,15 @@ impl<'de, O: Observer, const HASH: bool> de::VariantAccess<'de> for Body<'_, 'de
         names: &'static [Name],
         visitor: V,
     ) -> Decoded<V::Value> {
-        self.record.kind(Kind::Named);
-        self.record.field_names(names);
-        visitor.visit_seq(Fields::<O, HASH, true> { body: self, left: names.len() })
+        self.recorder.kind(FieldStyle::Named);
+        self.recorder.field_names(names);
+        visitor.visit_seq(Fields::<O, HASH, true> { compound: self, left: names.len() })
     }
 }
 
 /// The fields of a struct or a variant.
 struct Fields<'a, 'de, O: Observer, const HASH: bool, const NAMED: bool> {
-    body: Body<'a, 'de, O, HASH>,
+    compound: Compound<'a, 'de, O, HASH>,
     left: usize,
 }
 
@@ -438,7 +445,9 @@ impl<'de, O: Observer, const HASH: bool, const NAMED: bool> de::SeqAccess<'de>
             return Ok(None);
         }
         self.left -= 1;
-        self.body.field(if NAMED { Kind::Named } else { Kind::Tuple }, seed).map(Some)
+        self.compound
+            .field(if NAMED { FieldStyle::Named } else { FieldStyle::Tuple }, seed)
+            .map(Some)
     }
 
     #[inline]
