@@ -61,13 +61,13 @@ struct Details {
 }
 
 impl Error {
-    /// An error of your own making, for a library that is built on this one.
+    /// Makes an error, for a library that is built on this one.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, message: message.into(), source: None }))
     }
 
-    /// Wraps an error from user code. One of ours keeps its kind.
+    /// Wraps an error from user code. If that is an [`Error`], it keeps its kind.
     pub(crate) fn wrap(kind: ErrorKind, context: impl fmt::Display, source: BoxError) -> Self {
         Self(Arc::new(Details {
             kind: source.downcast_ref::<Self>().map_or(kind, Self::kind),
@@ -80,7 +80,7 @@ impl Error {
         Self::new(ErrorKind::Startup, message)
     }
 
-    /// The class of this error.
+    /// Returns the kind of this error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
@@ -92,14 +92,14 @@ impl fmt::Display for Error {
     }
 }
 
-/// The message with all its causes. `main` and `unwrap` print this form.
+/// Shows the message with all its causes. `main` and `unwrap` print this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&with_causes(self))
     }
 }
 
-/// An error's message, followed by those of its causes that it does not quote itself.
+/// Returns an error's message, followed by those of its causes that it does not quote itself.
 pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.fold(error.to_string(), |text, cause| match cause.to_string() {
@@ -114,14 +114,16 @@ impl std::error::Error for Error {
     }
 }
 
-/// An error on its way to another thread or rank. Its causes become part of its message.
+/// The form in which an error is sent to another thread or rank. Its causes become part of its
+/// message.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Fault(#[serde(with = "Kind")] ErrorKind, String);
+pub(crate) struct Fault(#[serde(with = "WireKind")] ErrorKind, String);
 
-/// A private copy, so that the order of the variants is no public format.
+/// A private copy of [`ErrorKind`] for serde, so that the order of the variants is no public
+/// format.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ErrorKind")]
-enum Kind {
+enum WireKind {
     Config,
     Startup,
     Codec,
@@ -152,7 +154,7 @@ impl From<Fault> for Error {
     }
 }
 
-/// What a caught panic carries.
+/// The payload of a caught panic.
 pub(crate) type Panic = Box<dyn Any + Send>;
 
 pub(crate) fn panic_message(panic: &Panic) -> &str {

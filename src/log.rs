@@ -1,4 +1,4 @@
-//! Events go to the program's `tracing` subscriber or, if it has none, to standard error.
+//! Logging. Events go to the program's `tracing` subscriber or, if it has none, to standard error.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -9,10 +9,11 @@ use tracing::{Dispatch, dispatcher};
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::fmt::time::uptime;
 
-// Never installed globally: that would make the program's own, later, installation fail.
+// The subscriber for a program that has none. It is never installed globally, since that would make
+// the program's own, later, installation fail.
 static FALLBACK: OnceLock<Dispatch> = OnceLock::new();
 
-/// Sets the level of the fallback. The first call in a process wins.
+/// Makes the fallback subscriber with this level, and returns it. The first call in a process wins.
 pub(crate) fn init(level: LevelFilter) -> &'static Dispatch {
     FALLBACK.get_or_init(|| {
         let format = tracing_subscriber::fmt()
@@ -27,10 +28,11 @@ pub(crate) fn init(level: LevelFilter) -> &'static Dispatch {
     })
 }
 
-fn programs_subscriber() -> Option<Dispatch> {
+fn program_subscriber() -> Option<Dispatch> {
     dispatcher::get_default(|current| (!current.is::<NoSubscriber>()).then(|| current.clone()))
 }
 
+/// Runs `emit` under the program's subscriber, or under the fallback if there is none.
 pub(crate) fn with_subscriber(emit: impl FnOnce()) {
     if dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         dispatcher::with_default(init(LevelFilter::WARN), emit);
@@ -39,7 +41,7 @@ pub(crate) fn with_subscriber(emit: impl FnOnce()) {
     }
 }
 
-/// Whom the calling thread's events come from.
+/// The rank and the worker that the calling thread's events come from.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Origin {
     pub rank: Option<usize>,
@@ -50,7 +52,7 @@ thread_local! {
     static ORIGIN: Cell<Origin> = Cell::default();
 }
 
-/// Restores the thread's earlier origin when dropped.
+/// A guard that restores the thread's earlier origin when dropped.
 pub(crate) struct Named(Origin);
 
 impl Origin {
@@ -58,6 +60,7 @@ impl Origin {
         ORIGIN.get()
     }
 
+    /// Sets the calling thread's origin, until the guard is dropped.
     pub fn thread(rank: usize, worker: Option<usize>) -> Named {
         Named(ORIGIN.replace(Self { rank: Some(rank), worker }))
     }
@@ -71,7 +74,7 @@ impl Drop for Named {
 
 /// Makes the main function of a new thread log as its parent does, to the parent's subscriber.
 pub(crate) fn inherit(main: impl FnOnce() + Send) -> impl FnOnce() + Send {
-    let (subscriber, rank) = (programs_subscriber(), Origin::current().rank);
+    let (subscriber, rank) = (program_subscriber(), Origin::current().rank);
     move || {
         ORIGIN.set(Origin { rank, worker: None });
         let _default = subscriber.as_ref().map(dispatcher::set_default);
@@ -79,8 +82,8 @@ pub(crate) fn inherit(main: impl FnOnce() + Send) -> impl FnOnce() + Send {
     }
 }
 
-/// `report!(warn, "...")` is `tracing::warn!("...")` with the fields `rank` and `worker`, heard
-/// with or without a subscriber.
+/// Logs an event. `report!(warn, "...")` is `tracing::warn!("...")` with the fields `rank` and
+/// `worker`, and works with or without a subscriber.
 macro_rules! report {
     ($level:ident, $($event:tt)+) => {
         $crate::log::with_subscriber(|| {

@@ -1,10 +1,11 @@
-//! Counts, sizes, times and words, as people type them. An error says what was expected.
+//! Parsers of counts, sizes, times and words, as people type them. An error says what was expected.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+/// Parses a whole number in `range`.
 pub(crate) fn count<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: FromStr + PartialOrd + fmt::Display,
@@ -13,7 +14,8 @@ where
     value.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
 }
 
-/// Every multiple is binary: `64K`, `64kb` and `64 KiB` are the same.
+/// Parses a number of bytes in `range`. Every multiple is binary: `64K`, `64kb` and `64 KiB` are
+/// the same.
 pub(crate) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
     let bytes = quantity(text).and_then(|(number, unit)| {
         let shift = match unit.as_str() {
@@ -31,8 +33,9 @@ pub(crate) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, St
     })
 }
 
-/// Times beyond a year count as a year, so that adding one to an `Instant` cannot overflow.
-pub(crate) fn time(text: &str, least: Duration) -> Result<Duration, String> {
+/// Parses a time of at least `min`. Times beyond a year count as a year, so that adding one to an
+/// `Instant` cannot overflow.
+pub(crate) fn time(text: &str, min: Duration) -> Result<Duration, String> {
     const YEAR_NANOS: f64 = 365.0 * 86_400e9;
     let time = quantity(text).and_then(|(number, unit)| {
         let nanos = match unit.as_str() {
@@ -47,8 +50,8 @@ pub(crate) fn time(text: &str, least: Duration) -> Result<Duration, String> {
         };
         Some(Duration::from_nanos((number * nanos).min(YEAR_NANOS).round() as u64))
     });
-    time.filter(|time| *time >= least)
-        .ok_or_else(|| format!("a time of at least {least:?} with its unit, such as 500us or 2s"))
+    time.filter(|time| *time >= min)
+        .ok_or_else(|| format!("a time of at least {min:?} with its unit, such as 500us or 2s"))
 }
 
 /// Matches one of `words`, whatever the letter case, hyphens and underscores.
@@ -61,19 +64,21 @@ pub(crate) fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String
     })
 }
 
+/// Parses `on`, `off` or one of their synonyms.
 pub(crate) fn switch(text: &str) -> Result<bool, String> {
     let yes = ["on", "true", "yes", "1"].map(|word| (word, true));
     let no = ["off", "false", "no", "0"].map(|word| (word, false));
     word(text, &[yes, no].concat())
 }
 
+/// Splits a text into its number and its unit, in lower case.
 fn quantity(text: &str) -> Option<(f64, String)> {
     let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, unit) = text.split_at(digits);
     Some((number.parse().ok()?, unit.trim().to_lowercase()))
 }
 
-/// Displays bytes in the largest binary unit that fits.
+/// A number of bytes, which is displayed in the largest binary unit that fits.
 pub struct Size(pub usize);
 
 impl fmt::Display for Size {

@@ -6,14 +6,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
-use super::{CompletionQueues, Config, Idle, Transport};
+use super::builder::Config;
+use super::options::{CompletionQueues, Idle, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, report};
 use crate::units::{count, size, switch, time, word};
 
 const PREFIX: &str = "RANKWIRE_";
 
-/// Tells a test binary that `testing` started it as a rank.
+/// The variable that tells a test binary that `testing` started it as a rank.
 pub(crate) const TEST_JOB_VARIABLE: &str = "RANKWIRE_TEST_JOB";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +72,7 @@ impl Default for Settings {
     }
 }
 
-/// Parses a value into its field, or says what was expected.
+/// A function that parses a value into its field, or says what was expected.
 type Setter = fn(&mut Settings, &str) -> Result<(), String>;
 
 macro_rules! setters {
@@ -84,7 +85,8 @@ macro_rules! setters {
     };
 }
 
-/// Each with its default in words. Those in brackets cannot be typed.
+/// Each setting's name, its default in words, and its setter. A default in brackets cannot be
+/// typed.
 const SETTERS: &[(&str, &str, Setter)] = setters! {
     workers = "1": |text| count(text, 1..=4096),
     transport = "auto": |text| word(text, TRANSPORTS),
@@ -105,7 +107,7 @@ const SETTERS: &[(&str, &str, Setter)] = setters! {
     gid = "(the most routable one)": |text| count(text, 0..=255).map(Some),
     queue_pairs = "1": |text| count(text, 1..=256),
     service_threads = "1": |text| count(text, 1..=64),
-    completion_queues = "shared": |text| word(text, SHARINGS),
+    completion_queues = "shared": |text| word(text, COMPLETION_QUEUES),
     idle = "events": idle,
     retries = "6": |text| count(text, 0..=7),
 };
@@ -117,7 +119,7 @@ const TRANSPORTS: &[(&str, Transport)] = &[
     ("mpi", Transport::Mpi),
 ];
 
-const SHARINGS: &[(&str, CompletionQueues)] =
+const COMPLETION_QUEUES: &[(&str, CompletionQueues)] =
     &[("shared", CompletionQueues::Shared), ("per-queue-pair", CompletionQueues::PerQueuePair)];
 
 const LEVELS: &[(&str, LevelFilter)] = &[
@@ -153,11 +155,11 @@ fn path(text: &str) -> Result<PathBuf, String> {
 /// A setting as it was given.
 #[derive(Serialize, Deserialize)]
 pub struct Setting {
-    /// Its variable.
+    /// The name of the setting's variable.
     pub name: String,
-    /// As typed, valid or not.
+    /// The value as it was typed, valid or not.
     pub value: String,
-    /// `default`, `variable` or `code`.
+    /// Where the value came from: `default`, `variable` or `code`.
     pub origin: String,
 }
 
@@ -174,6 +176,7 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Lists every setting as it was given, without checking it.
     pub fn describe(config: &Config) -> Vec<Setting> {
         let describe = |&(field, default, _): &(&str, &str, Setter)| {
             let name = variable(field);
@@ -216,7 +219,7 @@ impl Settings {
         Ok((settings, warnings))
     }
 
-    /// The settings that every rank must share, as `NAME=value`.
+    /// Returns the settings that every rank must share, as `NAME=value`.
     pub fn shared(&self) -> Vec<String> {
         let lane_bytes = self.lane_bytes.map_or("(default)".to_owned(), |bytes| bytes.to_string());
         [
@@ -240,9 +243,9 @@ fn bad_value(origin: &str, expected: &str) -> Error {
 
 fn unknown_variable(name: &str) -> String {
     let known = SETTERS.iter().map(|(field, ..)| variable(field));
-    let likeness =
+    let similarity =
         |known: &String| strsim::jaro(&known[PREFIX.len()..], &name[PREFIX.len()..].to_uppercase());
-    let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("a setting");
+    let nearest = known.max_by(|a, b| similarity(a).total_cmp(&similarity(b))).expect("a setting");
     format!("{name} is not a setting and has no effect. Did you mean {nearest}?")
 }
 

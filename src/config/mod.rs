@@ -1,0 +1,12 @@
+//! The settings of a job: what a program can set, and the values in force.
+
+mod builder;
+mod options;
+mod settings;
+
+pub use builder::Config;
+pub use options::{CompletionQueues, Idle, Transport};
+pub use settings::Setting;
+pub(crate) use settings::Settings;
+#[cfg(feature = "mpi")]
+pub(crate) use settings::TEST_JOB_VARIABLE;

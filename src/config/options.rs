@@ -1,0 +1,40 @@
+//! The settings whose value is one of a few choices.
+
+use std::time::Duration;
+
+/// What carries the calls between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// For each pair of ranks, the first of the other transports that works.
+    Auto,
+    /// Shared memory. All ranks must be on one host.
+    Shm,
+    /// RDMA verbs, over InfiniBand or RoCE.
+    Verbs,
+    /// MPI messages.
+    Mpi,
+}
+
+/// How queue pairs are given completion queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompletionQueues {
+    /// One completion queue for all the queue pairs of a poller.
+    Shared,
+    /// One completion queue for each queue pair.
+    PerQueuePair,
+}
+
+/// What a poller, one of the [`service_threads`](crate::Config::service_threads), does when its
+/// completion queues are empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Idle {
+    /// Polls again at once. It needs a CPU that no worker uses.
+    Spin,
+    /// Sleeps for this long.
+    Sleep(Duration),
+    /// Sleeps until the device raises a completion event.
+    Events,
+}
