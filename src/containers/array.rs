@@ -6,8 +6,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::batched_get;
 use super::layout::{Distribution, Layout};
-use super::{barrier_and_check, fetch, repeat_with_back_pressure, summary};
+use super::reduction::{self, barrier_and_check};
+use super::visit::repeat_with_back_pressure;
 use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
 
 /// A fixed number of cells, spread over all workers by a [`Layout`].
@@ -33,7 +35,7 @@ use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
 #[serde(bound = "")]
 pub struct Array<T> {
     state: State<Part<T>>,
-    /// Here too, so that sending looks nothing up.
+    /// A copy of the parts' distribution, so that sending needs no lookup.
     distribution: Distribution,
 }
 
@@ -56,9 +58,11 @@ impl<T> Part<T> {
 }
 
 impl<T: 'static> Array<T> {
-    /// Collective. Each worker calls `make` with the index of each of its own cells, in order.
+    /// Collective. Makes an array. Each worker calls `make` with the index of each of its own
+    /// cells, in order.
     ///
-    /// All get an error if they differ in `len` or `layout`, or if one cannot allocate its cells.
+    /// All workers get an error if they differ in `len` or `layout`, or if one cannot allocate its
+    /// cells.
     #[track_caller]
     pub fn new(
         w: &Worker,
@@ -81,18 +85,18 @@ impl<T: 'static> Array<T> {
         Ok(Self { state: w.state(Part { cells, owner: w.id(), distribution })?, distribution })
     }
 
-    /// The number of cells, on all workers together.
+    /// Returns the number of cells, on all workers together.
     #[inline]
     pub fn len(self) -> usize {
         self.distribution.len
     }
 
-    /// Whether there are no cells.
+    /// Returns true if there are no cells.
     pub fn is_empty(self) -> bool {
         self.len() == 0
     }
 
-    /// The worker that owns a cell, and the cell's position among that worker's.
+    /// Returns the worker that owns a cell, and the cell's position among that worker's.
     #[inline]
     #[track_caller]
     pub fn locate(self, index: usize) -> (usize, usize) {
@@ -117,9 +121,10 @@ impl<T: 'static> Array<T> {
         A: Wire,
         F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
     {
-        // `locate` would panic, with the other job's length. Any worker refuses the call instead.
-        let is_astray = index >= self.len() && self.state.is_foreign(w);
-        let (owner, offset) = if is_astray { (0, 0) } else { self.locate(index) };
+        // For a handle of another job, `locate` would panic with that job's length. Worker 0
+        // refuses the call instead.
+        let is_foreign_index = index >= self.len() && self.state.is_foreign(w);
+        let (owner, offset) = if is_foreign_index { (0, 0) } else { self.locate(index) };
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
             f(w, index, cell, a);
@@ -127,7 +132,7 @@ impl<T: 'static> Array<T> {
         self.state.send(w, owner, handler, (offset, a));
     }
 
-    /// As [`update`](Self::update), with the handler's result as the reply.
+    /// Runs a handler as [`update`](Self::update) does, with its result as the reply.
     #[inline]
     #[track_caller]
     pub fn call<A, R, F>(self, w: &Worker, index: usize, f: F, a: A) -> Reply<R>
@@ -147,7 +152,7 @@ impl<T: 'static> Array<T> {
         self.state.call(w, owner, handler, (offset, a))
     }
 
-    /// A copy of a cell's value.
+    /// Asks for a copy of a cell's value.
     #[inline]
     #[track_caller]
     pub fn get(self, w: &Worker, index: usize) -> Reply<T>
@@ -157,8 +162,8 @@ impl<T: 'static> Array<T> {
         self.call(w, index, |_, _, cell, ()| cell.clone(), ())
     }
 
-    /// Copies of these cells' values, in the same order. The indices travel in batches, which is
-    /// much faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
+    /// Returns copies of these cells' values, in the same order. The indices travel in batches,
+    /// which is much faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
     pub fn get_many(self, w: &Worker, indices: impl IntoIterator<Item = usize>) -> Result<Vec<T>>
     where
         T: Wire + Clone,
@@ -169,12 +174,12 @@ impl<T: 'static> Array<T> {
             offsets.iter().map(|&offset| cells[offset].clone()).collect::<Vec<T>>()
         };
         let places = indices.into_iter().map(move |index| self.locate(index));
-        fetch::in_batches(w, places, |owner, offsets| {
+        batched_get::in_batches(w, places, |owner, offsets| {
             self.state.call(w, owner, read, View((), &offsets[..]))
         })
     }
 
-    /// The indices of this worker's own cells, in order. A service thread has none.
+    /// Returns the indices of this worker's own cells, in order. A service thread has none.
     #[track_caller]
     pub fn local_indices(self, w: &Worker) -> impl ExactSizeIterator<Item = usize> + use<T> {
         if let Err(error) = self.state.check_job(w) {
@@ -215,7 +220,7 @@ impl<T: 'static> Array<T> {
         barrier_and_check(w, self.state)?;
         let fold =
             |part: &mut Part<T>| part.iter().map(|(index, cell)| map(index, cell)).reduce(&combine);
-        summary::reduce(w, self.state.with(w, fold), &combine)
+        reduction::reduce(w, self.state.with(w, fold), &combine)
     }
 
     /// Collective. After a barrier, gives every worker the `k` greatest values with their indices,
@@ -232,12 +237,12 @@ impl<T: 'static> Array<T> {
     {
         barrier_and_check(w, self.state)?;
         let own = self.state.with(w, |part| {
-            let best = summary::first_k(part.iter(), k, |a, b| {
-                summary::ranking((&a.0, a.1), (&b.0, b.1), &compare)
+            let best = reduction::first_k(part.iter(), k, |a, b| {
+                reduction::ranking((&a.0, a.1), (&b.0, b.1), &compare)
             });
             best.into_iter().map(|(index, cell)| (index, cell.clone())).collect()
         });
-        summary::top_k(w, own, k, compare)
+        reduction::top_k(w, own, k, compare)
     }
 
     /// Collective. After a barrier, ends the array and returns this worker's own cells. Without
@@ -248,16 +253,21 @@ impl<T: 'static> Array<T> {
     }
 }
 
+/// Collective. Checks that all workers ask for the same array, and returns its distribution.
 #[track_caller]
 fn agree(w: &Worker, len: usize, layout: Layout) -> Result<Distribution> {
     let own = ((len, layout), w.id());
     let key = |&((len, layout), id): &((usize, Layout), usize)| (len, layout as u8, id);
     let ends = |(a, b), (c, d)| (std::cmp::min_by_key(a, c, key), std::cmp::max_by_key(b, d, key));
-    let (least, most) = w.all_reduce((own, own), ends)?;
-    if least.0 != most.0 {
-        let wish = |((len, layout), id)| format!("worker {id} asks for {len} cells ({layout:?})");
-        let message =
-            format!("all workers must make the same array, but {} and {}", wish(least), wish(most));
+    let (min, max) = w.all_reduce((own, own), ends)?;
+    if min.0 != max.0 {
+        let describe =
+            |((len, layout), id)| format!("worker {id} asks for {len} cells ({layout:?})");
+        let message = format!(
+            "all workers must make the same array, but {} and {}",
+            describe(min),
+            describe(max)
+        );
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
     if isize::try_from(len).is_err() {

@@ -20,12 +20,12 @@ pub enum Layout {
 pub(super) struct Distribution {
     pub len: usize,
     pub layout: Layout,
-    /// The cells of a block, or the workers of a cycle.
+    /// The number of cells in a block, or of workers in a cycle.
     period: Divisor,
 }
 
 impl Distribution {
-    /// `len` is at most `isize::MAX`.
+    /// Applies a layout to `len` cells, which are at most `isize::MAX`.
     pub fn new(len: usize, layout: Layout, workers: usize) -> Self {
         let period = match layout {
             Layout::Block => len.div_ceil(workers).max(1),
@@ -34,7 +34,7 @@ impl Distribution {
         Self { len, layout, period: Divisor::new(period) }
     }
 
-    /// The owner of a cell, and its offset there.
+    /// Returns the owner of a cell, and the cell's offset there.
     #[inline(always)]
     #[track_caller]
     pub fn locate(self, index: usize) -> (usize, usize) {
@@ -48,7 +48,7 @@ impl Distribution {
         }
     }
 
-    /// The inverse of `locate`.
+    /// Returns the index of the cell at an owner's offset. This is the inverse of `locate`.
     #[inline(always)]
     pub fn index(self, owner: usize, offset: usize) -> usize {
         match self.layout {
@@ -72,12 +72,13 @@ fn out_of_range(index: usize, len: usize) -> ! {
     panic!("there is no cell {index}: the array has {len} cells")
 }
 
-/// Divides numbers below 2⁶³ by one multiplication, with a reciprocal that is rounded up. Its error
-/// is below 2^-(63 + shift), so that of a quotient is below `1 / value`, which never carries.
+/// A divisor that divides numbers below 2⁶³ by one multiplication, with a reciprocal that is
+/// rounded up. The reciprocal's error is below 2^-(63 + shift), so that of a quotient is below
+/// `1 / value`, which never carries.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Divisor {
     value: usize,
-    /// 2^(63 + shift) / value
+    /// 2^(63 + shift) / value, rounded up.
     reciprocal: u64,
     shift: u32,
 }
@@ -105,13 +106,13 @@ mod tests {
 
     #[test]
     fn a_divisor_is_exact_around_multiples_and_at_the_limits() {
-        const MOST: usize = isize::MAX as usize;
+        const MAX: usize = isize::MAX as usize;
         let mut random = fastrand::Rng::with_seed(1);
         let near_powers = (1..63).flat_map(|bits| (1 << bits) - 1..=(1 << bits) + 1);
-        let others: Vec<_> = (0..6300).map(|nth| random.usize(1..=MOST >> (nth % 63))).collect();
-        for value in near_powers.chain(others).chain([MOST]) {
-            let multiples = [value, MOST / value * value, random.usize(1..=MOST / value) * value];
-            for number in multiples.into_iter().flat_map(|at| [0, at - 1, at, MOST]) {
+        let others: Vec<_> = (0..6300).map(|nth| random.usize(1..=MAX >> (nth % 63))).collect();
+        for value in near_powers.chain(others).chain([MAX]) {
+            let multiples = [value, MAX / value * value, random.usize(1..=MAX / value) * value];
+            for number in multiples.into_iter().flat_map(|at| [0, at - 1, at, MAX]) {
                 assert_eq!(Divisor::new(value).divide(number), (number / value, number % value));
             }
         }

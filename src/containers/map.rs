@@ -8,14 +8,16 @@ use std::hash::{BuildHasher, Hash};
 use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
-use super::table::{Table, WARM_KEYS};
-use super::{barrier_and_check, fetch, repeat_with_back_pressure, summary};
+use super::batched_get;
+use super::reduction::{self, barrier_and_check};
+use super::table::{PREFETCH_KEYS, Table};
+use super::visit::repeat_with_back_pressure;
 use crate::{Ref, Reply, Result, State, Value, Wire, Worker};
 
-const KEYS_PER_CALL: usize = 4 * WARM_KEYS;
+const KEYS_PER_CALL: usize = 4 * PREFETCH_KEYS;
 
-/// What a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on an address
-/// or on anything else that differs between processes.
+/// A type that a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on
+/// an address or on anything else that differs between processes.
 pub trait Key: Wire + Hash + Eq {}
 
 impl<K: Wire + Hash + Eq> Key for K {}
@@ -48,14 +50,14 @@ pub struct Map<K, V> {
 pub type Counter<K> = Map<K, u64>;
 
 impl<K: Key, V: 'static> Map<K, V> {
-    /// Collective. An empty map.
+    /// Collective. Makes an empty map.
     #[track_caller]
     pub fn new(w: &Worker) -> Result<Self> {
         Ok(Self { state: w.state(Table::new())? })
     }
 
-    /// The worker that owns a key. It is the same on every rank, and for every map of the job with
-    /// this type of key, but may change with the build.
+    /// Returns the worker that owns a key. It is the same on every rank, and for every map of the
+    /// job with this type of key, but may change with the build.
     #[inline(always)]
     pub fn owner(self, w: &Worker, key: &K) -> usize {
         let hash = FixedState::default().hash_one(key);
@@ -88,7 +90,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.send(w, self.owner(w, &key), handler, (key, a));
     }
 
-    /// As [`update`](Self::update), with the handler's result as the reply.
+    /// Runs a handler as [`update`](Self::update) does, with its result as the reply.
     #[inline]
     pub fn call<A, R, F>(self, w: &Worker, key: K, f: F, a: A) -> Reply<R>
     where
@@ -104,7 +106,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.call(w, self.owner(w, &key), handler, (key, a))
     }
 
-    /// A copy of a key's value, if it has one.
+    /// Asks for a copy of a key's value, if it has one.
     #[inline]
     pub fn get(self, w: &Worker, key: &K) -> Reply<Option<V>>
     where
@@ -113,8 +115,8 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.call(w, self.owner(w, key), |_, table, key| table.get(&key).cloned(), Ref(key))
     }
 
-    /// Copies of these keys' values, in the same order. The keys travel in batches, which is much
-    /// faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
+    /// Returns copies of these keys' values, in the same order. The keys travel in batches, which
+    /// is much faster than a [`get`](Self::get) for each. It waits, so it is for a body only.
     pub fn get_many(self, w: &Worker, keys: impl IntoIterator<Item = K>) -> Result<Vec<Option<V>>>
     where
         V: Wire + Clone,
@@ -122,14 +124,14 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.check_job(w)?;
         let read = |_: &Worker, table: &mut Table<K, V>, keys: Vec<K>| {
             let mut values = Vec::with_capacity(keys.len());
-            for keys in keys.chunks(WARM_KEYS) {
+            for keys in keys.chunks(PREFETCH_KEYS) {
                 table.prefetch(keys);
                 values.extend(keys.iter().map(|key| table.get(key).cloned()));
             }
             values
         };
         let places = keys.into_iter().map(|key| (self.owner(w, &key), key));
-        fetch::in_batches(w, places, |owner, keys| self.state.call(w, owner, read, Ref(keys)))
+        batched_get::in_batches(w, places, |owner, keys| self.state.call(w, owner, read, Ref(keys)))
     }
 
     /// Removes a key if it is there, with no reply.
@@ -138,7 +140,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.send(w, self.owner(w, key), |_, table, key| drop(table.remove(&key)), Ref(key));
     }
 
-    /// As [`remove`](Self::remove), with the key's value as the reply.
+    /// Removes a key as [`remove`](Self::remove) does, with its value as the reply.
     #[inline]
     pub fn take(self, w: &Worker, key: &K) -> Reply<Option<V>>
     where
@@ -147,13 +149,13 @@ impl<K: Key, V: 'static> Map<K, V> {
         self.state.call(w, self.owner(w, key), |_, table, key| table.remove(&key), Ref(key))
     }
 
-    /// The number of entries that this worker owns now.
+    /// Returns the number of entries that this worker owns now.
     #[track_caller]
     pub fn local_len(self, w: &Worker) -> usize {
         self.state.with(w, |table| table.len())
     }
 
-    /// Collective. After a barrier, the number of entries on all workers together.
+    /// Collective. After a barrier, returns the number of entries on all workers together.
     #[track_caller]
     pub fn len(self, w: &Worker) -> Result<usize> {
         barrier_and_check(w, self.state)?;
@@ -166,7 +168,8 @@ impl<K: Key, V: 'static> Map<K, V> {
     /// lanes, so no more piles up than one entry's calls. Those calls may change the map: an entry
     /// is visited once if it was there at the start, unless it is removed before its turn.
     pub fn for_each_local(self, w: &Worker, mut f: impl FnMut(&K, &mut V)) -> Result<()> {
-        // First, so that a visit from a handler cannot end the body's.
+        // This fails in a handler. It comes first, so that a visit from a handler cannot end the
+        // body's.
         w.catch_up()?;
         self.state.check(w)?;
         let mut cursor = self.state.with(w, Table::start_visit);
@@ -190,7 +193,7 @@ impl<K: Key, V: 'static> Map<K, V> {
         let fold = |table: &mut Table<K, V>| {
             table.iter().map(|(key, value)| map(key, value)).reduce(&combine)
         };
-        summary::reduce(w, self.state.with(w, fold), &combine)
+        reduction::reduce(w, self.state.with(w, fold), &combine)
     }
 
     /// Collective. After a barrier, gives every worker the entries with the `k` greatest values, the
@@ -208,10 +211,11 @@ impl<K: Key, V: 'static> Map<K, V> {
     {
         barrier_and_check(w, self.state)?;
         let own = self.state.with(w, |table| {
-            let best = summary::first_k(table.iter(), k, |&a, &b| summary::ranking(a, b, &compare));
+            let best =
+                reduction::first_k(table.iter(), k, |&a, &b| reduction::ranking(a, b, &compare));
             best.into_iter().map(|(key, value)| (key.clone(), value.clone())).collect()
         });
-        summary::top_k(w, own, k, compare)
+        reduction::top_k(w, own, k, compare)
     }
 
     /// Collective. After a barrier, ends the map and returns this worker's own entries. Without
@@ -232,33 +236,34 @@ impl<K: Key> Map<K, u64> {
         self.update(w, key, |_, _, count, ()| *count = count.saturating_add(1), ());
     }
 
-    /// As [`increment`](Self::increment) for each key. With thousands of keys at once, and a map
-    /// that is larger than the cache, this is faster: the owners overlap their lookups.
+    /// Counts each key once, as [`increment`](Self::increment) does. With thousands of keys at
+    /// once, and a map that is larger than the cache, this is faster: the owners overlap their
+    /// lookups.
     pub fn increment_many(self, w: &Worker, keys: impl IntoIterator<Item = K>) {
         let count = |_: &Worker, table: &mut Table<K, u64>, keys: Vec<K>| {
             let mut keys = keys.into_iter();
             while keys.len() > 0 {
-                table.prefetch(&keys.as_slice()[..keys.len().min(WARM_KEYS)]);
-                for key in keys.by_ref().take(WARM_KEYS) {
+                table.prefetch(&keys.as_slice()[..keys.len().min(PREFETCH_KEYS)]);
+                for key in keys.by_ref().take(PREFETCH_KEYS) {
                     let (_, count) = table.get_or_insert_with(key, || 0);
                     *count = count.saturating_add(1);
                 }
             }
         };
-        let send = |owner, share: &mut Vec<K>| {
-            self.state.send(w, owner, count, Ref(share));
-            share.clear();
+        let send = |owner, group: &mut Vec<K>| {
+            self.state.send(w, owner, count, Ref(group));
+            group.clear();
         };
-        let mut shares: Vec<Vec<K>> = (0..w.size()).map(|_| Vec::new()).collect();
+        let mut groups: Vec<Vec<K>> = (0..w.size()).map(|_| Vec::new()).collect();
         for key in keys {
             let owner = self.owner(w, &key);
-            shares[owner].push(key);
-            if shares[owner].len() == KEYS_PER_CALL {
-                send(owner, &mut shares[owner]);
+            groups[owner].push(key);
+            if groups[owner].len() == KEYS_PER_CALL {
+                send(owner, &mut groups[owner]);
             }
         }
-        let rest = shares.iter_mut().enumerate().filter(|(_, share)| !share.is_empty());
-        rest.for_each(|(owner, share)| send(owner, share));
+        let rest = groups.iter_mut().enumerate().filter(|(_, group)| !group.is_empty());
+        rest.for_each(|(owner, group)| send(owner, group));
     }
 
     /// Counts a key `n` times, with no reply.
@@ -267,13 +272,13 @@ impl<K: Key> Map<K, u64> {
         self.update(w, key, |_, _, count, n| *count = count.saturating_add(n), n);
     }
 
-    /// Collective. After a barrier, the sum of all counts.
+    /// Collective. After a barrier, returns the sum of all counts.
     #[track_caller]
     pub fn total(self, w: &Worker) -> Result<u64> {
         Ok(self.reduce(w, |_, &count| count, u64::saturating_add)?.unwrap_or(0))
     }
 
-    /// Collective. The [`top_k`](Self::top_k) by count.
+    /// Collective. Returns the [`top_k`](Self::top_k) by count.
     #[track_caller]
     pub fn most_common(self, w: &Worker, k: usize) -> Result<Vec<(K, u64)>>
     where

@@ -3,15 +3,18 @@
 use std::hash::{BuildHasher, Hash};
 use std::hint::black_box;
 
-use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-const SHARDS: usize = 16;
-/// So many entries can be warmed at once, and still be in the cache when their turn comes.
-pub(super) const WARM_KEYS: usize = 128;
+use crate::platform::random::SeededHasher;
 
-/// The shards get unequal shares of the keys, the first twice as many as the last, so they double
-/// at different times. Memory then follows the number of keys, and a growth moves few of them.
+const SHARDS: usize = 16;
+/// The number of entries that can be prefetched at once, and still be in the cache when their turn
+/// comes.
+pub(super) const PREFETCH_KEYS: usize = 128;
+
+/// Returns the shard of a hash. The shards get unequal shares of the keys, the first twice as many
+/// as the last, so they double at different times. Memory then follows the number of keys, and a
+/// growth moves few of them.
 #[inline(always)]
 fn shard_of(hash: u64) -> usize {
     // A `HashTable` uses the top seven bits and the lowest ones.
@@ -21,14 +24,15 @@ fn shard_of(hash: u64) -> usize {
 
 pub(super) struct Table<K, V> {
     shards: [HashTable<(K, V)>; SHARDS],
-    /// During a visit, new keys wait here, so that no entry moves under the cursor. A removal
-    /// only marks its bucket.
-    newcomers: Option<HashTable<(K, V)>>,
-    /// Seeded at random, so it has nothing in common with the hash that chose this owner.
-    hasher: RandomState,
+    /// The entries that were added during a visit. They wait here, so that no entry moves under the
+    /// cursor. A removal only marks its bucket.
+    deferred: Option<HashTable<(K, V)>>,
+    /// The hasher is seeded at random, so it has nothing in common with the hash that chose this
+    /// owner.
+    hasher: SeededHasher,
 }
 
-/// How far a visit has come.
+/// The position of a visit in the table.
 #[derive(Default)]
 pub(super) struct Cursor {
     shard: usize,
@@ -37,40 +41,40 @@ pub(super) struct Cursor {
 
 impl<K: Hash + Eq, V> Table<K, V> {
     pub fn new() -> Self {
-        Self { shards: Default::default(), newcomers: None, hasher: RandomState::default() }
+        Self { shards: Default::default(), deferred: None, hasher: SeededHasher::default() }
     }
 
     pub fn len(&self) -> usize {
-        self.shards.iter().chain(&self.newcomers).map(HashTable::len).sum()
+        self.shards.iter().chain(&self.deferred).map(HashTable::len).sum()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
-        self.shards.iter().chain(&self.newcomers).flatten().map(|(key, value)| (key, value))
+        self.shards.iter().chain(&self.deferred).flatten().map(|(key, value)| (key, value))
     }
 
     pub fn into_entries(self) -> impl Iterator<Item = (K, V)> {
-        self.shards.into_iter().chain(self.newcomers).flatten()
+        self.shards.into_iter().chain(self.deferred).flatten()
     }
 
-    /// Reads what lookups of up to `WARM_KEYS` keys will read: first the tags, then the entries. The
+    /// Reads what lookups of up to `PREFETCH_KEYS` keys will read: first the tags, then the entries. The
     /// loops that wait for memory do little else, so that many cache misses overlap.
     #[inline]
     pub fn prefetch(&self, keys: &[K]) {
         let Some(first) = keys.first() else { return };
-        let (mut places, mut seen) = ([(&self.shards[0], 0); WARM_KEYS], 0);
+        let (mut places, mut seen) = ([(&self.shards[0], 0); PREFETCH_KEYS], 0);
         for (place, key) in places.iter_mut().zip(keys) {
             let hash = self.hasher.hash_one(key);
             *place = (&self.shards[shard_of(hash)], hash);
         }
-        let places = &places[..keys.len().min(WARM_KEYS)];
+        let places = &places[..keys.len().min(PREFETCH_KEYS)];
         for &(shard, hash) in places {
-            // The two ends of the first group of tags that a lookup reads.
+            // These are the two ends of the first group of tags that a lookup reads.
             for bucket in [hash, hash.wrapping_add(15)] {
                 let bucket = bucket as usize & (shard.num_buckets() - 1);
                 seen += usize::from(shard.get_bucket(bucket).is_some());
             }
         }
-        let mut candidates = [first; WARM_KEYS];
+        let mut candidates = [first; PREFETCH_KEYS];
         for (candidate, &(shard, hash)) in candidates.iter_mut().zip(places) {
             *candidate = shard.iter_hash(hash).next().map_or(first, |(key, _)| key);
         }
@@ -80,20 +84,20 @@ impl<K: Hash + Eq, V> Table<K, V> {
 
     #[inline]
     pub fn get(&self, key: &K) -> Option<&V> {
-        let (hash, is_it) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
-        let found = self.shards[shard_of(hash)].find(hash, is_it);
-        found.or_else(|| self.newcomers.as_ref()?.find(hash, is_it)).map(|(_, value)| value)
+        let (hash, has_key) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
+        let found = self.shards[shard_of(hash)].find(hash, has_key);
+        found.or_else(|| self.deferred.as_ref()?.find(hash, has_key)).map(|(_, value)| value)
     }
 
     #[inline(always)]
     pub fn get_or_insert_with(&mut self, key: K, make: impl FnOnce() -> V) -> (&K, &mut V) {
         let hash = self.hasher.hash_one(&key);
         let mut table = &mut self.shards[shard_of(hash)];
-        // Not `entry`, which may grow the table even for a key that is there.
+        // This avoids `entry`, which may grow the table even for a key that is there.
         let mut bucket = table.find_bucket_index(hash, |entry| entry.0 == key);
-        if let (None, Some(newcomers)) = (bucket, &mut self.newcomers) {
-            bucket = newcomers.find_bucket_index(hash, |entry| entry.0 == key);
-            table = newcomers;
+        if let (None, Some(deferred)) = (bucket, &mut self.deferred) {
+            bucket = deferred.find_bucket_index(hash, |entry| entry.0 == key);
+            table = deferred;
         }
         let rehash = |entry: &(K, V)| self.hasher.hash_one(&entry.0);
         let (key, value) = match bucket {
@@ -113,21 +117,21 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {
-        let (hash, is_it) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
-        let found = self.shards[shard_of(hash)].find_entry(hash, is_it).ok();
-        let found = found.or_else(|| self.newcomers.as_mut()?.find_entry(hash, is_it).ok())?;
+        let (hash, has_key) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
+        let found = self.shards[shard_of(hash)].find_entry(hash, has_key).ok();
+        let found = found.or_else(|| self.deferred.as_mut()?.find_entry(hash, has_key).ok())?;
         let ((_, value), _) = found.remove();
         Some(value)
     }
 
     pub fn start_visit(&mut self) -> Cursor {
-        // One that panicked has not ended.
+        // A visit that panicked has not ended yet.
         self.end_visit();
-        self.newcomers = Some(HashTable::new());
+        self.deferred = Some(HashTable::new());
         Cursor::default()
     }
 
-    /// The next entry that was there when the visit started, and still is.
+    /// Returns the next entry that was there when the visit started, and still is.
     #[inline]
     pub fn advance(&mut self, cursor: &mut Cursor) -> Option<(&K, &mut V)> {
         loop {
@@ -143,7 +147,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     pub fn end_visit(&mut self) {
-        for (key, value) in self.newcomers.take().into_iter().flatten() {
+        for (key, value) in self.deferred.take().into_iter().flatten() {
             self.insert(key, value);
         }
     }

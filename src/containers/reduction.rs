@@ -1,10 +1,20 @@
-//! What the workers' items come to together.
+//! Reductions over the items of all workers.
 
 use std::cmp::Ordering;
 
-use crate::{Result, Wire, Worker};
+use crate::error::Fault;
+use crate::{Result, State, Wire, Worker};
 
-/// Combines the values of the workers that have one.
+/// Collective. Runs a barrier, and then fails on all workers if one does not have its part of
+/// `state`.
+#[track_caller]
+pub(super) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
+    w.barrier()?;
+    let own = state.check(w).err().as_ref().map(Fault::from);
+    w.all_reduce(own, Option::or)?.map_or(Ok(()), |fault| Err(fault.into()))
+}
+
+/// Collective. Combines the values of the workers that have one.
 #[track_caller]
 pub(super) fn reduce<R: Wire>(
     w: &Worker,
@@ -17,7 +27,7 @@ pub(super) fn reduce<R: Wire>(
     })
 }
 
-/// The `k` first of `items`, in order. It takes linear time, and room for `2 * k`.
+/// Returns the `k` first of `items`, in order. It takes linear time, and room for `2 * k`.
 pub(super) fn first_k<T>(
     items: impl IntoIterator<Item = T>,
     k: usize,
@@ -43,7 +53,7 @@ pub(super) fn first_k<T>(
     best
 }
 
-/// Greater values come first, and among equal ones the lesser keys.
+/// Orders two entries for `top_k`: greater values come first, and among equal ones the lesser keys.
 #[inline]
 pub(super) fn ranking<K: Ord, V>(
     a: (&K, &V),
@@ -53,7 +63,7 @@ pub(super) fn ranking<K: Ord, V>(
     compare(b.1, a.1).then_with(|| a.0.cmp(b.0))
 }
 
-/// The `k` best of each worker's own best.
+/// Collective. Returns the `k` best entries among each worker's own best.
 #[track_caller]
 pub(super) fn top_k<K: Wire + Ord, V: Wire>(
     w: &Worker,
