@@ -85,7 +85,7 @@ impl Connection {
         self.queue_pair.connect(route, local, peer)
     }
 
-    /// SendQueue `parts` as one message. Returns false if the send queue is full, or the message needs a
+    /// Sends `parts` as one message. Returns false if the send queue is full, or the message needs a
     /// buffer and none is free. In both cases a completion is on its way.
     pub fn send(&self, parts: [&[u8]; 2], pool: &Arc<SendPool>) -> io::Result<bool> {
         let len = parts[0].len() + parts[1].len();

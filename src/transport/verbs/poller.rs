@@ -24,7 +24,7 @@ use crate::transport::net::Demux;
 /// this long: to prevent that, every wait would have to end with a system call or an interrupt.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A shared receive queue, its buffers, and the queue pairs and completion queues that use it.
+/// A shared receive queue, and the queue pairs and completion queues that use it.
 pub(super) struct PollerQueues {
     pub connections: HashMap<u32, Arc<Connection>>,
     pub completions: Vec<Arc<CompletionQueue>>,
@@ -32,6 +32,7 @@ pub(super) struct PollerQueues {
     pub channel: Arc<Channel>,
 }
 
+/// One poller's queues and receive buffers. Waiting threads may poll them too.
 pub(super) struct Poller {
     demux: Arc<Demux>,
     device: String,
