@@ -28,7 +28,7 @@ impl Allocator {
     #[inline]
     pub fn allocate(&self, purpose: Purpose, len: usize) -> Result<Block> {
         let cached = (purpose == Purpose::Buffers)
-            .then(|| thread_cache::take(&self.memory, self.zone, len))
+            .then(|| thread_cache::take(&self.memory, &self.zone, len))
             .flatten();
         let extent = match cached {
             Some(extent) => extent,

@@ -41,10 +41,12 @@ fn enter<R>(f: impl FnOnce(&mut Cache) -> R) -> Option<R> {
 
 /// Takes an extent for `len` bytes from the calling thread's cache, if that caches this zone of
 /// `memory`.
+///
+/// `zone` is a reference so that it is loaded inside the lock, and needs no register until then.
 #[inline]
-pub(super) fn take(memory: &Arc<HostMemory>, zone: u8, len: usize) -> Option<Extent> {
+pub(super) fn take(memory: &Arc<HostMemory>, zone: &u8, len: usize) -> Option<Extent> {
     enter(|cache| {
-        let is_ours = Arc::ptr_eq(&cache.memory, memory) && cache.zone == zone;
+        let is_ours = Arc::ptr_eq(&cache.memory, memory) && cache.zone == *zone;
         let class = cache.classes.get_mut(class_of(len.min(2 * MAX_CLASS_BYTES)).0);
         let extent = class.filter(|_| is_ours)?.pop()?;
         cache.bytes -= extent.location.size;
