@@ -16,9 +16,7 @@ pub(crate) mod sched;
 pub(crate) mod singleton;
 pub(crate) mod stack;
 pub(crate) mod sync;
+mod target;
 pub(crate) mod topology;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) mod verbs;
-
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-compile_error!("rankwire runs on Linux, on x86-64 and AArch64");
