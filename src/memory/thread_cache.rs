@@ -46,9 +46,11 @@ fn enter<R>(f: impl FnOnce(&mut Cache) -> R) -> Option<R> {
 #[inline]
 pub(super) fn take(memory: &Arc<HostMemory>, zone: &u8, len: usize) -> Option<Extent> {
     enter(|cache| {
-        let is_ours = Arc::ptr_eq(&cache.memory, memory) && cache.zone == *zone;
-        let class = cache.classes.get_mut(class_of(len.min(2 * MAX_CLASS_BYTES)).0);
-        let extent = class.filter(|_| is_ours)?.pop()?;
+        let class = cache.classes.get_mut(class_of(len.min(2 * MAX_CLASS_BYTES)).0)?;
+        if !Arc::ptr_eq(&cache.memory, memory) || cache.zone != *zone {
+            return None;
+        }
+        let extent = class.pop()?;
         cache.bytes -= extent.location.size;
         Some(extent)
     })?
