@@ -3,7 +3,7 @@
 use criterion::Criterion;
 use rankwire::{Config, Runtime};
 
-/// More than a thread's cache holds, so that the zone's heap takes part.
+/// The buffers in a burst: more than a thread's cache holds, so that the zone's heap takes part.
 const BURST: usize = 1000;
 
 pub fn measure(criterion: &mut Criterion) {

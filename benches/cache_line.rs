@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 const TRIPS: u64 = 1_000_000;
 
-/// Two lines wide, against the prefetcher.
+/// A word in a pair of cache lines of its own, since the prefetcher fetches lines in pairs.
 #[repr(align(128))]
 struct Line(AtomicU64);
 

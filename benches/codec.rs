@@ -1,12 +1,9 @@
 //! The codec, beside `serde-wincode`, a published codec of the same format.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../src/protocol/codec/mod.rs"]
-mod product;
-
 use std::hint::black_box;
 
 use criterion::Criterion;
+use rankwire::internals::parts;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -34,8 +31,8 @@ where
         criterion,
         &format!("codec/{name}/rankwire"),
         &value,
-        |value, out| product::encode(value, out).unwrap(),
-        |mut input| product::decode(&mut input).unwrap(),
+        |value, out| parts::encode(value, out).unwrap(),
+        |mut input| parts::decode(&mut input).unwrap(),
     );
     both_ways(
         criterion,

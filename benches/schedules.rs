@@ -1,13 +1,10 @@
-//! What it costs one member of a multicast to work out all its moves.
-
-#[allow(dead_code)]
-#[path = "../src/protocol/multicast/schedule.rs"]
-mod product;
+//! The time that one member of a multicast takes to work out all its moves.
 
 use std::hint::black_box;
 
 use criterion::Criterion;
-use product::Schedule::{BinomialPipeline, BinomialTree, Chain, Sequential};
+use rankwire::Schedule::{BinomialPipeline, BinomialTree, Chain, Sequential};
+use rankwire::internals::parts::blocks_received;
 
 const BLOCKS: usize = 256;
 
@@ -17,8 +14,9 @@ pub fn measure(criterion: &mut Criterion) {
             let name = format!("schedules/{schedule:?}/{members} members");
             criterion.bench_function(&name, |bencher| {
                 bencher.iter(|| {
-                    let moves = black_box(schedule).moves(black_box(members), BLOCKS, 1);
-                    assert_eq!(moves.filter(|one| one.to == 1).count(), BLOCKS);
+                    let blocks =
+                        blocks_received(black_box(schedule), black_box(members), BLOCKS, 1);
+                    assert_eq!(blocks, BLOCKS);
                 })
             });
         }

@@ -3,6 +3,7 @@
 
 #[expect(missing_docs, reason = "the module is hidden")]
 mod info;
+pub mod parts;
 
 pub use info::*;
 

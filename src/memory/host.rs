@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::discards::Discards;
@@ -15,6 +14,7 @@ use super::registration::Backing;
 use super::registration::Registrar;
 use super::zone::Trim;
 use crate::error::Result;
+use crate::sync::primitives::{AtomicU64, Ordering};
 use crate::sys::mapping::Mapping;
 
 /// An idle trim skips a heap that has no more free bytes than this.

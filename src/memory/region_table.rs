@@ -26,6 +26,7 @@ use super::registration::{Registered, RemoteKey};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::parking;
 use crate::sync::access_count::AccessCount;
+use crate::sync::primitives;
 use crate::sys::sync::lock;
 
 const MAX_REGIONS: usize = 1 << 16;
@@ -206,7 +207,7 @@ impl RegionTable {
         region.block.and_then(Arc::into_inner)
     }
 
-    fn own_entry(&self, id: RegionId) -> &[AtomicU64; 4] {
+    fn own_entry(&self, id: RegionId) -> &[primitives::AtomicU64; 4] {
         self.memory.entry(self.memory.own as usize, id)
     }
 }
@@ -231,7 +232,7 @@ impl Regions {
 impl HostMemory {
     /// Returns a region's entry in a rank's header: its access count, offset, length and item size.
     #[inline]
-    fn entry(&self, rank: usize, id: RegionId) -> &[AtomicU64; 4] {
+    fn entry(&self, rank: usize, id: RegionId) -> &[primitives::AtomicU64; 4] {
         self.header_words(rank, TABLE_OFFSET + usize::from(id.slot) * ENTRY_BYTES)
     }
 

@@ -1,10 +1,10 @@
-//! What a queue's creator chooses.
+//! The limits that a queue's creator chooses.
 
 use super::layout::{Geometry, Limits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::process::host_memory;
 
-/// The limits of a [`Queue`](super::Queue).
+/// The limits of a [`Queue`](crate::queue::Queue).
 ///
 /// ```
 /// # use rankwire::queue::{Queue, QueueConfig};
@@ -18,35 +18,35 @@ use crate::sys::process::host_memory;
 pub struct QueueConfig(Limits);
 
 impl QueueConfig {
-    /// A queue whose messages together have at most `bytes`. Padding does not count.
+    /// Describes a queue whose messages together have at most `bytes`. Padding does not count.
     pub fn new(bytes: usize) -> Self {
         Self(Limits { bytes, messages: 1024, largest: bytes, align: 64 })
     }
 
-    /// The most messages that it holds, up to 2²⁴. The default is 1,024.
+    /// Sets how many messages the queue holds, up to 2²⁴. The default is 1,024.
     pub fn messages(self, messages: usize) -> Self {
         Self(Limits { messages, ..self.0 })
     }
 
-    /// The length of the longest message. The default is all the queue's bytes. The queue maps this
-    /// much more, so that no message is ever split.
+    /// Sets the length of the longest message. The default is all the queue's bytes. The queue maps
+    /// this much more, so that no message is ever split.
     pub fn largest(self, largest: usize) -> Self {
         Self(Limits { largest, ..self.0 })
     }
 
-    /// The alignment of every message: a power of two up to 4,096. The default is 64.
+    /// Sets the alignment of every message: a power of two up to 4,096. The default is 64.
     pub fn align(self, align: usize) -> Self {
         Self(Limits { align, ..self.0 })
     }
 
     pub(super) fn geometry(&self) -> Result<Geometry> {
-        let refuse =
+        let error_from =
             |cause| Error::new(ErrorKind::Config, format!("cannot create a queue: {cause}"));
-        let geometry = Geometry::new(self.0).map_err(refuse)?;
+        let geometry = Geometry::new(self.0).map_err(error_from)?;
         // Pages are taken on first use, so otherwise the kernel would kill some process later.
-        let (needed, present) = (geometry.control_len() + geometry.lap, host_memory());
+        let (needed, present) = (geometry.control_len() + geometry.wrap_offset, host_memory());
         if needed as u64 > present {
-            return Err(refuse(format!(
+            return Err(error_from(format!(
                 "it needs {needed} bytes, and this host has {present}. Lower its limits."
             )));
         }

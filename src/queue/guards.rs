@@ -1,11 +1,11 @@
-//! A message's bytes, while they are written or read in place.
+//! The guards through which a message's bytes are written or read in place.
 #![allow(unsafe_code)]
 
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
-use super::attachment::Attachment;
+use super::handle::Handle;
 use super::ring::Claim;
 
 /// Room for one message, to be filled in place. It dereferences to the bytes, which at first hold
@@ -15,7 +15,7 @@ use super::ring::Claim;
 /// [`commit`](Self::commit), as in a panic, they skip it.
 #[must_use = "the message is sent only by `commit`"]
 pub struct Reservation<'a> {
-    pub(super) attachment: &'a Attachment,
+    pub(super) handle: &'a Handle,
     pub(super) claim: Claim,
 }
 
@@ -24,7 +24,7 @@ impl Reservation<'_> {
     #[inline]
     pub fn commit(self) {
         let this = ManuallyDrop::new(self);
-        this.attachment.ring().commit(this.claim.ticket);
+        this.handle.ring().commit(this.claim.ticket);
     }
 }
 
@@ -33,9 +33,9 @@ impl Deref for Reservation<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the borrowed attachment keeps the bytes mapped, and keeps the claim from being
+        // SAFETY: the borrowed handle keeps the bytes mapped, and keeps the claim from being
         // evicted. Until the claim ends, the ring gives them to nobody else.
-        unsafe { self.attachment.bytes(self.claim.record).as_ref() }
+        unsafe { self.handle.bytes(self.claim.record).as_ref() }
     }
 }
 
@@ -43,13 +43,13 @@ impl DerefMut for Reservation<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-        unsafe { self.attachment.bytes(self.claim.record).as_mut() }
+        unsafe { self.handle.bytes(self.claim.record).as_mut() }
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.attachment.ring().abandon(self.claim.ticket);
+        self.handle.ring().abandon(self.claim.ticket);
     }
 }
 
@@ -57,7 +57,7 @@ impl Drop for Reservation<'_> {
 ///
 /// Messages may be dropped in any order, but room returns to the writers oldest first.
 pub struct Message<'a> {
-    pub(super) attachment: &'a Attachment,
+    pub(super) handle: &'a Handle,
     pub(super) claim: Claim,
 }
 
@@ -67,7 +67,7 @@ impl Deref for Message<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: as for a `Reservation`.
-        unsafe { self.attachment.bytes(self.claim.record).as_ref() }
+        unsafe { self.handle.bytes(self.claim.record).as_ref() }
     }
 }
 
@@ -80,7 +80,7 @@ impl AsRef<[u8]> for Message<'_> {
 impl Drop for Message<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.attachment.ring().release(self.claim.ticket);
+        self.handle.ring().release(self.claim.ticket);
     }
 }
 

@@ -19,203 +19,21 @@
 //! # Ok::<(), rankwire::Error>(())
 //! ```
 
-mod attachment;
-mod bell;
+mod api;
 mod config;
 mod control;
 mod guards;
+mod handle;
 pub(crate) mod layout;
+#[cfg(all(test, loom))]
+mod models;
 #[cfg(feature = "cuda")]
 mod pin;
 mod ring;
 mod wait;
 
-use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
-
-use attachment::Attachment;
+pub use api::Queue;
 pub use config::QueueConfig;
-use control::Obstacle;
 pub use guards::{Message, Reservation};
 #[cfg(feature = "cuda")]
 pub use pin::Pinning;
-use wait::Need;
-
-use crate::error::{Error, ErrorKind, Result};
-use crate::sys::copy::copy_for_another_reader;
-
-/// A handle to a first-in, first-out queue in shared memory. Any number of threads and processes
-/// write and read, and each message goes to one reader.
-///
-/// The queue lasts until its last handle is dropped, or that handle's process ends in any way. If
-/// a process dies while it holds a message, the others skip that message and go on.
-///
-/// A call that waits blocks its thread, so a [`Worker`](crate::Worker) runs no handlers meanwhile.
-/// A child made by `fork` must attach for itself, and neither use nor drop an inherited handle.
-///
-/// # Errors
-/// Besides those that each method names: [`ErrorKind::Queue`] if a stray write has damaged it.
-#[derive(Clone)]
-pub struct Queue {
-    attachment: Arc<Attachment>,
-}
-
-impl Queue {
-    /// Makes an empty queue. A limit that is zero or too large is an [`ErrorKind::Config`].
-    pub fn create(config: QueueConfig) -> Result<Self> {
-        Ok(Self { attachment: Arc::new(Attachment::create(config.geometry()?)?) })
-    }
-
-    /// Joins the queue of that [`token`](Self::token). It works for as long as any process of this
-    /// user that shows in `/proc` has a handle, be it the creator or not.
-    ///
-    /// Anything else is an [`ErrorKind::Queue`]: a queue that has ended, another user's, or one
-    /// whose format has an unknown version.
-    pub fn attach(token: &str) -> Result<Self> {
-        Ok(Self { attachment: Arc::new(Attachment::open(token)?) })
-    }
-
-    /// What another process needs to attach: one word of letters, digits and hyphens. It is no
-    /// secret, and gives other users nothing.
-    pub fn token(&self) -> &str {
-        &self.attachment.token
-    }
-
-    /// The length of the longest message that the queue takes.
-    pub fn largest(&self) -> usize {
-        self.attachment.geometry.limits.largest
-    }
-
-    /// How many messages were skipped so far because their writer or reader died holding them.
-    pub fn lost(&self) -> u64 {
-        self.attachment.ring().control.lost()
-    }
-
-    /// Copies a message in, and waits for room if need be. It fails as [`reserve`](Self::reserve) does.
-    #[inline]
-    pub fn send(&self, message: &[u8]) -> Result<()> {
-        self.send_timeout(message, Duration::MAX)
-    }
-
-    /// As [`send`](Self::send), but gives up after `limit` with an [`ErrorKind::Timeout`].
-    pub fn send_timeout(&self, message: &[u8], limit: Duration) -> Result<()> {
-        self.reserve_timeout(message.len(), limit).map(|room| fill(room, message))
-    }
-
-    /// As [`send`](Self::send), but returns `false`, having sent nothing, if there is no room now.
-    pub fn try_send(&self, message: &[u8]) -> Result<bool> {
-        Ok(self.try_reserve(message.len())?.map(|room| fill(room, message)).is_some())
-    }
-
-    /// Takes the next place in the queue for a message of `len` bytes, and waits for room if need be.
-    ///
-    /// More than [`largest`](Self::largest) is an [`ErrorKind::Usage`], and a closed queue an
-    /// [`ErrorKind::Closed`].
-    #[inline]
-    pub fn reserve(&self, len: usize) -> Result<Reservation<'_>> {
-        self.reserve_timeout(len, Duration::MAX)
-    }
-
-    /// As [`reserve`](Self::reserve), but gives up after `limit` with an [`ErrorKind::Timeout`].
-    #[inline(always)]
-    pub fn reserve_timeout(&self, len: usize, limit: Duration) -> Result<Reservation<'_>> {
-        self.reserve_within(len, limit)?
-            .map_err(|obstacle| self.attachment.timed_out(Need::Room(len), limit, obstacle))
-    }
-
-    /// As [`reserve`](Self::reserve), but returns `None` if there is no room now.
-    pub fn try_reserve(&self, len: usize) -> Result<Option<Reservation<'_>>> {
-        Ok(self.reserve_within(len, Duration::ZERO)?.ok())
-    }
-
-    /// Takes the oldest message, and waits for one if need be. Once the queue is closed and every
-    /// message has been taken, it is an [`ErrorKind::Closed`].
-    #[inline]
-    pub fn receive(&self) -> Result<Message<'_>> {
-        self.receive_timeout(Duration::MAX)
-    }
-
-    /// As [`receive`](Self::receive), but gives up after `limit` with an [`ErrorKind::Timeout`].
-    ///
-    /// ```
-    /// # use rankwire::{ErrorKind, queue::{Queue, QueueConfig}};
-    /// let queue = Queue::create(QueueConfig::new(1000))?;
-    /// let limit = std::time::Duration::from_millis(1);
-    /// assert_eq!(queue.receive_timeout(limit).unwrap_err().kind(), ErrorKind::Timeout);
-    ///
-    /// queue.send(rankwire::bytemuck::cast_slice(&[1.5f32, 2.5]))?;
-    /// let message = queue.receive_timeout(limit)?;
-    /// assert_eq!(rankwire::bytemuck::cast_slice::<u8, f32>(&message), [1.5, 2.5]);
-    /// # Ok::<(), rankwire::Error>(())
-    /// ```
-    #[inline]
-    pub fn receive_timeout(&self, limit: Duration) -> Result<Message<'_>> {
-        self.receive_within(limit)?
-            .map_err(|obstacle| self.attachment.timed_out(Need::Message, limit, obstacle))
-    }
-
-    /// As [`receive`](Self::receive), but returns `None` if no message is ready now.
-    pub fn try_receive(&self) -> Result<Option<Message<'_>>> {
-        Ok(self.receive_within(Duration::ZERO)?.ok())
-    }
-
-    /// Ends writing, for every process, and wakes all that wait. What was sent or reserved before
-    /// still arrives. Closing again does nothing, and dropping a handle does not close.
-    pub fn close(&self) -> Result<()> {
-        let attachment = &*self.attachment;
-        attachment
-            .wait(Need::Lock, Duration::MAX, || attachment.ring().try_close())?
-            .map_err(|obstacle| attachment.timed_out(Need::Lock, Duration::MAX, obstacle))
-    }
-
-    // Always inlined: copying a guard that was returned through memory stalls a small send.
-    #[inline(always)]
-    fn reserve_within(
-        &self,
-        len: usize,
-        limit: Duration,
-    ) -> Result<Result<Reservation<'_>, Obstacle>> {
-        if len > self.largest() {
-            return Err(self.oversized(len));
-        }
-        let attachment = &*self.attachment;
-        let claim =
-            attachment.wait(Need::Room(len), limit, || attachment.ring().try_reserve(len))?;
-        let claim = claim.inspect(|&claim| attachment.prefetch_after(claim));
-        Ok(claim.map(|claim| Reservation { attachment, claim }))
-    }
-
-    #[inline(always)]
-    fn receive_within(&self, limit: Duration) -> Result<Result<Message<'_>, Obstacle>> {
-        let attachment = &*self.attachment;
-        let claim = attachment.wait(Need::Message, limit, || attachment.ring().try_take())?;
-        Ok(claim.map(|claim| Message { attachment, claim }))
-    }
-
-    #[cold]
-    fn oversized(&self, len: usize) -> Error {
-        let message = format!(
-            "a message of {len} bytes can never fit the queue {}, whose largest is {}. Split it, or \
-             raise the limits in the QueueConfig.",
-            self.token(),
-            self.largest()
-        );
-        Error::new(ErrorKind::Usage, message)
-    }
-}
-
-#[inline(always)]
-fn fill(mut room: Reservation<'_>, message: &[u8]) {
-    copy_for_another_reader(&mut room, message);
-    room.commit();
-}
-
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue")
-            .field("token", &self.token())
-            .field("limits", &self.attachment.geometry.limits)
-            .finish()
-    }
-}

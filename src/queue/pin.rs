@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::Queue;
+use super::api::Queue;
 use crate::error::Result;
 use crate::gpu::{Allocation, Gpu, pinned_budget};
 use crate::sys::cuda::Memory;
@@ -24,11 +24,11 @@ impl Queue {
     /// [`DeviceBuffer::upload`](crate::gpu::DeviceBuffer::upload) waits for its copy. A copy that
     /// you queue on a stream now ends later, so keep the message until it has.
     pub fn pin(&self, gpu: Gpu) -> Result<Pinning> {
-        let data = self.attachment.data();
+        let data = self.handle.data();
         let reservation = pinned_budget().reserve(data.len())?;
-        // SAFETY: the attachment keeps the pages, and no copy is made through the result.
+        // SAFETY: the handle keeps the pages, and no copy is made through the result.
         let memory = unsafe {
-            Memory::register(gpu.device(), data.cast(), data.len(), self.attachment.clone())
+            Memory::register(gpu.device(), data.cast(), data.len(), self.handle.clone())
         }?;
         Ok(Pinning { _memory: memory, _allocation: reservation.commit() })
     }

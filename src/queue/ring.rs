@@ -4,12 +4,15 @@
 //! A slot goes from `Writing` through `Ready` and `Reading` to `Released`, or ends as `Abandoned`.
 //! Readers take no lock. Writers take one to give out a ticket and room, never while they copy, and
 //! everything that they change under it takes effect with one store. Whatever a process holds bears
-//! its number, so that another can evict it once it is dead.
+//! its id, so that another can evict it once it is dead.
 
 use std::sync::atomic::compiler_fence;
 
-use super::control::{CLOSED, Control, Member, OPEN, Obstacle, Slot, UNLOCKED};
-use super::layout::{Cursor, FIRST_TICKET, Flaw, Geometry, Phase, Record, State, seal, unseal};
+use super::control::{Blocker, CLOSED, Control, HandleId, OPEN, Slot, UNLOCKED};
+use super::layout::{
+    FIRST_TICKET, FormatError, Geometry, Phase, Record, SlotState, WriterCursor, check_parity,
+    with_parity,
+};
 use crate::sync::primitives::AtomicU64;
 use crate::sync::primitives::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
@@ -23,55 +26,55 @@ pub(super) struct Claim {
     pub record: Record,
 }
 
+/// The outcome of one try at an operation.
 pub(super) enum Attempt<T> {
     Done(T),
     Closed,
-    Blocked(Obstacle),
+    Blocked(Blocker),
 }
 
-/// A member's view of a queue.
+/// One handle's view of a queue.
 #[derive(Clone, Copy)]
 pub(super) struct Ring<'a> {
     pub control: &'a Control,
     pub slots: &'a [Slot],
     pub geometry: &'a Geometry,
-    pub me: Member,
+    pub me: HandleId,
 }
 
 // Records and cursors are Relaxed throughout: a slot's state orders the first, and the lock the
 // second. States are stored with Release and loaded with Acquire, which hands the record and the
 // message's bytes from writer to reader, and back to the next writer.
 impl Ring<'_> {
-    /// For the creator, before anyone else attaches.
+    /// Initialises an empty queue. The creator calls it before any other process attaches.
     pub fn format(&self) {
-        let first = Cursor { oldest: FIRST_TICKET, next: FIRST_TICKET, offset: 0, used: 0 };
+        let first = WriterCursor { oldest: FIRST_TICKET, next: FIRST_TICKET, offset: 0, used: 0 };
         store(&self.control.writers.0.cursors[0], first.encode());
         (FIRST_TICKET - self.slots.len() as u64..FIRST_TICKET)
-            .for_each(|ticket| self.set(ticket, Phase::Released));
+            .for_each(|ticket| self.set_phase(ticket, Phase::Released));
         // Relaxed, both: passing on the token orders them.
-        self.control.head.0.store(seal(FIRST_TICKET), Relaxed);
+        self.control.head.0.store(with_parity(FIRST_TICKET), Relaxed);
         self.control.status.store(OPEN, Relaxed);
     }
 
-    /// For a new member: what bears its `owner` was left by a dead one, and would now look alive.
-    pub fn evict_namesake(&self) -> Result<(), Flaw> {
-        let evict = |obstacle: Obstacle| {
-            if obstacle.owner() == Some(self.me.owner) {
-                self.evict(obstacle);
+    /// Evicts whatever bears a new handle's `owner`. A dead handle left it, and would now look alive.
+    pub fn evict_previous_owner(&self) -> Result<(), FormatError> {
+        let evict = |blocker: Blocker| {
+            if blocker.owner() == Some(self.me.owner) {
+                self.evict(blocker);
             }
         };
         // Relaxed: `evict` checks it again.
         match self.control.writers.0.lock.load(Relaxed) {
             UNLOCKED => {}
-            badge => evict(Obstacle::Lock(Member::with_badge(badge)?)),
+            serial_word => evict(Blocker::Lock(HandleId::from_serial(serial_word)?)),
         }
-        (0..self.slots.len() as u64)
-            .try_for_each(|nth| self.state(nth).map(Obstacle::of).map(evict))
+        (0..self.slots.len() as u64).try_for_each(|nth| self.state(nth).map(Blocker::of).map(evict))
     }
 
-    /// `len` is at most the largest that the limits allow.
+    /// Tries to reserve the next slot and `len` bytes, at most the largest that the limits allow.
     #[inline(always)]
-    pub fn try_reserve(&self, len: usize) -> Result<Attempt<Claim>, Flaw> {
+    pub fn try_reserve(&self, len: usize) -> Result<Attempt<Claim>, FormatError> {
         self.locked(|| {
             if self.control.is_closed()? {
                 return Ok(Attempt::Closed);
@@ -83,15 +86,15 @@ impl Ring<'_> {
                 cursor = self.cursor()?;
             }
             if !cursor.has_room(len, self.geometry) {
-                let obstacle = self.reclaim(&mut cursor, len)?;
+                let blocker = self.reclaim(&mut cursor, len)?;
                 if !cursor.has_room(len, self.geometry) {
-                    return Ok(Attempt::Blocked(obstacle));
+                    return Ok(Attempt::Blocked(blocker));
                 }
             }
             let (ticket, record) = (cursor.next, Record { offset: cursor.offset, len });
-            self.draft_cursor(cursor.advanced(len, self.geometry));
+            self.write_spare_cursor(cursor.advanced(len, self.geometry));
             store(&self.slot(ticket).record, record.encode(ticket));
-            self.set(ticket, Phase::Writing);
+            self.set_phase(ticket, Phase::Writing);
             self.switch_cursors();
             Ok(Attempt::Done(Claim { ticket, record }))
         })
@@ -99,19 +102,20 @@ impl Ring<'_> {
 
     #[inline]
     pub fn commit(&self, ticket: u64) {
-        self.set(ticket, Phase::Ready);
-        self.control.readable.ring();
+        self.set_phase(ticket, Phase::Ready);
+        self.control.readable.notify_all();
     }
 
     pub fn abandon(&self, ticket: u64) {
-        self.set(ticket, Phase::Abandoned);
-        self.control.ring_both();
+        self.set_phase(ticket, Phase::Abandoned);
+        self.control.notify_all();
     }
 
+    /// Tries to take the oldest message that no reader has taken.
     #[inline(always)]
-    pub fn try_take(&self) -> Result<Attempt<Claim>, Flaw> {
-        // Acquire: pairs with `pass`, so that no slot looks older than the head implies.
-        let head = || unseal(self.control.head.0.load(Acquire), "the readers' position");
+    pub fn try_take(&self) -> Result<Attempt<Claim>, FormatError> {
+        // Acquire: pairs with `advance_head`, so that no slot looks older than the head implies.
+        let head = || check_parity(self.control.head.0.load(Acquire), "the readers' position");
         let mut closed = self.control.is_closed()?;
         loop {
             let ticket = head()?;
@@ -121,21 +125,21 @@ impl Ring<'_> {
                 if closed {
                     return Ok(Attempt::Closed);
                 }
-                // If it is closed, look again: a last message may have come meanwhile.
+                // If the queue is closed, look again: a last message may have come meanwhile.
                 closed = self.control.is_closed()?;
                 if !closed {
-                    return Ok(Attempt::Blocked(Obstacle::Nobody));
+                    return Ok(Attempt::Blocked(Blocker::None));
                 }
             } else if behind != 0 {
                 if head()? == ticket {
-                    return Err(Flaw::Damaged("a slot's ticket"));
+                    return Err(FormatError::Damaged("a slot's ticket"));
                 }
             } else if state.phase == Phase::Writing {
-                return Ok(Attempt::Blocked(Obstacle::Slot(state)));
+                return Ok(Attempt::Blocked(Blocker::Slot(state)));
             } else if state.phase != Phase::Ready {
-                self.pass(ticket);
-            } else if self.change(state, Phase::Reading) {
-                self.pass(ticket);
+                self.advance_head(ticket);
+            } else if self.try_set_phase(state, Phase::Reading) {
+                self.advance_head(ticket);
                 let record = self.record(ticket)?;
                 return Ok(Attempt::Done(Claim { ticket, record }));
             }
@@ -144,46 +148,52 @@ impl Ring<'_> {
 
     #[inline]
     pub fn release(&self, ticket: u64) {
-        self.set(ticket, Phase::Released);
-        self.control.writable.ring();
+        self.set_phase(ticket, Phase::Released);
+        self.control.writable.notify_all();
     }
 
-    pub fn try_close(&self) -> Result<Attempt<()>, Flaw> {
+    pub fn try_close(&self) -> Result<Attempt<()>, FormatError> {
         self.locked(|| {
             self.control.is_closed()?;
             // Release: pairs with `is_closed`.
             self.control.status.store(CLOSED, Release);
             Ok(Attempt::Done(()))
         })
-        .inspect(|_| self.control.ring_both())
+        .inspect(|_| self.control.notify_all())
     }
 
-    /// Removes an obstacle whose owner was found dead after it was seen. Returns whether this call
+    /// Removes a blocker whose owner was found dead after it was seen. Returns true if this call
     /// gave up a message.
-    pub fn evict(&self, obstacle: Obstacle) -> bool {
-        match obstacle {
-            Obstacle::Lock(Member { badge, .. }) => {
+    pub fn evict(&self, blocker: Blocker) -> bool {
+        match blocker {
+            Blocker::Lock(HandleId { serial_word, .. }) => {
                 // AcqRel: the kernel has shown us the dead holder's stores, and this passes them on.
                 let lock = &self.control.writers.0.lock;
-                let _ = lock.compare_exchange(badge, UNLOCKED, AcqRel, Relaxed);
+                let _ = lock.compare_exchange(serial_word, UNLOCKED, AcqRel, Relaxed);
                 false
             }
-            Obstacle::Slot(state) if self.change(state, Phase::Abandoned) => {
+            Blocker::Slot(state) if self.try_set_phase(state, Phase::Abandoned) => {
                 // Relaxed: a statistic.
                 self.control.lost.fetch_add(1, Relaxed);
-                self.control.ring_both();
+                self.control.notify_all();
                 true
             }
             _ => false,
         }
     }
 
+    /// Runs `f` under the writers' lock, unless another thread holds it.
     #[inline(always)]
-    fn locked<T>(&self, f: impl FnOnce() -> Result<Attempt<T>, Flaw>) -> Result<Attempt<T>, Flaw> {
+    fn locked<T>(
+        &self,
+        f: impl FnOnce() -> Result<Attempt<T>, FormatError>,
+    ) -> Result<Attempt<T>, FormatError> {
         let lock = &self.control.writers.0.lock;
         // Acquire and Release: as any lock.
-        if let Err(badge) = lock.compare_exchange(UNLOCKED, self.me.badge, Acquire, Relaxed) {
-            return Ok(Attempt::Blocked(Obstacle::Lock(Member::with_badge(badge)?)));
+        if let Err(serial_word) =
+            lock.compare_exchange(UNLOCKED, self.me.serial_word, Acquire, Relaxed)
+        {
+            return Ok(Attempt::Blocked(Blocker::Lock(HandleId::from_serial(serial_word)?)));
         }
         let result = f();
         lock.store(UNLOCKED, Release);
@@ -191,49 +201,50 @@ impl Ring<'_> {
     }
 
     /// Frees finished slots, oldest first, and returns what stopped it.
-    fn reclaim(&self, cursor: &mut Cursor, len: usize) -> Result<Obstacle, Flaw> {
-        let (start, mut obstacle) = (cursor.oldest, Obstacle::Nobody);
+    fn reclaim(&self, cursor: &mut WriterCursor, len: usize) -> Result<Blocker, FormatError> {
+        let (start, mut blocker) = (cursor.oldest, Blocker::None);
         while cursor.oldest < cursor.next
             && (cursor.oldest - start < RECLAIM_BATCH || !cursor.has_room(len, self.geometry))
         {
             let state = self.state(cursor.oldest)?;
             match state.phase {
                 _ if state.ticket != cursor.oldest as u32 => {
-                    return Err(Flaw::Damaged("a slot's ticket"));
+                    return Err(FormatError::Damaged("a slot's ticket"));
                 }
                 Phase::Released => {}
-                // Perhaps no reader has been here.
-                Phase::Abandoned => self.pass(cursor.oldest),
+                // The readers may not have passed this slot yet.
+                Phase::Abandoned => self.advance_head(cursor.oldest),
                 _ => {
-                    obstacle = Obstacle::of(state);
+                    blocker = Blocker::of(state);
                     break;
                 }
             }
             let rest = cursor.used.checked_sub(self.record(cursor.oldest)?.len);
-            cursor.used = rest.ok_or(Flaw::Damaged("the count of bytes"))?;
+            cursor.used = rest.ok_or(FormatError::Damaged("the count of bytes"))?;
             cursor.oldest += 1;
         }
-        // At once, since the records that it was worked out from are about to be overwritten.
+        // The cursor is stored at once, since the records that it came from will be overwritten.
         if cursor.oldest != start {
-            self.draft_cursor(*cursor);
+            self.write_spare_cursor(*cursor);
             self.switch_cursors();
         }
-        Ok(obstacle)
+        Ok(blocker)
     }
 
     #[inline]
-    fn cursor(&self) -> Result<Cursor, Flaw> {
+    fn cursor(&self) -> Result<WriterCursor, FormatError> {
         let writers = &self.control.writers.0;
         let current = writers.current.load(Relaxed) as usize & 1;
-        Cursor::decode(load(&writers.cursors[current]), self.geometry)
+        WriterCursor::decode(load(&writers.cursors[current]), self.geometry)
     }
 
     #[inline]
-    fn draft_cursor(&self, cursor: Cursor) {
+    fn write_spare_cursor(&self, cursor: WriterCursor) {
         let writers = &self.control.writers.0;
         store(&writers.cursors[!writers.current.load(Relaxed) as usize & 1], cursor.encode());
     }
 
+    /// Puts the spare cursor in force.
     #[inline]
     fn switch_cursors(&self) {
         let current = &self.control.writers.0.current;
@@ -245,10 +256,11 @@ impl Ring<'_> {
 
     /// Moves the head past `ticket`, unless another thread has.
     #[inline]
-    fn pass(&self, ticket: u64) {
+    fn advance_head(&self, ticket: u64) {
         // AcqRel, and Acquire on failure: either way, whoever sees the slot reused sees the head moved.
         let head = &self.control.head.0;
-        let _ = head.compare_exchange(seal(ticket), seal(ticket + 1), AcqRel, Acquire);
+        let _ =
+            head.compare_exchange(with_parity(ticket), with_parity(ticket + 1), AcqRel, Acquire);
     }
 
     #[inline]
@@ -257,24 +269,26 @@ impl Ring<'_> {
     }
 
     #[inline]
-    fn state(&self, ticket: u64) -> Result<State, Flaw> {
-        State::decode(self.slot(ticket).state.load(Acquire))
+    fn state(&self, ticket: u64) -> Result<SlotState, FormatError> {
+        SlotState::decode(self.slot(ticket).state.load(Acquire))
     }
 
     #[inline]
-    fn record(&self, ticket: u64) -> Result<Record, Flaw> {
+    fn record(&self, ticket: u64) -> Result<Record, FormatError> {
         Record::decode(load(&self.slot(ticket).record), ticket, self.geometry)
     }
 
+    /// Sets the phase of a slot that this handle holds.
     #[inline]
-    fn set(&self, ticket: u64, phase: Phase) {
-        let state = State { ticket: ticket as u32, owner: self.me.owner, phase };
+    fn set_phase(&self, ticket: u64, phase: Phase) {
+        let state = SlotState { ticket: ticket as u32, owner: self.me.owner, phase };
         self.slot(ticket).state.store(state.encode(), Release);
     }
 
+    /// Takes a slot that others may race for. Returns false if its state is no longer `from`.
     #[inline]
-    fn change(&self, from: State, phase: Phase) -> bool {
-        let to = State { owner: self.me.owner, phase, ..from };
+    fn try_set_phase(&self, from: SlotState, phase: Phase) -> bool {
+        let to = SlotState { owner: self.me.owner, phase, ..from };
         let word = &self.slot(from.ticket.into()).state;
         word.compare_exchange(from.encode(), to.encode(), AcqRel, Acquire).is_ok()
     }

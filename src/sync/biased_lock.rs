@@ -1,9 +1,9 @@
-//! A lock that costs its owner no atomic read-modify-write and no fence, and a rare visitor a
-//! system call.
+//! A biased lock: it costs its owner no atomic read-modify-write and no fence, and costs the remote
+//! side, which enters rarely, a system call.
 //!
-//! The owner raises `inside` and reads `signal`; the visitor raises `signal` and reads `inside`.
+//! The owner raises `inside` and reads `signal`; the remote side raises `signal` and reads `inside`.
 //! An asymmetric fence between the two steps makes at least one of them see the other. An owner
-//! that sees a signal queues on the mutex, which a visitor holds for its whole visit.
+//! that sees a signal queues on the mutex, which the remote side holds while it is inside.
 
 #![allow(unsafe_code)]
 
@@ -16,33 +16,34 @@ use super::primitives::{
     light_fence, lock,
 };
 
-/// No visitor has come since the owner last entered.
-const OPEN: u8 = 0;
-/// As `OPEN`, on a system without the heavy fence: the owner always takes the mutex.
-const GUARDED: u8 = 1;
-const KNOCKED: u8 = 2;
-const DESERTED: u8 = 3;
+/// The remote side has not tried to enter since the owner last cleared the signal.
+const BIASED: u8 = 0;
+/// Replaces `BIASED` on a system without the heavy fence, so that the owner always takes the mutex.
+const UNBIASED: u8 = 1;
+const REQUESTED: u8 = 2;
+const PARKED: u8 = 3;
 
-/// In this order: a load of `signal` stalls behind the store to `inside` if they share a word.
+/// The lock and its value. The fields' order keeps `inside` and `signal` apart, because a load of
+/// `signal` stalls behind the store to `inside` if they share a word.
 #[repr(C)]
-struct Gate<T> {
+struct Shared<T> {
     inside: AtomicBool,
-    visits: Mutex<()>,
-    /// Written only under `visits`.
+    mutex: Mutex<()>,
+    /// One of the four constants above. It is written only under `mutex`.
     signal: AtomicU8,
-    /// What the owner resets `signal` to.
-    resting: u8,
+    /// The value that the owner clears `signal` to.
+    default_signal: u8,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: the protocol above lets one thread at a time reach `value`.
-unsafe impl<T: Send> Sync for Gate<T> {}
+unsafe impl<T: Send> Sync for Shared<T> {}
 
 /// The side that enters often. It is not `Sync`, so one thread at a time has it.
-pub(crate) struct Owner<T>(Arc<Gate<T>>, PhantomData<Cell<()>>);
+pub(crate) struct Owner<T>(Arc<Shared<T>>, PhantomData<Cell<()>>);
 
-/// The owner's entrance, as a plain pointer.
-pub(crate) struct OwnerPtr<T>(NonNull<Gate<T>>);
+/// A plain pointer through which the owner can enter.
+pub(crate) struct OwnerPtr<T>(NonNull<Shared<T>>);
 
 impl<T> Clone for OwnerPtr<T> {
     fn clone(&self) -> Self {
@@ -52,36 +53,38 @@ impl<T> Clone for OwnerPtr<T> {
 
 impl<T> Copy for OwnerPtr<T> {}
 
-pub(crate) struct RemoteSide<T>(Arc<Gate<T>>);
+/// The side that enters rarely.
+pub(crate) struct RemoteSide<T>(Arc<Shared<T>>);
 
-/// What the visitor has done since the owner last heard from it.
+/// What the remote side has done since the owner last cleared the signal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
     None,
-    /// It came, and may have found the owner inside.
+    /// The remote side tried to enter, and may have found the owner inside.
     Requested,
-    /// It has stopped coming, until the owner asks it back.
+    /// The remote side has stopped trying to enter, until the owner wakes it.
     Parked,
 }
 
-/// The visitor starts out as having deserted.
+/// Makes a lock around `value`. The remote side starts out parked.
 pub(crate) fn new<T>(value: T) -> (Owner<T>, RemoteSide<T>) {
-    let gate = Arc::new(Gate {
+    let shared = Arc::new(Shared {
         inside: AtomicBool::new(false),
-        signal: AtomicU8::new(DESERTED),
-        resting: if has_heavy_fence() { OPEN } else { GUARDED },
+        signal: AtomicU8::new(PARKED),
+        default_signal: if has_heavy_fence() { BIASED } else { UNBIASED },
         value: UnsafeCell::new(value),
-        visits: Mutex::new(()),
+        mutex: Mutex::new(()),
     });
-    (Owner(gate.clone(), PhantomData), RemoteSide(gate))
+    (Owner(shared.clone(), PhantomData), RemoteSide(shared))
 }
 
-struct Leave<'a>(&'a AtomicBool);
+/// Lowers `inside` when the owner leaves, even by a panic.
+struct ExitGuard<'a>(&'a AtomicBool);
 
-impl Drop for Leave<'_> {
+impl Drop for ExitGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Release: a visitor that sees the owner outside sees what it did inside.
+        // Release: a remote side that sees the owner outside sees what it did inside.
         self.0.store(false, Ordering::Release);
     }
 }
@@ -93,12 +96,12 @@ impl<T> Owner<T> {
         self.0.inside.load(Ordering::Relaxed)
     }
 
-    /// Runs `f` on the value, or returns `None` if called from within `f`. Signal is used up only
-    /// if `listen` is set; otherwise the next entry hears it again.
+    /// Runs `f` on the value, or returns `None` if called from within `f`. Without
+    /// `clear_signal`, the next entry gets the same signal again.
     #[inline(always)]
-    pub fn enter<R>(&self, listen: bool, f: impl FnOnce(&mut T, Signal) -> R) -> Option<R> {
+    pub fn enter<R>(&self, clear_signal: bool, f: impl FnOnce(&mut T, Signal) -> R) -> Option<R> {
         // SAFETY: this is the owner.
-        unsafe { self.as_ptr().enter(listen, f) }
+        unsafe { self.as_ptr().enter(clear_signal, f) }
     }
 
     #[inline(always)]
@@ -108,71 +111,77 @@ impl<T> Owner<T> {
 }
 
 impl<T> OwnerPtr<T> {
-    /// As [`Owner::enter`].
+    /// Enters the lock, as [`Owner::enter`] does.
     ///
     /// # Safety
     /// The owner is alive, and the calling thread has it.
     #[inline(always)]
-    pub unsafe fn enter<R>(self, listen: bool, f: impl FnOnce(&mut T, Signal) -> R) -> Option<R> {
-        // SAFETY: the owner keeps the gate alive.
-        let gate = unsafe { self.0.as_ref() };
+    pub unsafe fn enter<R>(
+        self,
+        clear_signal: bool,
+        f: impl FnOnce(&mut T, Signal) -> R,
+    ) -> Option<R> {
+        // SAFETY: the owner keeps the lock alive.
+        let shared = unsafe { self.0.as_ref() };
         // Relaxed: only the owner writes it.
-        if gate.inside.load(Ordering::Relaxed) {
+        if shared.inside.load(Ordering::Relaxed) {
             return None;
         }
-        // Relaxed, both: the fence orders them, and after any visit the mutex orders the value.
-        gate.inside.store(true, Ordering::Relaxed);
-        let _leave = Leave(&gate.inside);
+        // Relaxed, both: the fence orders them, and after a remote entry the mutex orders the value.
+        shared.inside.store(true, Ordering::Relaxed);
+        let _exit = ExitGuard(&shared.inside);
         light_fence();
-        let open = gate.signal.load(Ordering::Relaxed) == OPEN;
-        let news = if open { Signal::None } else { gate.wait_out_visit(listen) };
-        // SAFETY: no visit is under way, and a new one would see `inside` and keep out.
-        Some(gate.value.with_mut(|value| f(unsafe { &mut *value }, news)))
+        let is_biased = shared.signal.load(Ordering::Relaxed) == BIASED;
+        let signal = if is_biased { Signal::None } else { shared.enter_slow(clear_signal) };
+        // SAFETY: the remote side is outside, and on trying to enter would see `inside` and keep out.
+        Some(shared.value.with_mut(|value| f(unsafe { &mut *value }, signal)))
     }
 }
 
-impl<T> Gate<T> {
+impl<T> Shared<T> {
+    /// Waits until the remote side is outside, and returns its signal.
     #[cold]
     #[inline(never)]
-    fn wait_out_visit(&self, listen: bool) -> Signal {
-        let _visits = lock(&self.visits);
+    fn enter_slow(&self, clear_signal: bool) -> Signal {
+        let _guard = lock(&self.mutex);
         // Relaxed, both: under the mutex.
         let signal = self.signal.load(Ordering::Relaxed);
-        if listen {
-            self.signal.store(self.resting, Ordering::Relaxed);
+        if clear_signal {
+            self.signal.store(self.default_signal, Ordering::Relaxed);
         }
         match signal {
-            KNOCKED => Signal::Requested,
-            DESERTED => Signal::Parked,
+            REQUESTED => Signal::Requested,
+            PARKED => Signal::Parked,
             _ => Signal::None,
         }
     }
 }
 
 impl<T> RemoteSide<T> {
-    /// Runs `f` on the value, unless the owner is inside. If `f` runs and `desert` is set, the
-    /// owner will hear [`Signal::Parked`]; otherwise it will hear [`Signal::Requested`].
-    pub fn try_enter<R>(&self, desert: bool, f: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let gate = &*self.0;
-        let _visits = lock(&gate.visits);
+    /// Runs `f` on the value, unless the owner is inside. If `f` runs and `park` is set, the
+    /// owner will get [`Signal::Parked`]; otherwise it will get [`Signal::Requested`].
+    pub fn try_enter<R>(&self, park: bool, f: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let shared = &*self.0;
+        let _guard = lock(&shared.mutex);
         // Relaxed: under the mutex, and ordered against `inside` by the fence. Any signal but
-        // `OPEN` already sends the owner through the mutex.
-        if gate.signal.swap(KNOCKED, Ordering::Relaxed) == OPEN {
+        // `BIASED` already sends the owner through the mutex.
+        if shared.signal.swap(REQUESTED, Ordering::Relaxed) == BIASED {
             heavy_fence();
         }
-        // Acquire: pairs with `Leave`.
-        if gate.inside.load(Ordering::Acquire) {
+        // Acquire: pairs with `ExitGuard`.
+        if shared.inside.load(Ordering::Acquire) {
             return None;
         }
-        if desert {
-            gate.signal.store(DESERTED, Ordering::Relaxed);
+        if park {
+            shared.signal.store(PARKED, Ordering::Relaxed);
         }
         // SAFETY: the owner is outside, and on entering will see the signal and wait for the mutex.
-        Some(gate.value.with_mut(|value| f(unsafe { &mut *value })))
+        Some(shared.value.with_mut(|value| f(unsafe { &mut *value })))
     }
 
+    /// Returns true if the remote side has parked, and the owner has not cleared that signal since.
     pub fn is_parked(&self) -> bool {
-        // Relaxed: a hint. The owner wakes the visitor after changing it.
-        self.0.signal.load(Ordering::Relaxed) == DESERTED
+        // Relaxed: a hint. The owner wakes the remote side after changing it.
+        self.0.signal.load(Ordering::Relaxed) == PARKED
     }
 }

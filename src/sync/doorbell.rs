@@ -1,8 +1,10 @@
-//! How a thread sleeps without missing its wake-up.
+//! The doorbell, on which one thread sleeps without missing its wake-up, and the loop of every wait.
 //!
-//! The sleeper arms the bell, looks for work once more, and sleeps. A waker publishes work, then
-//! looks at the bell. Each has a sequentially consistent fence between its write and its read, so
-//! at least one of them sees the other.
+//! The sleeper arms the doorbell, looks for work once more, and sleeps. A waker publishes work, then
+//! looks at the doorbell. Each has a sequentially consistent fence between its write and its read,
+//! so at least one of them sees the other.
+//!
+//! Several sleepers need an [`EventCount`](super::event_count::EventCount) instead.
 
 use std::time::Duration;
 
@@ -17,21 +19,23 @@ pub(crate) struct Doorbell<'a>(pub &'a AtomicU32);
 
 // All accesses are Relaxed: the two fences give the order.
 impl Doorbell<'_> {
+    /// Announces a sleep. The thread must then look for work once more.
     pub fn arm(self) {
         self.0.store(ARMED, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
-    /// Returns at once if the bell was rung since it was armed.
+    /// Sleeps for at most `limit`, or not at all if the doorbell was rung since it was armed.
     pub fn sleep(self, limit: Duration) {
         futex_wait(self.0, ARMED, limit);
     }
 
+    /// Calls off a sleep, which saves the next waker a system call.
     pub fn disarm(self) {
         self.0.store(AWAKE, Ordering::Relaxed);
     }
 
-    /// Call it after publishing what the thread may be waiting for.
+    /// Wakes the thread if it is armed. Call it after publishing what the thread may be waiting for.
     pub fn ring(self) {
         fence(Ordering::SeqCst);
         if self.0.load(Ordering::Relaxed) == ARMED && self.0.swap(AWAKE, Ordering::Relaxed) == ARMED
@@ -45,6 +49,7 @@ impl Doorbell<'_> {
 pub(crate) enum Found<T> {
     /// The wait is over.
     Done(T),
+    /// The thread did some work, and the wait goes on.
     Work,
     Nothing,
 }
@@ -66,19 +71,19 @@ pub(crate) trait Waiter {
     fn sleep(&mut self);
 }
 
-/// The loop of every wait: look, pause, and at last arm the doorbell, look once more, and sleep.
+/// Runs a wait: looks and pauses in turn, and at last arms the doorbell, looks once more, and sleeps.
 #[inline(always)]
 pub(crate) fn wait<W: Waiter>(waiter: &mut W) -> W::Output {
-    let mut is_sleepy = false;
+    let mut is_armed = false;
     loop {
-        if is_sleepy {
+        if is_armed {
             waiter.doorbell().arm();
         }
-        match waiter.look(is_sleepy) {
-            Found::Nothing if is_sleepy => waiter.sleep(),
-            Found::Nothing => is_sleepy = waiter.pause(),
+        match waiter.look(is_armed) {
+            Found::Nothing if is_armed => waiter.sleep(),
+            Found::Nothing => is_armed = waiter.pause(),
             found => {
-                if std::mem::take(&mut is_sleepy) {
+                if std::mem::take(&mut is_armed) {
                     waiter.doorbell().disarm();
                 }
                 if let Found::Done(output) = found {

@@ -1,4 +1,4 @@
-//! How senders that found a network full are woken when it has room again.
+//! The flag by which senders that found a network full are woken when it has room again.
 //!
 //! A sender raises the flag and then looks for room once more. Whoever makes room looks at the flag
 //! afterwards. Each has a sequentially consistent fence between its write and its read, so at least
@@ -6,13 +6,13 @@
 
 use super::primitives::{AtomicBool, Ordering, fence};
 
-/// Raised while some sender may be waiting for room.
+/// A flag that is raised while some sender may be waiting for room.
 #[derive(Default)]
 pub(crate) struct RoomFlag(AtomicBool);
 
 // All accesses are SeqCst, like the two fences that give the order.
 impl RoomFlag {
-    /// Says that the caller found no room. It must then look once more before it sleeps.
+    /// Records that the caller found no room. The caller must then look once more before it sleeps.
     pub fn raise(&self) {
         self.0.store(true, Ordering::SeqCst);
         fence(Ordering::SeqCst);

@@ -11,18 +11,26 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Sleeps if `word` holds `expected`. It may return early. The word may be in shared memory.
+/// Sleeps for at most `limit` if `word` holds `expected`. It may return early. The word may be in
+/// shared memory.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
     let limit = futex::Timespec::try_from(limit).ok();
     // Every error (the word changed, a signal, the time limit) means "look again".
     let _ = futex::wait(word, futex::Flags::empty(), expected, limit.as_ref());
 }
 
+/// Wakes one thread that sleeps on `word`.
 pub(crate) fn futex_wake(word: &AtomicU32) {
     futex::wake(word, futex::Flags::empty(), 1).expect("a futex word is mapped and aligned");
 }
 
-/// Whether [`heavy_fence`] works: a container may forbid `membarrier`.
+/// Wakes all threads that sleep on `word`.
+pub(crate) fn futex_wake_all(word: &AtomicU32) {
+    futex::wake(word, futex::Flags::empty(), i32::MAX as u32)
+        .expect("a futex word is mapped and aligned");
+}
+
+/// Returns true if [`heavy_fence`] works: a container may forbid `membarrier`.
 pub(crate) fn has_heavy_fence() -> bool {
     static REGISTERED: LazyLock<bool> =
         LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
@@ -38,9 +46,4 @@ pub(crate) fn light_fence() {
 /// Makes every running thread of this process execute a full fence.
 pub(crate) fn heavy_fence() {
     membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier was registered");
-}
-
-pub(crate) fn futex_wake_all(word: &AtomicU32) {
-    futex::wake(word, futex::Flags::empty(), i32::MAX as u32)
-        .expect("a futex word is mapped and aligned");
 }

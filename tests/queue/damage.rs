@@ -9,16 +9,16 @@ use rankwire::{ErrorKind, Result};
 
 use crate::common::{assert_error, with_time_limit};
 use crate::layout::{
-    self, CONTROL_AT, FIRST_TICKET, Geometry, HEADER_BYTES, Header, Limits, Record, SLOT_BYTES,
-    SLOTS_AT,
+    self, CONTROL_OFFSET, FIRST_TICKET, Geometry, HEADER_BYTES, Header, Limits, Record, SLOT_BYTES,
+    SLOTS_OFFSET,
 };
 use crate::peer::Peer;
 use crate::{LONG, numbered, queue_of};
 
-pub const SERIALS_AT: usize = CONTROL_AT + 8;
-pub const LOCK_AT: usize = CONTROL_AT + 128;
-pub const CURRENT_AT: usize = LOCK_AT + 8;
-const HEAD_AT: usize = LOCK_AT + 128;
+pub const SERIALS_OFFSET: usize = CONTROL_OFFSET + 8;
+pub const LOCK_OFFSET: usize = CONTROL_OFFSET + 128;
+pub const CURRENT_OFFSET: usize = LOCK_OFFSET + 8;
+const HEAD_OFFSET: usize = LOCK_OFFSET + 128;
 
 const BYTES: usize = 2000;
 const SLOTS: usize = 4;
@@ -74,7 +74,7 @@ fn use_fully(queue: &Queue) -> Result<()> {
 }
 
 fn slot_at(ticket: u64) -> usize {
-    SLOTS_AT + ticket as usize % SLOTS * SLOT_BYTES
+    SLOTS_OFFSET + ticket as usize % SLOTS * SLOT_BYTES
 }
 
 #[test]
@@ -118,7 +118,8 @@ fn sizes_with_a_right_checksum_must_still_match_the_file() {
 #[test]
 fn any_damaged_byte_of_a_slot_or_of_the_head_is_an_error() {
     let mut random = Rng::with_seed(3);
-    for at in (SLOTS_AT..SLOTS_AT + SLOTS * SLOT_BYTES).chain(HEAD_AT..HEAD_AT + 8) {
+    for at in (SLOTS_OFFSET..SLOTS_OFFSET + SLOTS * SLOT_BYTES).chain(HEAD_OFFSET..HEAD_OFFSET + 8)
+    {
         for attach_anew in [false, true] {
             let (queue, file) = full_queue();
             poke(&file, at, peek(&file, at) ^ random.u64(1..256));
@@ -150,7 +151,7 @@ fn stray_words_give_an_error_or_do_no_harm() {
             let mut random = Rng::with_seed(seed);
             let (queue, file) = full_queue();
             let mut place =
-                || 8 * random.usize(CONTROL_AT / 8..(SLOTS_AT + SLOTS * SLOT_BYTES) / 8);
+                || 8 * random.usize(CONTROL_OFFSET / 8..(SLOTS_OFFSET + SLOTS * SLOT_BYTES) / 8);
             let places: Vec<_> = (0..1 + seed % 8).map(|_| (place(), place())).collect();
             for (at, from) in places {
                 // A word from elsewhere has a right check byte.

@@ -7,8 +7,8 @@ use rankwire::ErrorKind;
 use rankwire::queue::Queue;
 
 use crate::common::{Outcome, assert_error};
-use crate::damage::{CURRENT_AT, LOCK_AT, SERIALS_AT, file_of, peek, poke};
-use crate::layout::{OWNERS, seal};
+use crate::damage::{CURRENT_OFFSET, LOCK_OFFSET, SERIALS_OFFSET, file_of, peek, poke};
+use crate::layout::{MAX_HANDLES, with_parity};
 use crate::peer::Peer;
 use crate::{LONG, SHORT, assert_all_room_is_free, eventually, next_text, numbered, queue_of};
 
@@ -91,10 +91,10 @@ fn a_forgotten_guard_ends_with_its_handle() -> Outcome {
 fn a_writer_stops_and_dies_inside_the_lock() -> Outcome {
     let queue = queue_of(1000, 4);
     let (file, mut writer) = (file_of(&queue), Peer::attached_to(&queue));
-    let current = peek(&file, CURRENT_AT);
+    let current = peek(&file, CURRENT_OFFSET);
     writer.does("reserve all but the last step");
-    poke(&file, CURRENT_AT, current);
-    poke(&file, LOCK_AT, seal(peek(&file, SERIALS_AT) - 1));
+    poke(&file, CURRENT_OFFSET, current);
+    poke(&file, LOCK_OFFSET, with_parity(peek(&file, SERIALS_OFFSET) - 1));
     assert_error(queue.send_timeout(b"", SHORT), ErrorKind::Timeout, &["stopped"]);
     assert!(!queue.try_send(b"")?);
 
@@ -111,12 +111,12 @@ fn an_owner_number_is_reused_only_once_it_is_free() -> Outcome {
     let file = file_of(&queue);
     let room = queue.reserve(0)?;
     Peer::attached_to(&queue).does("reserve half written");
-    poke(&file, LOCK_AT, seal(1));
+    poke(&file, LOCK_OFFSET, with_parity(1));
 
     // The next numbers are the creator's, which is taken, and the dead writer's.
-    poke(&file, SERIALS_AT, OWNERS.into());
+    poke(&file, SERIALS_OFFSET, MAX_HANDLES.into());
     let namesake = Queue::attach(queue.token())?;
-    assert_eq!((peek(&file, SERIALS_AT), queue.lost()), (u64::from(OWNERS) + 2, 1));
+    assert_eq!((peek(&file, SERIALS_OFFSET), queue.lost()), (u64::from(MAX_HANDLES) + 2, 1));
     namesake.send_timeout(b"after", LONG)?;
     room.commit();
     assert_eq!([next_text(&namesake), next_text(&namesake)], ["", "after"]);

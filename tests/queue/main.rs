@@ -5,9 +5,6 @@ mod attaching;
 mod common;
 mod damage;
 mod deaths;
-#[allow(dead_code)]
-#[path = "../../src/queue/layout.rs"]
-mod layout;
 mod numbered;
 mod peer;
 
@@ -17,6 +14,7 @@ use std::time::{Duration, Instant};
 use common::{Outcome, assert_error, with_time_limit};
 use peer::Peer;
 use rankwire::ErrorKind;
+use rankwire::internals::parts::queue_layout as layout;
 use rankwire::queue::{Queue, QueueConfig};
 use rustix::process::Signal;
 

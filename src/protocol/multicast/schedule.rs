@@ -22,7 +22,7 @@ pub enum Schedule {
 /// The transfer of one block between two members. Steps only give an order: there is no barrier
 /// between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Move {
+pub(crate) struct Move {
     pub step: usize,
     pub from: usize,
     pub to: usize,
@@ -34,7 +34,7 @@ pub(super) type Moves = Box<dyn Iterator<Item = Move>>;
 impl Schedule {
     /// Returns the moves that `me` takes part in. Its sends come in step order, and so do its
     /// receives.
-    pub(super) fn moves(self, n: usize, k: usize, me: usize) -> Moves {
+    pub(crate) fn moves(self, n: usize, k: usize, me: usize) -> Moves {
         let whole = move |first: usize, from, to| {
             (0..k).map(move |block| Move { step: first + block, from, to, block })
         };

@@ -1,12 +1,12 @@
 //! The memory that the threads of one host share: an inbox for each.
 //!
 //! ```text
-//! inbox = front, padding to a page; then a ring from each sender
-//! front = bell; notice bits, unloaded turns and shuttles, one of each for every thread
-//! ring  = consumed, watched (a pair of lines each, against the prefetcher); then the packets
+//! inbox   = control, padding to a page; then a ring from each sender
+//! control = doorbell; pending bits, received turns and fast boxes, one of each for every thread
+//! ring    = consumed, polled (a pair of lines each, against the prefetcher); then the packets
 //! ```
 //!
-//! Two threads share the shuttle in the earlier one's inbox. A page takes memory only once it is
+//! Two threads share the fast box in the earlier one's inbox. A page takes memory only once it is
 //! touched, so a lane that is never used costs nothing.
 #![allow(unsafe_code)]
 
@@ -15,42 +15,43 @@ use std::sync::Arc;
 
 use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
 use crate::sync::doorbell::Doorbell;
-use crate::sync::fastbox::Berth;
+use crate::sync::fastbox;
+use crate::sync::primitives::{AtomicU32, AtomicU64, Ordering};
 use crate::sync::spsc::{LINE, Reader, RingMemory, Writer};
 use crate::sys::mapping::Mapping;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-const PAIR: usize = 2 * LINE;
-const RING_PREFIX: usize = 2 * PAIR;
-/// A ring's `claimed` bits lie beside `watched`.
-const CLAIMS: usize = PAIR + 4;
+const LINE_PAIR: usize = 2 * LINE;
+const RING_PREFIX: usize = 2 * LINE_PAIR;
+/// The offset of the word that tells which of a ring's ends are open. It lies beside `polled`.
+const OPEN_ENDS: usize = LINE_PAIR + 4;
 
-/// The same on every rank that shares the segment.
+/// The sizes and offsets of a segment's parts. They are the same on every rank that shares it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     threads: usize,
     ring_bytes: usize,
-    /// Offsets in an inbox.
+    /// The offset in an inbox of the fast boxes' received turns.
     turns: usize,
-    shuttles: usize,
-    front_bytes: usize,
+    /// The offset in an inbox of the fast boxes' lines.
+    fastboxes: usize,
+    control_bytes: usize,
     inbox_bytes: usize,
 }
 
 impl Layout {
-    /// By default, the rings into one thread share 4 MiB, within limits.
+    /// Lays out a segment. By default, the rings into one thread share 4 MiB, within limits.
     pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
         let page = rustix::param::page_size();
         let ring_bytes = lane_bytes
             .unwrap_or(((4 << 20) / threads).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES))
-            / PAIR
-            * PAIR;
-        let turns = (PAIR + 8 * threads.div_ceil(64)).next_multiple_of(PAIR);
-        let shuttles = (turns + 4 * threads).next_multiple_of(PAIR);
-        let front_bytes = (shuttles + PAIR * threads).next_multiple_of(page);
+            / LINE_PAIR
+            * LINE_PAIR;
+        let turns = (LINE_PAIR + 8 * threads.div_ceil(64)).next_multiple_of(LINE_PAIR);
+        let fastboxes = (turns + 4 * threads).next_multiple_of(LINE_PAIR);
+        let control_bytes = (fastboxes + LINE_PAIR * threads).next_multiple_of(page);
         let inbox_bytes =
-            (front_bytes + threads * (RING_PREFIX + ring_bytes)).next_multiple_of(page);
-        Self { threads, ring_bytes, turns, shuttles, front_bytes, inbox_bytes }
+            (control_bytes + threads * (RING_PREFIX + ring_bytes)).next_multiple_of(page);
+        Self { threads, ring_bytes, turns, fastboxes, control_bytes, inbox_bytes }
     }
 
     pub fn bytes(self) -> usize {
@@ -58,85 +59,116 @@ impl Layout {
     }
 }
 
-/// Threads are named here by slot: their position among those that share the segment.
+/// What the lanes of a host keep in shared memory. It is a [`Segment`], except in loom's models.
+pub(crate) trait LaneMemory: Send + Sync {
+    type Ring: RingMemory + Send;
+
+    fn threads(&self) -> usize;
+
+    fn doorbell(&self, local_id: usize) -> Doorbell<'_>;
+
+    /// A thread's pending bitmap. Bit `s` is set when the idle ring from the thread `s` gets a packet.
+    fn pending(&self, local_id: usize) -> &[AtomicU64];
+
+    /// Opens the sending end of a ring. Each end may be opened once.
+    fn writer(self: &Arc<Self>, from: usize, to: usize) -> Writer<Self::Ring>;
+
+    /// Opens the receiving end of a ring. Each end may be opened once.
+    fn reader(self: &Arc<Self>, from: usize, to: usize) -> Reader<Self::Ring>;
+}
+
+/// A host's inboxes. A thread is named here by its *local id*: its position among the threads that
+/// share the segment.
 pub(crate) struct Segment {
     memory: Mapping,
     layout: Layout,
 }
 
 impl Segment {
-    /// `memory` must be fresh, or else shared only with other segments of this layout.
+    /// Makes a segment in `memory`, which must be fresh, or else shared only with other segments of
+    /// this layout.
     pub fn new(memory: Mapping, layout: Layout) -> Arc<Self> {
         Arc::new(Self { memory, layout })
     }
 
-    pub fn threads(&self) -> usize {
-        self.layout.threads
-    }
-
-    pub fn place_inbox(&self, slot: usize, zone: usize) {
-        self.memory.prefer_zone(slot * self.layout.inbox_bytes, self.layout.inbox_bytes, zone);
+    /// Asks for a thread's inbox to lie in that NUMA zone.
+    pub fn place_inbox(&self, local_id: usize, zone: usize) {
+        self.memory.prefer_zone(local_id * self.layout.inbox_bytes, self.layout.inbox_bytes, zone);
     }
 
     #[inline]
-    pub fn doorbell(&self, slot: usize) -> Doorbell<'_> {
-        let word = self.memory.at(slot * self.layout.inbox_bytes, 4);
+    pub fn doorbell(&self, local_id: usize) -> Doorbell<'_> {
+        let word = self.memory.at(local_id * self.layout.inbox_bytes, 4);
         // SAFETY: mapped as long as `self`, aligned, and only ever used as this atomic.
         Doorbell(unsafe { word.cast().as_ref() })
     }
 
-    /// Bit `s` is set when the ring from slot `s` has packets that its reader is not watching for.
-    #[inline]
-    pub fn notices(&self, slot: usize) -> &[AtomicU64] {
-        let words = self.layout.threads.div_ceil(64);
-        let start = self.memory.at(slot * self.layout.inbox_bytes + PAIR, 8 * words);
-        // SAFETY: as for `bell`.
-        unsafe { std::slice::from_raw_parts(start.cast().as_ptr(), words) }
-    }
-
-    pub fn writer(self: &Arc<Self>, from: usize, to: usize) -> Writer<SharedRing> {
-        Writer::new(self.claim(from, to, End::Writer), from < to)
-    }
-
-    pub fn reader(self: &Arc<Self>, from: usize, to: usize) -> Reader<SharedRing> {
-        Reader::new(self.claim(from, to, End::Reader), to < from)
-    }
-
-    fn claim(self: &Arc<Self>, from: usize, to: usize, end: End) -> SharedRing {
-        let Layout { threads, ring_bytes, turns, shuttles, front_bytes, inbox_bytes } = self.layout;
+    fn open_end(self: &Arc<Self>, from: usize, to: usize, end: End) -> SharedRing {
+        let Layout { threads, ring_bytes, turns, fastboxes, control_bytes, inbox_bytes } =
+            self.layout;
         assert!(from < threads && to < threads);
-        let offset = to * inbox_bytes + front_bytes + from * (RING_PREFIX + ring_bytes);
+        let offset = to * inbox_bytes + control_bytes + from * (RING_PREFIX + ring_bytes);
         let start = self.memory.at(offset, RING_PREFIX + ring_bytes);
         let (ours, theirs) = if end == End::Writer { (from, to) } else { (to, from) };
-        let shuttle = from.min(to) * inbox_bytes + shuttles + PAIR * from.max(to);
+        let fastbox = from.min(to) * inbox_bytes + fastboxes + LINE_PAIR * from.max(to);
         let ring = SharedRing {
             start,
             capacity: ring_bytes,
-            shuttle: self.memory.at(shuttle, LINE).cast(),
-            unloaded: self.memory.at(ours * inbox_bytes + turns + 4 * theirs, 4).cast(),
+            fastbox: self.memory.at(fastbox, LINE).cast(),
+            received: self.memory.at(ours * inbox_bytes + turns + 4 * theirs, 4).cast(),
             _segment: self.clone(),
         };
         // Relaxed: only the bit matters.
         assert!(
-            ring.word(CLAIMS).fetch_or(end as u32, Ordering::Relaxed) & end as u32 == 0,
+            ring.word(OPEN_ENDS).fetch_or(end as u32, Ordering::Relaxed) & end as u32 == 0,
             "a ring's end was taken twice"
         );
         ring
     }
 }
 
-/// As a bit of a ring's claims.
+impl LaneMemory for Segment {
+    type Ring = SharedRing;
+
+    fn threads(&self) -> usize {
+        self.layout.threads
+    }
+
+    #[inline]
+    fn doorbell(&self, local_id: usize) -> Doorbell<'_> {
+        Segment::doorbell(self, local_id)
+    }
+
+    #[inline]
+    fn pending(&self, local_id: usize) -> &[AtomicU64] {
+        let words = self.layout.threads.div_ceil(64);
+        let start = self.memory.at(local_id * self.layout.inbox_bytes + LINE_PAIR, 8 * words);
+        // SAFETY: as for `doorbell`.
+        unsafe { std::slice::from_raw_parts(start.cast().as_ptr(), words) }
+    }
+
+    fn writer(self: &Arc<Self>, from: usize, to: usize) -> Writer<SharedRing> {
+        Writer::new(self.open_end(from, to, End::Writer), from < to)
+    }
+
+    fn reader(self: &Arc<Self>, from: usize, to: usize) -> Reader<SharedRing> {
+        Reader::new(self.open_end(from, to, End::Reader), to < from)
+    }
+}
+
+/// One end of a ring. Its value is its bit in the word at `OPEN_ENDS`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
     Writer = 1,
     Reader = 2,
 }
 
+/// The memory of one ring of a segment, as the thread at one end sees it.
 pub(crate) struct SharedRing {
     start: NonNull<u8>,
     capacity: usize,
-    shuttle: NonNull<[AtomicU64; LINE / 8]>,
-    unloaded: NonNull<AtomicU32>,
+    fastbox: NonNull<[AtomicU64; LINE / 8]>,
+    received: NonNull<AtomicU32>,
     _segment: Arc<Segment>,
 }
 
@@ -158,7 +190,7 @@ impl SharedRing {
     }
 }
 
-// SAFETY: `Segment::claim` gives out each end once, and rings do not overlap.
+// SAFETY: `Segment::open_end` gives out each end once, and rings do not overlap.
 unsafe impl RingMemory for SharedRing {
     #[inline]
     fn capacity(&self) -> usize {
@@ -169,7 +201,7 @@ unsafe impl RingMemory for SharedRing {
     fn header(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: in bounds, and aligned since `offset` starts a line. The ring's protocol orders
         // this word's use as a header against its use as payload.
-        unsafe { AtomicU64::from_ptr(self.packet_bytes(offset, 8).cast()) }
+        unsafe { &*self.packet_bytes(offset, 8).cast() }
     }
 
     #[inline]
@@ -178,14 +210,14 @@ unsafe impl RingMemory for SharedRing {
     }
 
     #[inline]
-    fn watched(&self) -> &AtomicU32 {
-        self.word(PAIR)
+    fn polled(&self) -> &AtomicU32 {
+        self.word(LINE_PAIR)
     }
 
     #[inline]
-    fn berth(&self) -> Berth<'_> {
+    fn fastbox(&self) -> fastbox::Slot<'_> {
         // SAFETY: mapped as long as `self`, aligned, and only ever used as these atomics.
-        unsafe { Berth { line: self.shuttle.as_ref(), unloaded: self.unloaded.as_ref() } }
+        unsafe { fastbox::Slot { line: self.fastbox.as_ref(), received: self.received.as_ref() } }
     }
 
     #[inline]
@@ -209,7 +241,7 @@ mod tests {
     use super::*;
     use crate::sync::spsc::Pushed;
 
-    /// Payloads made of would-be headers, for the very packets that later start on their lines.
+    /// The payloads are made of would-be headers, for the very packets that later start on their lines.
     #[test]
     fn old_payload_never_passes_for_a_header() {
         let layout = Layout::new(1, Some(4096));
@@ -217,22 +249,23 @@ mod tests {
         let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
         let mut random = fastrand::Rng::with_seed(1);
         for count in 0..20_000u64 {
-            let most = if random.bool() { 7 } else { writer.max_packet_bytes() / 8 };
-            let words = random.usize(..=most);
+            let max_words = if random.bool() { 7 } else { writer.max_packet_bytes() / 8 };
+            let words = random.usize(..=max_words);
             let forged = (0..words).map(|_| (count + random.u64(..32)) << 32 | 1 << 11);
             let packet: Vec<u8> = forged.flat_map(u64::to_le_bytes).collect();
             assert_ne!(
                 writer.push(count as u8, &packet, packet.len()),
-                Pushed::No,
+                Pushed::Full,
                 "an empty ring takes any packet"
             );
             assert!(reader.pop(|flags, bytes| flags == count as u8 && bytes == packet));
             assert!(!reader.pop(|_, _| true), "a phantom packet after packet {count}");
-            reader.give_back();
+            reader.release();
         }
     }
 
-    /// Long enough for the turns to wrap. A packet holds its number, cut or repeated to any length.
+    /// The run is long enough for the turns to wrap. A packet holds its number, cut or repeated to
+    /// any length.
     #[test]
     fn two_threads_lanes_keep_their_order_whichever_way_each_packet_takes() {
         let layout = Layout::new(2, Some(4096));
@@ -242,14 +275,14 @@ mod tests {
         let packet = |number: u32| -> Vec<u8> {
             number.to_le_bytes().into_iter().cycle().take(number as usize % 70).collect()
         };
-        let (mut random, mut shuttled) = (fastrand::Rng::with_seed(2), 0);
-        while shuttled < 70_000 {
+        let (mut random, mut by_fastbox) = (fastrand::Rng::with_seed(2), 0);
+        while by_fastbox < 70_000 {
             let (writer, reader, sent, taken) = &mut lanes[random.usize(..2)];
             if random.u8(..3) == 0 {
                 let (flags, bytes) = (*sent as u8, packet(*sent));
-                let pushed = writer.push_by_shuttle(flags, &bytes).inspect(|_| shuttled += 1);
+                let pushed = writer.push_fastbox(flags, &bytes).inspect(|_| by_fastbox += 1);
                 let pushed = pushed.unwrap_or_else(|| writer.push(flags, &bytes, bytes.len()));
-                *sent += u32::from(pushed != Pushed::No);
+                *sent += u32::from(pushed != Pushed::Full);
                 continue;
             }
             let (accepts, mut offered) = (random.u8(..8) > 0, None);
@@ -260,8 +293,8 @@ mod tests {
             assert_eq!(offered, (taken < sent).then(|| (*taken as u8, packet(*taken))));
             assert_eq!(popped, accepts && offered.is_some());
             *taken += u32::from(popped);
-            reader.give_back();
-            assert_eq!(reader.unwatch(), taken == sent);
+            reader.release();
+            assert_eq!(reader.try_stop_polling(), taken == sent);
         }
     }
 }

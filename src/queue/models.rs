@@ -1,36 +1,17 @@
-//! Models of the queue's protocol. Its own source files are built here on loom's primitives, which
-//! try every interleaving and every stale read that the memory model allows.
-#![allow(dead_code, unsafe_code)]
-
-#[path = "../../src/queue/bell.rs"]
-mod bell;
-#[path = "../../src/queue/control.rs"]
-mod control;
-#[path = "../../src/queue/layout.rs"]
-mod layout;
-#[allow(unused_imports)]
-#[path = "../loom/sys.rs"]
-mod models;
-#[path = "../../src/queue/ring.rs"]
-mod ring;
-
-mod sys {
-    pub use crate::models::sync;
-
-    pub mod process {
-        pub use super::sync::futex_wake as futex_wake_all;
-    }
-}
+//! Loom's models of the queue's protocol.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bell::Bell;
-use control::{Control, Member, Obstacle, Slot};
-use layout::{Flaw, Geometry, Limits};
-use loom::cell::UnsafeCell;
 use loom::thread::{self, JoinHandle};
-use ring::{Attempt, Claim, Ring};
+
+use super::control::{Blocker, Control, HandleId, Slot};
+use super::layout::{FormatError, Geometry, Limits};
+use super::ring::{Attempt, Claim, Ring};
+use crate::sync::event_count::EventCount;
+use crate::sync::models::model;
+use crate::sync::primitives::UnsafeCell;
 
 /// A queue of one-byte messages, whose bytes loom checks for races.
 struct Memory {
@@ -43,25 +24,26 @@ struct Memory {
 // SAFETY: loom checks every access to the cells.
 unsafe impl Sync for Memory {}
 
-struct Handle(Arc<Memory>, Member);
+/// One process's view of the queue.
+struct Process(Arc<Memory>, HandleId);
 
-impl Handle {
+impl Process {
     fn create(messages: usize) -> Self {
         let limits = Limits { bytes: messages, messages, largest: 1, align: 1 };
         let geometry = Geometry::new(limits).unwrap();
         let memory = Arc::new(Memory {
             control: Control::default(),
             slots: (0..geometry.slots).map(|_| Slot::default()).collect(),
-            data: (0..geometry.lap).map(|_| UnsafeCell::new(0)).collect(),
+            data: (0..geometry.wrap_offset).map(|_| UnsafeCell::new(0)).collect(),
             geometry,
         });
-        let handle = Self(memory.clone(), memory.control.next_member());
-        handle.ring().format();
-        handle
+        let process = Self(memory.clone(), memory.control.next_handle_id());
+        process.ring().format();
+        process
     }
 
     fn spawn<T: 'static>(&self, body: impl FnOnce(Self) -> T + 'static) -> JoinHandle<T> {
-        let other = Self(self.0.clone(), self.0.control.next_member());
+        let other = Self(self.0.clone(), self.0.control.next_handle_id());
         thread::spawn(move || body(other))
     }
 
@@ -74,7 +56,7 @@ impl Handle {
         wait(&self.0.control.writable, || self.ring().try_reserve(1))
     }
 
-    /// Returns whether it was still open.
+    /// Sends a message. Returns false if the queue was closed.
     fn send(&self, value: u8) -> bool {
         let Some(claim) = self.reserve() else { return false };
         // SAFETY: loom checks it.
@@ -92,31 +74,24 @@ impl Handle {
     }
 }
 
-/// The model's futex has no time limit, so a lost wake-up is a deadlock, which loom reports. A
-/// sound queue that is taken for damaged fails here too.
-fn wait<T>(bell: &Bell, attempt: impl Fn() -> Result<Attempt<T>, Flaw>) -> Option<T> {
+/// Repeats `attempt` as `Handle::wait` does, but without a clock. A sound queue that is taken for
+/// damaged fails here.
+fn wait<T>(event: &EventCount, attempt: impl Fn() -> Result<Attempt<T>, FormatError>) -> Option<T> {
     let mut armed = None;
     loop {
         match (attempt().unwrap(), armed.take()) {
             (Attempt::Done(value), _) => return Some(value),
             (Attempt::Closed, _) => return None,
-            (Attempt::Blocked(Obstacle::Lock(_)), _) => thread::yield_now(),
-            (Attempt::Blocked(_), Some(armed)) => bell.sleep(armed, Duration::MAX),
-            (Attempt::Blocked(_), None) => armed = Some(bell.arm()),
+            (Attempt::Blocked(Blocker::Lock(_)), _) => thread::yield_now(),
+            (Attempt::Blocked(_), key) => armed = event.arm_or_sleep(key, Duration::MAX),
         }
     }
 }
 
-fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(preemptions);
-    builder.check(body);
-}
-
 #[test]
 fn one_slot_passes_back_and_forth() {
-    model(3, || {
-        let queue = Handle::create(1);
+    model(Some(3), || {
+        let queue = Process::create(1);
         let writer = queue.spawn(|queue| assert!(queue.send(1) && queue.send(2)));
         assert_eq!([queue.receive(), queue.receive()], [Some(1), Some(2)]);
         writer.join().unwrap();
@@ -125,8 +100,8 @@ fn one_slot_passes_back_and_forth() {
 
 #[test]
 fn two_readers_get_a_message_each() {
-    model(2, || {
-        let queue = Handle::create(1);
+    model(Some(2), || {
+        let queue = Process::create(1);
         assert!(queue.send(1));
         let readers = [(); 2].map(|()| queue.spawn(|queue| queue.receive().unwrap()));
         assert!(queue.send(2));
@@ -136,8 +111,8 @@ fn two_readers_get_a_message_each() {
 
 #[test]
 fn two_writers_get_a_place_each() {
-    model(3, || {
-        let queue = Handle::create(2);
+    model(Some(3), || {
+        let queue = Process::create(2);
         let writer = queue.spawn(|queue| assert!(queue.send(1)));
         assert!(queue.send(2));
         let got = [(); 2].map(|()| queue.receive().unwrap());
@@ -148,8 +123,8 @@ fn two_writers_get_a_place_each() {
 
 #[test]
 fn a_writer_may_overtake_the_readers_on_an_abandoned_slot() {
-    model(3, || {
-        let queue = Handle::create(1);
+    model(Some(3), || {
+        let queue = Process::create(1);
         let reader = queue.spawn(|queue| queue.receive());
         queue.ring().abandon(queue.reserve().unwrap().ticket);
         assert!(queue.send(1));
@@ -159,14 +134,14 @@ fn a_writer_may_overtake_the_readers_on_an_abandoned_slot() {
 
 #[test]
 fn a_message_that_races_with_closing_is_refused_or_arrives() {
-    model(3, || {
-        let queue = Handle::create(1);
+    model(Some(3), || {
+        let queue = Process::create(1);
         let writer = queue.spawn(|queue| queue.send(1));
         wait(&queue.0.control.writable, || queue.ring().try_close());
         assert_eq!(queue.receive().is_some(), writer.join().unwrap());
     });
-    model(3, || {
-        let queue = Handle::create(1);
+    model(Some(3), || {
+        let queue = Process::create(1);
         let reader = queue.spawn(|queue| [queue.receive(), queue.receive()]);
         assert!(queue.send(1));
         wait(&queue.0.control.writable, || queue.ring().try_close());
@@ -176,15 +151,15 @@ fn a_message_that_races_with_closing_is_refused_or_arrives() {
 
 #[test]
 fn a_late_eviction_does_not_hit_the_slots_next_user() {
-    model(3, || {
-        let queue = Handle::create(1);
+    model(Some(3), || {
+        let queue = Process::create(1);
         queue.spawn(|dead| dead.reserve()).join().unwrap();
-        let Ok(Attempt::Blocked(obstacle)) = queue.ring().try_take() else { panic!("not blocked") };
+        let Ok(Attempt::Blocked(blocker)) = queue.ring().try_take() else { panic!("not blocked") };
         let writer = queue.spawn(move |queue| {
-            queue.ring().evict(obstacle);
+            queue.ring().evict(blocker);
             assert!(queue.send(1));
         });
-        queue.ring().evict(obstacle);
+        queue.ring().evict(blocker);
         assert_eq!((queue.receive(), writer.join().unwrap()), (Some(1), ()));
         assert_eq!(queue.0.control.lost(), 1);
     });
