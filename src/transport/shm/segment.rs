@@ -201,7 +201,7 @@ unsafe impl RingMemory for SharedRing {
     fn header(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: in bounds, and aligned since `offset` starts a line. The ring's protocol orders
         // this word's use as a header against its use as payload.
-        unsafe { &*self.packet_bytes(offset, 8).cast() }
+        unsafe { self.packet_bytes(offset, 8).cast::<AtomicU64>().as_ref_unchecked() }
     }
 
     #[inline]
