@@ -28,19 +28,26 @@
 //! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one.
 //! A [`Group`] sends one large message to many ranks. The module `testing` runs a test as a job of several ranks.
 
+mod call;
 mod collective;
 mod config;
 pub mod containers;
 mod error;
+mod exec;
 pub mod gpu;
+#[cfg(feature = "cuda")]
+mod gpu_transfer;
 #[doc(hidden)]
 pub mod internals;
+mod lane;
 mod log;
 mod memory;
+mod metrics;
 mod multicast;
 mod platform;
 mod protocol;
 pub mod queue;
+mod rma;
 mod runtime;
 mod sync;
 mod sys;
@@ -53,6 +60,7 @@ mod worker;
 
 /// For [`Pod`](bytemuck::Pod), the plain data that views and slices hold.
 pub use bytemuck;
+pub use call::{Arg, Countdown, Parcel, Payload, Ref, Reply, State, Targets, Value, View, Wire};
 pub use collective::Team;
 pub use config::{CompletionQueues, Config, Idle, Transport};
 pub use error::{BoxError, Error, ErrorKind, Result};
@@ -62,11 +70,9 @@ pub use memory::Buffer;
 pub use mpi;
 pub use multicast::{Group, GroupConfig};
 pub use protocol::multicast::Schedule;
+pub use rma::{Atomic, Exposed, Region};
 pub use runtime::{Runtime, run};
-pub use worker::{
-    Arg, Atomic, Countdown, Exposed, Parcel, Payload, Ref, Region, Reply, State, Stats, Targets,
-    Value, View, Wire, Worker,
-};
+pub use worker::{Stats, Worker};
 
 /// Compiles and runs the README's program.
 #[cfg(all(doctest, feature = "mpi"))]

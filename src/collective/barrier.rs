@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::Team;
 use super::exchange::{Exchange, Operation, conclude};
+use super::guard::{CollectiveGuard, history};
 use super::reduction::Reduce;
 use crate::error::Result;
+use crate::metrics::Awaited;
 use crate::protocol::quiescence::{Tally, Verdict};
-use crate::worker::{Awaited, Worker};
+use crate::rma::retire_abandoned_regions;
+use crate::worker::Worker;
 
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 
@@ -20,44 +23,42 @@ impl Worker {
     /// worker that is still inside it. The end of a body is a barrier. No other collective implies one.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.quiesce(Operation::Barrier, 0)?;
+        quiesce(self, Operation::Barrier, 0)?;
         conclude(self, ())
     }
+}
 
-    #[track_caller]
-    pub(crate) fn quiesce(&self, operation: Operation, detail: u64) -> Result<()> {
-        let (everyone, site) = (Team::everyone(self), Location::caller());
-        everyone.check_entry(self)?;
-        self.retire_abandoned_regions();
-        let _attendance = self.attend(|| everyone.meeting(operation, site));
-        let mut standstill = None;
-        loop {
-            // A wave is pointless while this worker still has work.
-            self.serve_arrived();
-            self.wait(Awaited::Tasks, || !self.has_tasks())?;
-            let mut wave = Reduce::trusted(self.home().tally(self.index()), None, Tally::plus);
-            Exchange::new(self, &everyone, operation, detail).run(&mut wave)?;
-            let total = wave.value.expect("without a root, every member keeps a value");
+#[track_caller]
+pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<()> {
+    let (everyone, site) = (Team::everyone(w), Location::caller());
+    everyone.check_entry(w)?;
+    retire_abandoned_regions(w);
+    let _guard = CollectiveGuard::enter(w, || everyone.meeting(operation, site));
+    let mut standstill = None;
+    loop {
+        // A wave is pointless while this worker still has work.
+        w.serve_arrived();
+        w.wait(Awaited::Tasks, || !w.has_tasks())?;
+        let mut wave = Reduce::trusted(w.shared().tally(w.index()), None, Tally::plus);
+        Exchange::new(w, &everyone, operation, detail).run(&mut wave)?;
+        let total = wave.value.expect("without a root, every member keeps a value");
 
-            let mut detector = self.seat().detector.get();
-            let verdict = detector.judge(total);
-            self.seat().detector.set(detector);
-            match verdict {
-                Verdict::Quiet => {
-                    self.home().local.memory.collect_returns();
-                    return Ok(());
-                }
-                Verdict::Moving => standstill = None,
-                Verdict::Waiting => {
-                    self.pause(standstill.get_or_insert_with(Instant::now).elapsed())?
-                }
+        let mut detector = history(w).detector.get();
+        let verdict = detector.judge(total);
+        history(w).detector.set(detector);
+        match verdict {
+            Verdict::Quiet => {
+                w.shared().local.memory.collect_returns();
+                return Ok(());
             }
+            Verdict::Moving => standstill = None,
+            Verdict::Waiting => pause(w, standstill.get_or_insert_with(Instant::now).elapsed())?,
         }
     }
+}
 
-    /// Slows the waves down while some long handler runs.
-    fn pause(&self, waited: Duration) -> Result<()> {
-        let until = Instant::now() + (waited / 8).min(MAX_PAUSE);
-        self.wait(Awaited::Time(until), || Instant::now() >= until)
-    }
+/// Slows the waves down while some long handler runs.
+fn pause(w: &Worker, waited: Duration) -> Result<()> {
+    let until = Instant::now() + (waited / 8).min(MAX_PAUSE);
+    w.wait(Awaited::Time(until), || Instant::now() >= until)
 }

@@ -7,13 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::exchange::{Exchange, Operation, Plan, conclude};
+use super::guard::history;
 use super::movement::{misuse, pack, unpack};
+use crate::call::Wire;
 use crate::error::{Error, Fault, Result};
 use crate::memory::Buffer;
+use crate::metrics::Awaited;
 use crate::multicast::{Group, GroupConfig};
 use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, Bytes, CodecError};
-use crate::worker::{Awaited, Exposed, Region, Wire, Worker};
+use crate::rma::{Exposed, Region, bounce_buffer};
+use crate::worker::Worker;
 
 const LARGE_BYTES: usize = 256 << 10;
 
@@ -57,11 +61,11 @@ impl Team {
             plan.notice = Some(
                 if bytes.0.len() >= LARGE_BYTES
                     && self.size() > 1
-                    && w.home().fabric.memlock_unlimited()
+                    && w.shared().fabric.memlock_unlimited()
                 {
                     large = bytes.0;
                     // Apart from the ids of `Worker::group`, and from those of other roots.
-                    let count = w.seat().splits.replace(w.seat().splits.get().wrapping_add(1));
+                    let count = history(w).splits.replace(history(w).splits.get().wrapping_add(1));
                     Notice::Large {
                         len: large.len(),
                         group: 1 << 63 | (w.id() as u64) << 32 | u64::from(count),
@@ -89,7 +93,7 @@ impl Team {
         len: usize,
         id: u64,
     ) -> Result<Vec<u8>> {
-        let host_of = |worker: usize| w.home().local.hosts[w.rank_of(worker)];
+        let host_of = |worker: usize| w.shared().local.hosts[w.rank_of(worker)];
         let members = || (0..self.size()).map(|step| self.member((root + step) % self.size()));
         let mut hosts = HashSet::new();
         let leaders: Vec<_> = members().filter(|&worker| hosts.insert(host_of(worker))).collect();
@@ -102,7 +106,7 @@ impl Team {
                 w,
                 config.block_bytes((len / 32).clamp(64 << 10, 1 << 20)).check(id, w.ranks())?,
             );
-            let mut buffer = w.transit_buffer(len)?;
+            let mut buffer = bounce_buffer(w, len)?;
             buffer[..bytes.len()].copy_from_slice(&bytes);
             group.join(w).map(|()| (Joined(w, group), buffer))
         };
@@ -117,11 +121,13 @@ impl Team {
                 let region =
                     exposed.as_ref().map(|(_, exposed)| exposed.region()).map_err(Fault::from);
                 here.for_each(|worker| {
-                    w.post(worker, |letter| codec::encode(&region, letter).expect("plain data"))
+                    w.send_message(worker, |letter| {
+                        codec::encode(&region, letter).expect("plain data")
+                    })
                 });
                 region
             }
-            None => w.collect(
+            None => w.recv_message(
                 Awaited::Collective(name, Some(leader)),
                 |from| from == leader,
                 |_, letter| codec::from_bytes(letter).expect("plain data"),

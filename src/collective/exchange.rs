@@ -6,11 +6,14 @@ use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
+use super::guard::{CollectiveGuard, fail_collectives};
 use super::team::{Team, TeamId};
+use crate::call::{cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::metrics::Awaited;
 use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, CodecError};
-use crate::worker::{Awaited, Worker};
+use crate::worker::Worker;
 
 macro_rules! operations {
     ($($operation:ident $name:literal,)*) => {
@@ -119,12 +122,13 @@ impl<'a> Exchange<'a> {
         let (w, team) = (self.w, self.team);
         team.check_entry(w)?;
         let name = self.signature.operation.name();
-        let _attendance = w.attend(|| team.meeting(self.signature.operation, self.site));
+        let _guard =
+            CollectiveGuard::enter(w, || team.meeting(self.signature.operation, self.site));
         let butterfly = Butterfly::new(team.size(), team.index());
         for step in butterfly.steps() {
             let peer = team.member(step.peer);
             if step.sends {
-                w.post(peer, |letter| {
+                w.send_message(peer, |letter| {
                     self.write(letter, |letter| plan.write(butterfly, step, letter))
                 });
             }
@@ -134,11 +138,11 @@ impl<'a> Exchange<'a> {
                         plan.read(step, step.peer < team.index(), letter)
                     })
                 };
-                w.collect(Awaited::Collective(name, Some(peer)), |from| from == peer, read)?
-                    .map_err(|error| w.fail_collectives(error))?;
+                w.recv_message(Awaited::Collective(name, Some(peer)), |from| from == peer, read)?
+                    .map_err(|error| fail_collectives(w, error))?;
             }
         }
-        w.finish_posting(name)?;
+        w.flush_messages(name)?;
         self.fault.map_or(Ok(()), Err)
     }
 
@@ -156,7 +160,7 @@ impl<'a> Exchange<'a> {
         if self.fault.is_none()
             && let Err(error) = data(letter)
         {
-            self.fault = Some(self.w.cannot_encode(self.type_name, error));
+            self.fault = Some(cannot_encode(self.w, self.type_name, error));
             heading(&self.fault, letter);
         }
     }
@@ -170,7 +174,7 @@ impl<'a> Exchange<'a> {
         data: impl FnOnce(&[u8]) -> Result<(), CodecError>,
     ) -> Result<()> {
         let (theirs, fault): (Signature, Option<Fault>) = codec::decode(&mut letter)
-            .map_err(|error| self.w.cannot_decode("collective's heading", error))?;
+            .map_err(|error| cannot_decode(self.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
             let mismatch = self.mismatch(peer, theirs);
             let message = format!(
@@ -182,7 +186,9 @@ impl<'a> Exchange<'a> {
             self.fault = match fault {
                 Some(fault) => Some(fault.into()),
                 None if theirs != self.signature => Some(self.mismatch(peer, theirs)),
-                None => data(letter).err().map(|error| self.w.cannot_decode(self.type_name, error)),
+                None => {
+                    data(letter).err().map(|error| cannot_decode(self.w, self.type_name, error))
+                }
             };
         }
         Ok(())

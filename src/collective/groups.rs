@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use super::Team;
 use super::exchange::{Exchange, Operation, conclude};
+use super::guard::history;
 use crate::error::Result;
 use crate::multicast::{Group, GroupConfig};
 use crate::worker::Worker;
@@ -21,9 +22,9 @@ impl Worker {
         let detail = hasher.finish();
         Exchange::new(self, &everyone, Operation::NewGroup, detail).of::<T>().run(&mut ())?;
 
-        let id = self.seat().groups.get();
+        let id = history(self).groups.get();
         let group = Group::new(self, config.check(id, self.ranks())?);
-        self.seat().groups.set(id + 1);
+        history(self).groups.set(id + 1);
         if self.index() == 0 && group.members().contains(&self.rank()) {
             group.join(self)?;
         }

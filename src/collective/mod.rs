@@ -9,11 +9,13 @@ mod exchange;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod groups;
+mod guard;
 mod movement;
 mod reduction;
 mod states;
 mod team;
 mod whole_job;
 
+pub(crate) use barrier::quiesce;
 pub(crate) use exchange::Operation;
 pub use team::Team;

@@ -5,11 +5,14 @@ use std::panic::Location;
 
 use super::Team;
 use super::exchange::{Exchange, Operation, Plan, conclude};
+use super::guard::CollectiveGuard;
 use super::reduction::Reduce;
+use crate::call::{Wire, cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result};
+use crate::metrics::Awaited;
 use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, Bytes, CodecError};
-use crate::worker::{Awaited, Wire, Worker};
+use crate::worker::Worker;
 
 /// The parcels held here, each with the member that it is for.
 struct Scatter(Vec<(usize, Bytes)>);
@@ -36,7 +39,7 @@ impl Plan for Scatter {
 pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
     let mut bytes = Vec::new();
     let packed = codec::encode_checked(value, &mut bytes);
-    packed.map(|()| Bytes(bytes)).map_err(|error| w.cannot_encode(type_name::<T>(), error))
+    packed.map(|()| Bytes(bytes)).map_err(|error| cannot_encode(w, type_name::<T>(), error))
 }
 
 /// Like [`pack`], but consumes the value.
@@ -45,7 +48,7 @@ fn pack_owned<T: Wire>(w: &Worker, value: T) -> Result<Bytes> {
 }
 
 pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &[u8]) -> Result<T> {
-    codec::from_bytes(bytes).map_err(|error| w.cannot_decode(type_name::<T>(), error))
+    codec::from_bytes(bytes).map_err(|error| cannot_decode(w, type_name::<T>(), error))
 }
 
 pub(super) fn misuse(w: &Worker, what: &str) -> Error {
@@ -87,7 +90,7 @@ impl Team {
         let values: Result<_, _> = (0..self.size()).map(|_| codec::decode(&mut rest)).collect();
         values
             .and_then(|values| codec::expect_end(rest.len()).map(|()| Some(values)))
-            .map_err(|error| w.cannot_decode(type_name::<T>(), error))
+            .map_err(|error| cannot_decode(w, type_name::<T>(), error))
     }
 
     /// As [`Worker::scatter`].
@@ -111,7 +114,7 @@ impl Team {
     pub fn all_to_all<T: Wire>(&self, w: &Worker, values: Vec<T>) -> Result<Vec<T>> {
         self.check_entry(w)?;
         let site = Location::caller();
-        let _attendance = w.attend(|| self.meeting(Operation::AllToAll, site));
+        let _guard = CollectiveGuard::enter(w, || self.meeting(Operation::AllToAll, site));
         // The butterfly only checks that all agree. Relaying the data would multiply its volume.
         let mut exchange = Exchange::new(w, self, Operation::AllToAll, 0).of::<T>();
         let mut parcels = exchange.accept(self.pack_for_each(w, "all_to_all", values));
@@ -122,19 +125,19 @@ impl Team {
         let mut missing = std::collections::HashMap::new();
         for index in others {
             let Bytes(parcel) = std::mem::take(&mut parcels[index]);
-            w.post(self.member(index), |letter| letter.extend(parcel));
+            w.send_message(self.member(index), |letter| letter.extend(parcel));
             missing.insert(self.member(index), index);
         }
         while let Some(&peer) = missing.keys().next() {
             let awaited = Awaited::Collective(name, Some(peer));
-            let (from, parcel) = w.collect(
+            let (from, parcel) = w.recv_message(
                 awaited,
                 |from| missing.contains_key(&from),
                 |from, letter| (from, letter.to_vec()),
             )?;
             parcels[missing.remove(&from).expect("it was missing")] = Bytes(parcel);
         }
-        w.finish_posting(name)?;
+        w.flush_messages(name)?;
         conclude(
             w,
             parcels.into_iter().map(|Bytes(parcel)| unpack(w, &parcel)).collect::<Result<_>>()?,

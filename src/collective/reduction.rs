@@ -6,10 +6,11 @@ use bytemuck::Pod;
 
 use super::Team;
 use super::exchange::{Exchange, Operation, Plan, conclude};
+use crate::call::{Wire, cannot_encode};
 use crate::error::Result;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
 use crate::protocol::codec::{self, CodecError};
-use crate::worker::{Wire, Worker};
+use crate::worker::Worker;
 
 fn in_order<T>(f: impl Fn(T, T) -> T, ours: T, theirs: T, theirs_first: bool) -> T {
     if theirs_first { f(theirs, ours) } else { f(ours, theirs) }
@@ -208,7 +209,7 @@ impl Team {
     #[track_caller]
     pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
-        let copy = copy.map_err(|error| w.cannot_encode(type_name::<T>(), error));
+        let copy = copy.map_err(|error| cannot_encode(w, type_name::<T>(), error));
         match self.scan_before(w, Operation::Scan, copy, &f) {
             Ok(Some(before)) => conclude(w, f(before, value)),
             Ok(None) => conclude(w, value),

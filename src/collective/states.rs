@@ -1,13 +1,23 @@
 //! Making and taking back states, which all workers do together.
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Team;
+use super::barrier::quiesce;
 use super::exchange::{Exchange, Operation, conclude};
+use crate::call::State;
 use crate::error::Result;
 use crate::sys::sync::lock;
-use crate::worker::{State, Worker};
+use crate::worker::Worker;
+
+/// Where a rank's first worker leaves a new `rank_state` for the other threads.
+#[derive(Default)]
+struct Offer(Mutex<Option<Weak<dyn Any + Send + Sync>>>);
+
+fn offer(w: &Worker) -> &Mutex<Option<Weak<dyn Any + Send + Sync>>> {
+    &w.shared().extensions.get_or_default::<Offer>().0
+}
 
 impl Worker {
     /// Collective. Makes each worker's `value` a [`State`], which all can call on return.
@@ -46,17 +56,17 @@ impl Worker {
         self.check_may_wait()?;
         let _original = (self.index() == 0).then(|| {
             let value = Arc::new(make());
-            *lock(&self.home().offer) = Some(Arc::downgrade(&value) as Weak<dyn Any + Send + Sync>);
+            *lock(offer(self)) = Some(Arc::downgrade(&value) as Weak<dyn Any + Send + Sync>);
             value
         });
         self.meet::<T>(Operation::NewRankState)?;
 
         let state = State::reserve(self, true)?;
         let accept = |w: &Worker, state: State<Arc<T>>| {
-            let offer = lock(&w.home().offer).as_ref().and_then(Weak::upgrade);
+            let offered = lock(offer(w)).as_ref().and_then(Weak::upgrade);
             state.install(
                 w,
-                offer.and_then(|value| value.downcast().ok()).expect("worker 0 holds its offer"),
+                offered.and_then(|value| value.downcast().ok()).expect("worker 0 holds its offer"),
             );
         };
         accept(self, state);
@@ -96,7 +106,7 @@ impl<T: 'static> State<T> {
         let mut agreement = Exchange::new(w, &everyone, Operation::IntoInner, self.bits());
         agreement.accept(self.check(w));
         agreement.run(&mut ())?;
-        w.quiesce(Operation::IntoInner, self.bits())?;
+        quiesce(w, Operation::IntoInner, self.bits())?;
         let shared = self.is_on_service(w);
         let value = self.retire(w).expect("it is there, and no borrow is open in a body");
         if shared {

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, Operation, conclude};
+use super::guard::history;
 use crate::error::{Error, ErrorKind, Result};
-use crate::worker::{Meeting, Worker};
+use crate::metrics::CollectiveInfo;
+use crate::worker::Worker;
 
 /// One worker's membership of an ordered group of workers, made by [`Worker::split`].
 ///
@@ -63,7 +65,7 @@ impl Team {
     pub(super) fn everyone(w: &Worker) -> Self {
         Self {
             id: TeamId::EVERYONE,
-            job: w.home().job,
+            job: w.shared().job,
             members: None,
             size: w.size(),
             index: w.id(),
@@ -100,10 +102,10 @@ impl Team {
     /// As [`Worker::split`], among this team's members.
     #[track_caller]
     pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
-        let splits = w.seat().splits.get();
+        let splits = history(w).splits.get();
         let entries = self.collect(w, Operation::Split, None, (color, key, splits))?;
         let entries = entries.expect("without a root, every member gets the values");
-        w.seat().splits.set(splits.wrapping_add(1));
+        history(w).splits.set(splits.wrapping_add(1));
         let mut chosen: Vec<_> =
             (0..self.size).filter(|&index| entries[index].0 == color).collect();
         chosen.sort_by_key(|&index| entries[index].1);
@@ -123,24 +125,29 @@ impl Team {
         &self,
         operation: Operation,
         site: &'static Location<'static>,
-    ) -> Meeting {
+    ) -> CollectiveInfo {
         let site = (!matches!(operation, Operation::EndOfBody | Operation::Finish)).then_some(site);
-        Meeting { name: operation.name(), team: self.id.0, members: self.members.clone(), site }
+        CollectiveInfo {
+            name: operation.name(),
+            team: self.id.0,
+            members: self.members.clone(),
+            site,
+        }
     }
 
     /// Whether `w` can enter a collective of this team now.
     #[inline]
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
-        if self.job != w.home().job || self.member(self.index) != w.id() {
+        if self.job != w.shared().job || self.member(self.index) != w.id() {
             return Err(self.refusal(w));
         }
-        w.check_collectives()
+        w.check_mailbox()
     }
 
     #[cold]
     fn refusal(&self, w: &Worker) -> Error {
-        let which = if self.job == w.home().job {
+        let which = if self.job == w.shared().job {
             format!("the Team that worker {} got from split", self.member(self.index))
         } else {
             "this Team: it is of another job. Split again".to_owned()

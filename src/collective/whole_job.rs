@@ -3,8 +3,9 @@
 use bytemuck::Pod;
 
 use super::Team;
+use crate::call::Wire;
 use crate::error::Result;
-use crate::worker::{Wire, Worker};
+use crate::worker::Worker;
 
 /// # Collectives
 ///

@@ -142,7 +142,7 @@ impl<T: 'static> Array<T> {
         F: Fn(&Worker, usize, &mut T, A) -> R + Copy + Send + Sync + 'static,
     {
         if self.state.is_foreign(w) {
-            return self.state.refuse_call(w);
+            return self.state.fail_call(w);
         }
         let (owner, offset) = self.locate(index);
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {

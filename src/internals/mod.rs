@@ -1,14 +1,15 @@
 //! Items for the `rankwire` command, the benchmarks and the fuzz target. They may change in any
 //! release.
 
+mod fuzz;
 #[expect(missing_docs, reason = "the module is hidden")]
 mod info;
 pub mod parts;
 
+pub use fuzz::{decode_all, sample_frame};
 pub use info::*;
 
 pub use crate::config::Setting;
 #[cfg(feature = "mpi")]
 pub use crate::sys::singleton::prepare_mpi;
 pub use crate::units::Size;
-pub use crate::worker::probes::{decode_all, sample_frame};

@@ -8,10 +8,11 @@ use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::member::{self, Subscriber};
+use crate::call::{Parcel, Reply, State, Value};
 use crate::error::{BoxError, Error, ErrorKind, Fault, Result};
 use crate::memory::Buffer;
 use crate::protocol::multicast::Schedule;
-use crate::worker::{Parcel, Reply, State, Value, Worker};
+use crate::worker::Worker;
 
 /// What [`Worker::group`] makes a group from.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -126,7 +127,7 @@ pub struct Group<T> {
 
 impl<T: Pod> Group<T> {
     pub(crate) fn new(w: &Worker, plan: Plan) -> Self {
-        Self { plan: Arc::new(plan), job: w.home().serial, _items: PhantomData }
+        Self { plan: Arc::new(plan), job: w.shared().serial, _items: PhantomData }
     }
 
     /// Makes the group known to this rank's service thread, before any member sends.
@@ -206,7 +207,7 @@ impl<T: Pod> Group<T> {
         F: Fn(&Worker, &mut S, Result<Buffer<T>>) + Copy + Send + Sync + 'static,
     {
         if let Err(error) = state.check(w) {
-            return w.ready(Err(error));
+            return Reply::ready(w, Err(error));
         }
         let run = move |w: &Worker,
                         Parcel((state, fault), message): Parcel<
@@ -246,7 +247,7 @@ impl<T: Pod> Group<T> {
     /// kind [`Cancelled`](ErrorKind::Cancelled). The reply comes when all members know.
     pub fn close(&self, w: &Worker) -> Reply<()> {
         if let Err(error) = self.check_role(w, w.rank() == self.root()) {
-            return w.ready(Err(error));
+            return Reply::ready(w, Err(error));
         }
         // Through the service thread, so that it follows this worker's earlier requests.
         let close = async |w: &Worker, (id, ranks): (u64, Vec<usize>)| {
@@ -272,7 +273,7 @@ impl<T: Pod> Group<T> {
     {
         let reply = match self.check_role(w, as_root) {
             Ok(()) => w.call_async(w.service_of(w.rank()), f, a),
-            Err(error) => w.ready(Err(error)),
+            Err(error) => Reply::ready(w, Err(error)),
         };
         w.flush();
         reply
@@ -280,7 +281,7 @@ impl<T: Pod> Group<T> {
 
     fn check_role(&self, w: &Worker, as_root: bool) -> Result<()> {
         let why = match w.rank() {
-            _ if w.home().serial != self.job => "is of another job than",
+            _ if w.shared().serial != self.job => "is of another job than",
             rank if !self.plan.ranks.contains(&rank) => "is no member of",
             rank if as_root && rank != self.root() => "cannot send, since it is not the root of",
             rank if !as_root && rank == self.root() => "cannot receive, since it is the root of",

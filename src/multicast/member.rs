@@ -8,9 +8,11 @@ use futures_channel::{mpsc, oneshot};
 
 use super::group::Plan;
 use super::transfer::{self, Event};
+use crate::call::Reply;
 use crate::error::{Error, ErrorKind, Fault, Result};
 use crate::memory::Buffer;
-use crate::worker::{Reply, Worker};
+use crate::rma::retire_abandoned_regions;
+use crate::worker::Worker;
 
 /// Messages that a subscriber may be behind.
 const UNSEEN: usize = 4;
@@ -226,7 +228,7 @@ fn hear_of_failure(w: &Worker, (id, fault): (u64, Fault)) {
 
 /// The prober may have missed the news of a failure, if that took the link that broke.
 pub(super) fn answer_probe(w: &Worker, id: u64) {
-    w.home().activities[w.index()].probes.add(1);
+    w.shared().metrics[w.index()].keepalives.add(1);
     failure(id).inspect(|error| w.send(w.caller(), hear_of_failure, (id, Fault::from(error))));
 }
 
@@ -309,7 +311,7 @@ impl Member {
                 Ok(buffer) => note(w, plan.id, |member| member.finish(w, message, buffer, taker)),
                 Err(error) => {
                     fail_everywhere(w, plan.id, &error);
-                    w.retire_abandoned_regions();
+                    retire_abandoned_regions(w);
                 }
             }
         }));

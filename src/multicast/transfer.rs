@@ -12,11 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use super::group::Plan;
 use super::member;
+use crate::call::Reply;
 use crate::error::{Fault, Result};
 use crate::log::report;
 use crate::memory::Buffer;
 use crate::protocol::multicast::{Action, Relay};
-use crate::worker::{Region, Worker};
+use crate::rma::Region;
+use crate::worker::Worker;
 
 /// A device notices a dead link only when it sends, so a member that waits calls its peer this often.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
@@ -130,9 +132,9 @@ pub(super) async fn heed<T>(
     awaited: impl Fn() -> Option<usize>,
 ) -> T {
     let watch = async {
-        let (start, stall_time, mut reports) = (Instant::now(), w.home().settings.stall_time, 1);
+        let (start, stall_time, mut reports) = (Instant::now(), w.shared().settings.stall_time, 1);
         loop {
-            let _expired = w.timer(PROBE_INTERVAL).await;
+            let _expired = Reply::timer(w, PROBE_INTERVAL).await;
             let Some(rank) = awaited() else { continue };
             w.send(w.service_of(rank), member::answer_probe, id);
             if start.elapsed() >= stall_time * reports {

@@ -16,10 +16,11 @@ use super::startup::{self, Connected};
 use super::threads::BackgroundThreads;
 #[cfg(feature = "mpi")]
 use super::watchdog::Watchdog;
-use crate::collective::Operation;
+use crate::collective::{Operation, quiesce};
 use crate::config::Config;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::log::{Origin, report};
+use crate::metrics::SpanKind;
 use crate::platform::blocking_pool::BlockingPool;
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::scoped_pool::ScopedPool;
@@ -28,7 +29,7 @@ use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
 use crate::sys::sync::lock;
 use crate::transport::Fabric;
-use crate::worker::{Rank, Seat, StateCleanup, Stretch, Worker};
+use crate::worker::{Rank, StateCleanup, Worker, WorkerSlot};
 
 /// Starts the job, runs `body` on every worker of this rank, and ends the job. Returns the
 /// workers' results, by index.
@@ -72,7 +73,7 @@ struct RunningJob {
     rank: Arc<Rank>,
     placement: Placement,
     /// The slot of each worker. It is `None` while a thread runs as that worker, and after a failure.
-    slots: Vec<Mutex<Option<Seat>>>,
+    slots: Vec<Mutex<Option<WorkerSlot>>>,
     background: BackgroundThreads,
     /// The threads of all workers but the first, which runs on the calling thread.
     worker_threads: ScopedPool,
@@ -226,7 +227,7 @@ impl Runtime {
 fn start_threads(
     connected: &Connected,
     cleanup: &Arc<StateCleanup>,
-) -> Result<(BackgroundThreads, Vec<Seat>, ScopedPool)> {
+) -> Result<(BackgroundThreads, Vec<WorkerSlot>, ScopedPool)> {
     let (background, slots) = BackgroundThreads::start(connected, cleanup)?;
     let mut worker_threads = ScopedPool::default();
     for index in 1..slots.len() {
@@ -267,11 +268,11 @@ impl RunningJob {
         };
         let _pinned = BorrowedThread::pin(&self.placement.workers[index].cpus);
         let _helpers = self.helpers.enter();
-        let (value, slot) = slot.occupy(&self.rank, |w| {
-            let traced = (end == Operation::EndOfBody).then(|| w.trace(Stretch::Body));
+        let (value, slot) = slot.enter(&self.rank, |w| {
+            let traced = (end == Operation::EndOfBody).then(|| w.trace(SpanKind::Body));
             let value = body(w)?;
             drop(traced);
-            w.quiesce(end, 0)?;
+            quiesce(w, end, 0)?;
             w.take_deferred()?;
             Ok(value)
         })?;

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
+use crate::lane::build_identity;
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::random;
 use crate::sys::process::host_name;
 use crate::sys::sched;
-use crate::worker::build_identity;
 
 /// What every rank knows about one rank of the job.
 #[derive(Serialize, Deserialize)]

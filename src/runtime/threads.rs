@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
+use crate::exec::IdlePolicy;
+use crate::metrics::Awaited;
 use crate::multicast;
 use crate::platform::parking;
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::sys::stack;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
-use crate::worker::{Flusher, Patience, Rank, Seat, StateCleanup, Worker};
+use crate::worker::{Flusher, Rank, StateCleanup, Worker, WorkerSlot};
 
 /// The running background threads. Dropping this stops them.
 pub(super) struct BackgroundThreads {
@@ -22,18 +24,24 @@ pub(super) struct BackgroundThreads {
 
 impl BackgroundThreads {
     /// Starts the threads. It also makes the workers' slots, which the flusher must know first.
-    pub fn start(connected: &Connected, cleanup: &Arc<StateCleanup>) -> Result<(Self, Vec<Seat>)> {
+    pub fn start(
+        connected: &Connected,
+        cleanup: &Arc<StateCleanup>,
+    ) -> Result<(Self, Vec<WorkerSlot>)> {
         let Connected { rank, placement, stack_bytes, helpers, .. } = connected;
         let (workers, spin_time) = (rank.settings.workers, rank.settings.spin_time);
         let mut flusher = Flusher::default();
-        let patience = || Patience::new(spin_time, placement.oversubscribed);
-        let slots =
-            (0..workers).map(|index| Seat::new(rank, index, patience(), &mut flusher)).collect();
+        let idle_policy = || IdlePolicy::new(spin_time, placement.oversubscribed);
+        let slots = (0..workers)
+            .map(|index| WorkerSlot::new(rank, index, idle_policy(), &mut flusher))
+            .collect();
         // The service thread must not spin on a worker's CPU.
         let spin_time = if placement.pollers_have_own_cpus { spin_time } else { Duration::ZERO };
-        let service = Seat::new(rank, workers, Patience::new(spin_time, true), &mut flusher);
-        let patience = Patience::new(Duration::ZERO, true);
-        let watcher = Seat::new(rank, rank.local.shape.watcher_index(), patience, &mut flusher);
+        let service =
+            WorkerSlot::new(rank, workers, IdlePolicy::new(spin_time, true), &mut flusher);
+        let idle_policy = IdlePolicy::new(Duration::ZERO, true);
+        let watcher =
+            WorkerSlot::new(rank, rank.local.shape.watcher_index(), idle_policy, &mut flusher);
 
         let cpus = &placement.pollers[0].cpus;
         flusher.start(rank, cpus, fail_job(rank))?;
@@ -54,12 +62,12 @@ impl BackgroundThreads {
     /// Returns a thread's main function, which runs `body` as the worker of `slot`.
     fn main_function(
         &self,
-        slot: Seat,
+        slot: WorkerSlot,
         body: fn(&Worker, &StopFlag) -> Result<()>,
     ) -> impl FnOnce() + use<> {
         let (rank, stop) = (self.rank.clone(), self.group.stop_flag());
         // A failure of `body` has already failed the job.
-        move || drop(slot.occupy(&rank, |w| Ok(body(w, &stop)?)))
+        move || drop(slot.enter(&rank, |w| Ok(body(w, &stop)?)))
     }
 
     fn spawn(
@@ -84,7 +92,7 @@ fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
 
 /// The service thread's body. After a link has failed, it gives the workers time to report that.
 fn serve(w: &Worker, stop: &StopFlag) -> Result<()> {
-    w.serve_until(|| stop.is_set()).inspect_err(|error| {
+    w.wait(Awaited::Calls, || stop.is_set()).inspect_err(|error| {
         if error.kind() == ErrorKind::Transport {
             multicast::report_failure(w, error);
             parking::sleep(GRACE_AFTER_FAILURE);

@@ -5,7 +5,6 @@ pub(crate) mod build_id;
 pub(crate) mod copy;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
-pub(crate) mod erased;
 pub(crate) mod fd_passing;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]

@@ -22,4 +22,4 @@ pub(crate) mod verbs;
 pub(crate) use fabric::{Fabric, Inbox};
 pub(crate) use link::{Link, Sink, Source, ZeroCopy};
 pub(crate) use local::{LocalRank, neighbours};
-pub(crate) use net::{DeviceCounters, Direction, RemoteMemory};
+pub(crate) use net::{Direction, RemoteMemory};

@@ -7,9 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::observer::{self, Ages};
+use crate::lane::Handler;
+use crate::metrics::{Awaited, CollectiveInfo, Running, Waiting};
 use crate::sys::process::host_name;
 use crate::sys::sync::lock;
-use crate::worker::{Awaited, Handler, Meeting, Running, Waiting, Worker};
+use crate::worker::Worker;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Census {
@@ -74,7 +76,7 @@ pub(super) fn take(w: &Worker) -> Census {
         traffic,
         longest: seen.longest(),
         quiet: seen.quiet,
-        stall_limit: w.home().settings.stall_limit,
+        stall_limit: w.shared().settings.stall_limit,
     }
 }
 
@@ -94,7 +96,7 @@ fn file_and_line(site: &Location<'_>) -> String {
 pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), Counts)> {
     let shape = w.shape();
     let of_thread = move |index: usize| {
-        let activity = &w.home().activities[index];
+        let activity = &w.shared().metrics[index];
         (0..shape.callable()).map(move |peer| {
             let counts = Counts { sent: activity.sent[peer].get(), run: activity.run[peer].get() };
             ((shape.id(w.rank(), index), peer), counts)
@@ -105,8 +107,9 @@ pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), Counts)
 
 /// `None` for a service thread with nothing to do.
 fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<Status> {
-    let (shape, activity) = (w.shape(), &w.home().activities[index]);
-    let meeting = lock(&activity.meeting).clone().filter(|_| activity.is_in_collective());
+    let (shape, activity) = (w.shape(), &w.shared().metrics[index]);
+    let meeting =
+        lock(&activity.status.collective).clone().filter(|_| activity.status.is_in_collective());
     let attendance = meeting.as_ref().map_or(Attendance::InNoCollective, |meeting| {
         let members = match &meeting.members {
             None => Members::Everyone,
@@ -117,10 +120,10 @@ fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<
         Attendance::Inside { name: meeting.name.to_owned(), team: meeting.team, members }
     });
     // A handler that has only just begun says less than the wait that it is run from.
-    let waiting = *lock(&activity.waiting);
+    let waiting = *lock(&activity.status.waiting);
     let is_brief = ages.running.is_none_or(|age| age.is_zero());
     let is_waiting = ages.collective.or(ages.wait).is_some();
-    let running = activity.running().filter(|_| !(is_brief && is_waiting));
+    let running = activity.status.running().filter(|_| !(is_brief && is_waiting));
     let (doing, handler, waited) = match (running, &meeting, waiting) {
         (Some(Running::Handler { id, caller }), ..) => {
             let doing = format!("running {} for {}", Handler::name(id), shape.name(caller));
@@ -140,7 +143,7 @@ fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<
             (format!("waiting {what}"), handler, ages.wait)
         }
         (None, None, None) if index == shape.workers => return None,
-        (None, None, None) if !activity.is_occupied() => {
+        (None, None, None) if !activity.status.is_entered() => {
             ("not in Runtime::run or attach".to_owned(), None, None)
         }
         (None, None, None) => {
@@ -151,7 +154,10 @@ fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<
 }
 
 /// What a worker in a collective does, and the id of the handler that the words name.
-fn describe_collective(meeting: &Meeting, waiting: Option<Waiting>) -> (String, Option<usize>) {
+fn describe_collective(
+    meeting: &CollectiveInfo,
+    waiting: Option<Waiting>,
+) -> (String, Option<usize>) {
     let site = meeting.site.map_or(String::new(), |site| format!(" at {}", file_and_line(site)));
     let (detail, handler) = match waiting {
         Some(waiting @ Waiting { awaited: Awaited::Tasks, .. }) => {
@@ -182,7 +188,7 @@ fn describe_wait(w: &Worker, waiting: Waiting) -> Option<(String, Option<usize>)
         Awaited::Condition => "for the condition of wait_until".to_owned(),
         Awaited::Future { .. } => "for the future of block_on".to_owned(),
         Awaited::Lane(to) => format!("for room on the lane to {}", name(to)),
-        Awaited::Window => "for earlier calls to many, puts and gets to finish".to_owned(),
+        Awaited::InFlight => "for earlier calls to many, puts and gets to finish".to_owned(),
         Awaited::Collective(what, Some(peer)) => format!("for {} in {what}", name(peer)),
         Awaited::Collective(what, None) => format!("for the other workers in {what}"),
     };

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use super::census::{self, Census, Counts};
 use super::stall_report::{self, Findings, MAX_LINES};
 use super::{observer, watcher_of};
+use crate::call::Reply;
 use crate::error::Result;
 use crate::log::report;
-use crate::worker::{Awaited, Reply, Worker};
+use crate::metrics::Awaited;
+use crate::worker::Worker;
 
 const ANSWER_TIME: Duration = Duration::from_secs(3);
 
@@ -51,7 +53,7 @@ impl Conductor {
     /// Examines the job, and logs a report if one is due. If the job has passed its stall limit, it
     /// returns the report instead.
     pub fn conduct(&mut self, w: &Worker, stop: &dyn Fn() -> bool) -> Result<Option<String>> {
-        let settings = &w.home().settings;
+        let settings = &w.shared().settings;
         // Waits that stall together share one inquiry.
         if self.last_inquiry.is_some_and(|time| time.elapsed() < observer::period(settings) / 2) {
             return Ok(None);

@@ -15,9 +15,12 @@ use std::time::{Duration, Instant};
 use inquiry::Conductor;
 
 use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::metrics::Awaited;
 use crate::platform::thread::StopFlag;
-use crate::worker::{Awaited, Worker, exit_with};
+use crate::worker::{Worker, exit_with};
 
+/// How long memory stays free before it may go back to the system, unless the stall time is shorter.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 const LINK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// After a link has broken, the workers that it hit get this long to tell their own callers.
 const BEFORE_TELLING_ALL: Duration = Duration::from_secs(1);
@@ -39,12 +42,12 @@ pub(crate) fn keep_watch(w: &Worker, stopping: &StopFlag) -> Result<()> {
 }
 
 fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
-    let rdma = w.home().fabric.rdma();
+    let rdma = w.shared().fabric.rdma();
     let mut next_check = rdma.map(|_| Instant::now() + LINK_CHECK_INTERVAL);
     let mut conductor = Conductor::default();
     let [mut next_look, mut next_trim] = [Instant::now(); 2];
     loop {
-        w.trim_idle_memory(&mut next_trim);
+        trim_idle_memory(w, &mut next_trim);
         let due = next_look.min(next_trim).min(next_check.unwrap_or(next_look));
         w.wait(Awaited::Time(due), || inquiry::is_wanted() || Instant::now() >= due || stop())?;
         if stop() {
@@ -55,7 +58,7 @@ fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
             next_check = Some(Instant::now() + LINK_CHECK_INTERVAL);
         }
         if Instant::now() >= next_look {
-            next_look = Instant::now() + observer::interval(&w.home().settings);
+            next_look = Instant::now() + observer::interval(&w.shared().settings);
             if observer::wants_inquiry(w) {
                 inquiry::request(w, stop)?;
             }
@@ -68,6 +71,16 @@ fn watch_until(w: &Worker, stop: &dyn Fn() -> bool) -> Result<()> {
     }
 }
 
+/// Gives the rank's idle memory back to the system if `due` has come, and moves `due` on.
+fn trim_idle_memory(w: &Worker, due: &mut Instant) {
+    let rank = w.shared();
+    if Instant::now() >= *due {
+        rank.local.memory.trim_idle();
+        rank.fabric.trim();
+        *due = Instant::now() + IDLE_TIME.min(rank.settings.stall_time);
+    }
+}
+
 /// Ends a job that has passed its stall limit.
 ///
 /// A job of one rank returns the error once its threads have come back. If one of them stays in the
@@ -76,8 +89,8 @@ fn abort(w: &Worker, report: &str) -> Error {
     let message =
         format!("the job has stalled for longer than RANKWIRE_STALL_LIMIT. The last {report}");
     let (error, start) = (Error::new(ErrorKind::Failed, message), Instant::now());
-    w.home().stop(&error);
-    while w.home().activities[..=w.workers()].iter().any(|activity| activity.is_occupied()) {
+    w.shared().stop(&error);
+    while w.shared().metrics[..=w.workers()].iter().any(|activity| activity.status.is_entered()) {
         if start.elapsed() >= GRACE_AFTER_FAILURE {
             exit_with(&error);
         }
@@ -94,7 +107,7 @@ thread_local! {
 /// Makes every wait fail on each rank that can still be reached.
 fn tell_all(w: &Worker, error: &Error) {
     let hear = |w: &Worker, fault: Fault| {
-        WAS_TOLD.set(w.home().local.fail(fault.into()) || WAS_TOLD.get())
+        WAS_TOLD.set(w.shared().local.fail(fault.into()) || WAS_TOLD.get())
     };
     for rank in (0..w.ranks()).filter(|&rank| rank != w.rank()) {
         w.send(watcher_of(w, rank), hear, Fault::from(error));

@@ -7,8 +7,10 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
+use crate::lane::ThreadFlags;
+use crate::metrics::{Awaited, Running, ThreadMetrics};
 use crate::sys::sync::lock;
-use crate::worker::{Activity, Awaited, Running, Worker};
+use crate::worker::Worker;
 
 const LOOKS_PER_PERIOD: u32 = 8;
 
@@ -99,7 +101,7 @@ pub(super) fn last() -> Observation {
 
 /// Looks at the rank. Returns true if something has lasted, and no inquiry was asked for lately.
 pub(super) fn wants_inquiry(w: &Worker) -> bool {
-    let (now, period) = (Instant::now(), period(&w.home().settings));
+    let (now, period) = (Instant::now(), period(&w.shared().settings));
     OBSERVER.with_borrow_mut(|observer| {
         observer.look(w, now);
         let is_recent = |request: Instant| now - request < period;
@@ -114,10 +116,12 @@ pub(super) fn wants_inquiry(w: &Worker) -> bool {
 
 impl Observer {
     fn look(&mut self, w: &Worker, now: Instant) {
-        let activities = &w.home().activities[..=w.workers()];
+        let activities = &w.shared().metrics[..=w.workers()];
         self.threads.resize_with(activities.len(), History::default);
-        let threads = self.threads.iter_mut().zip(activities);
-        let threads = threads.map(|(history, activity)| history.update(activity, now)).collect();
+        let threads = self.threads.iter_mut().zip(activities).zip(&w.shared().flags);
+        let threads = threads
+            .map(|((history, activity), flags)| history.update(activity, flags, now))
+            .collect();
         let total = activities.iter().map(|activity| progress(activity)).fold(0, u64::wrapping_add);
         let quiet = self.progress.update(Some(total), now).unwrap_or_default();
         self.last = Observation { threads, quiet };
@@ -125,12 +129,12 @@ impl Observer {
 }
 
 impl History {
-    fn update(&mut self, activity: &Activity, now: Instant) -> Ages {
-        let finished = activity.tally().finished.wrapping_add(activity.steps.get());
-        let running = activity.running().map(|running| (running, finished));
-        let collective = activity.is_in_collective().then(|| activity.collectives.get());
+    fn update(&mut self, activity: &ThreadMetrics, flags: &ThreadFlags, now: Instant) -> Ages {
+        let finished = flags.tally().finished.wrapping_add(activity.steps.get());
+        let running = activity.status.running().map(|running| (running, finished));
+        let collective = activity.status.is_in_collective().then(|| activity.collectives.get());
         let waiting =
-            lock(&activity.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
+            lock(&activity.status.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
         let has_polled = std::mem::replace(&mut self.polls, activity.polls.get()) != self.polls;
         let traffic = || progress(activity).wrapping_add(activity.batches.get());
         Ages {
@@ -143,8 +147,8 @@ impl History {
 }
 
 /// A number that changes whenever the thread runs a call, enters a collective, or starts an RDMA.
-fn progress(activity: &Activity) -> u64 {
-    let Activity { run, steps, collectives, bytes_by_rdma, probes, .. } = activity;
+fn progress(activity: &ThreadMetrics) -> u64 {
+    let ThreadMetrics { run, steps, collectives, bytes_by_rdma, keepalives, .. } = activity;
     let counts = run.iter().chain([steps, collectives, bytes_by_rdma]).map(|count| count.get());
-    counts.fold(0, u64::wrapping_add).wrapping_sub(probes.get())
+    counts.fold(0, u64::wrapping_add).wrapping_sub(keepalives.get())
 }

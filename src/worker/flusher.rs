@@ -1,30 +1,34 @@
-//! The thread that sends batches whose senders have gone off to compute.
+//! The flusher: the thread that sends batches whose senders have gone off to compute.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::time::Instant;
 
-use super::Rank;
-use super::outbox::Outbox;
+use super::rank::Rank;
 use crate::error::Result;
+use crate::lane::{FlusherHandle, Outbox};
+use crate::platform::thread::{self, StopFlag, ThreadGroup};
+use crate::platform::{clock, parking};
 use crate::sync::biased_lock::RemoteSide;
 use crate::sys::stack;
 
-/// After this many ticks with nothing to send, an outbox is left alone until its owner next sends.
+/// The ticks with nothing to send after which an outbox is left alone, until its owner next sends.
 const QUIET_TICKS: u32 = 20;
 
+/// A rank's flusher. Dropping it stops the thread.
 #[derive(Default)]
 pub(crate) struct Flusher {
-    /// By thread index, until the thread starts.
+    /// The outboxes by thread index, until the thread starts.
     outboxes: Vec<RemoteSide<Outbox>>,
-    /// Relaxed: unparking orders it.
-    stopping: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    handle: FlusherHandle,
+    thread: ThreadGroup,
 }
 
 impl Flusher {
-    pub(super) fn watch(&mut self, outbox: RemoteSide<Outbox>) {
+    pub(super) fn handle(&self) -> FlusherHandle {
+        self.handle.clone()
+    }
+
+    /// Adds the outbox of the thread with the next index.
+    pub(super) fn add(&mut self, outbox: RemoteSide<Outbox>) {
         self.outboxes.push(outbox);
     }
 
@@ -35,47 +39,28 @@ impl Flusher {
         cpus: &[usize],
         fail_job: impl FnOnce(String) + Send + 'static,
     ) -> Result<()> {
-        let (outboxes, stopping) = (std::mem::take(&mut self.outboxes), self.stopping.clone());
-        let main = {
-            let rank = rank.clone();
-            move || run(&rank, &outboxes, &stopping)
-        };
-        let thread = crate::platform::thread::spawn_low_latency(
-            "rankwire-flush",
-            cpus,
-            stack::min_bytes(),
-            main,
-            fail_job,
-        )?;
-        rank.flusher.get_or_init(|| thread.thread().clone());
-        self.thread = Some(thread);
+        let (rank, outboxes) = (rank.clone(), std::mem::take(&mut self.outboxes));
+        let stop = self.thread.stop_flag();
+        let main = move || run(&rank, &outboxes, &stop);
+        let thread =
+            thread::spawn_low_latency("rankwire-flush", cpus, stack::min_bytes(), main, fail_job)?;
+        self.handle.get_or_init(|| self.thread.add(thread));
         Ok(())
     }
 }
 
-impl Drop for Flusher {
-    fn drop(&mut self) {
-        self.stopping.store(true, Ordering::Relaxed);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            // A panic there has failed the job.
-            let _ = thread.join();
-        }
-    }
-}
-
-fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stopping: &AtomicBool) {
+fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stop: &StopFlag) {
     let mut quiet_ticks = vec![0; outboxes.len()];
     let mut next_tick = None;
-    while !stopping.load(Ordering::Relaxed) {
+    while !stop.is_set() {
         if outboxes.iter().all(RemoteSide::is_parked) {
-            thread::park();
+            parking::park();
             continue;
         }
-        let now = Instant::now();
+        let now = clock::now();
         let due = *next_tick.get_or_insert(now + rank.settings.flush_interval);
         if now < due {
-            thread::park_timeout(due - now);
+            parking::park_timeout(due - now);
             continue;
         }
         next_tick = None;
@@ -85,11 +70,11 @@ fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stopping: &AtomicBool) {
                 continue;
             }
             *quiet += 1;
-            let desert = *quiet >= QUIET_TICKS;
-            if desert || rank.activities[index].has_unsent() {
-                match outbox.try_enter(desert, Outbox::flush) {
+            let parks = *quiet >= QUIET_TICKS;
+            if parks || rank.flags[index].has_unsent() {
+                match outbox.try_enter(parks, Outbox::flush) {
                     Some(false) => {}
-                    // The owner is sending, and will flush when it hears the knock.
+                    // The owner is sending, and will flush when it sees the request.
                     None => *quiet = 0,
                     // The owner may be waiting for the very backlog that just left.
                     Some(true) => {

@@ -1,80 +1,45 @@
 //! The progress loop: serve, flush, spin, sleep.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 use std::{mem, panic, thread};
 
-use super::outbox::Outbox;
-use super::patience::Lull;
-use super::{Activity, Stretch, Waiting, Worker};
+use super::core::Worker;
+use super::rank::exit_with;
 use crate::error::{ErrorKind, Result};
+use crate::exec::IdleBackoff;
+use crate::lane::Outbox;
+use crate::metrics::{Awaited, SpanKind, Waiting};
+use crate::platform::{backoff, clock};
+use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
-use crate::transport::Source;
 
 /// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
 /// begun is finished, and runs up to a batch from each lane.
 const SERVING_TIME: Duration = Duration::from_millis(10);
 /// One in so many waits serves calls even if what it waits for is there.
 const WAITS_PER_TURN: u8 = 32;
-/// A wait is shown to the watcher once so many of its rounds have found other work.
-const BUSY_ROUNDS_UNSHOWN: u32 = 4;
-/// Bounds on the pauses between looks at a condition that may change without a call.
-const MIN_RECHECK: Duration = Duration::from_micros(100);
-const MAX_RECHECK: Duration = Duration::from_millis(20);
-
-/// What a wait is for. One that `has_value` would lose something by ending with another's error.
-#[derive(Clone, Copy)]
-pub(crate) enum Awaited {
-    /// From this thread, or from a local task or countdown.
-    Reply {
-        from: Option<usize>,
-        has_value: bool,
-    },
-    Condition,
-    Future {
-        has_value: bool,
-    },
-    /// Room on the lane to this thread.
-    Lane(usize),
-    /// Room for another call to many, or another one-sided transfer.
-    Window,
-    /// A collective, and in it this worker's message.
-    Collective(&'static str, Option<usize>),
-    Tasks,
-    Time(Instant),
-    /// The service thread's next call, which may rightly never come.
-    Calls,
-}
-
-/// A wait that the watcher can see, until this is dropped.
-struct Shown<'a> {
-    activity: &'a Activity,
-    since: Instant,
-    /// The `block_on` that this wait is inside of.
-    outer: Option<Waiting>,
-}
-
-impl Drop for Shown<'_> {
-    #[cold]
-    fn drop(&mut self) {
-        *lock(&self.activity.waiting) = self.outer;
-    }
-}
+/// A wait is published once so many of its rounds have found other work.
+const BUSY_ROUNDS_UNPUBLISHED: u32 = 4;
+/// The pauses between looks at a condition that may change without a call.
+const RECHECK_PAUSES: RangeInclusive<Duration> =
+    Duration::from_micros(100)..=Duration::from_millis(20);
 
 impl Worker {
     /// Runs the calls that have arrived, and sends their replies. It begins no further batch after
     /// about 10 ms. In a handler it does nothing.
     pub fn poll(&self) {
         if self.may_wait() {
-            self.0.seat.activity.polls.add(1);
+            self.metrics().polls.add(1);
             self.serve_arrived();
-            self.leave_if_job_failed();
+            self.unwind_if_job_failed();
         }
     }
 
     /// Sends every batch now. Only calls behind a full lane stay.
     #[inline]
     pub fn flush(&self) {
-        self.ship_all();
+        self.flush_all();
     }
 
     /// Runs calls until `done` returns true.
@@ -93,11 +58,8 @@ impl Worker {
         self.wait(Awaited::Condition, done)
     }
 
-    /// The body of a service thread. It has nobody to return an error to, so one ends the job.
-    pub(crate) fn serve_until(&self, stop: impl FnMut() -> bool) -> Result<()> {
-        self.wait(Awaited::Calls, stop)
-    }
-
+    /// Runs calls until `done` returns true. It ends early if the job fails, and for some kinds of
+    /// `awaited` with the error of an earlier `send`.
     #[inline]
     pub(crate) fn wait(&self, awaited: Awaited, mut done: impl FnMut() -> bool) -> Result<()> {
         self.wait_dyn(awaited, &mut done)
@@ -105,209 +67,260 @@ impl Worker {
 
     fn wait_dyn(&self, awaited: Awaited, done: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_may_wait()?;
-        self.ship_all();
+        self.flush_all();
         if self.is_turn_due() {
             self.serve_once();
         }
-        let (seat, local) = (&self.0.seat, &*self.0.rank.local);
-        let (mut lull, mut busy_rounds, mut shown) = (Lull::default(), 0u32, None);
-        let outcome = loop {
-            // Armed first, so that everything below is the last look before sleep.
-            if lull.sleepy {
-                local.doorbell(seat.index).arm();
-            }
-            if let Some(failure) = local.failure() {
-                break Err(failure.clone());
-            }
-            if self.0.deferred.is_some() && self.yields_to_deferred(awaited, &shown) {
-                break self.take_deferred();
-            }
-            if done() {
-                break Ok(());
-            }
-            if lull.sleepy {
-                let inbox = &mut *seat.inbox.borrow_mut();
-                Source::<Self>::prepare_to_sleep(&mut inbox.rings);
-                inbox.networks.iter_mut().for_each(|source| source.prepare_to_sleep());
-            }
-            // Batches grow while there is work, and leave when there is none.
-            if self.serve() || self.ship_all() {
-                if lull.polls > 0 {
-                    self.end(&lull);
-                    lull = Lull::default();
-                }
-                busy_rounds = busy_rounds.wrapping_add(1);
-                if busy_rounds == BUSY_ROUNDS_UNSHOWN {
-                    self.show(awaited, &mut shown);
-                }
-            } else if lull.sleepy {
-                self.show_once(awaited, &mut lull, &mut shown);
-                self.sleep(awaited, &mut lull);
-            } else {
-                seat.inbox.borrow().networks.iter().for_each(|source| source.progress());
-                if lull.pause(&seat.patience) {
-                    self.show_once(awaited, &mut lull, &mut shown);
-                }
-            }
+        let mut wait = Wait {
+            w: self,
+            awaited,
+            done,
+            idle: IdleBackoff::default(),
+            busy_rounds: 0,
+            published: None,
         };
-        self.end(&lull);
-        self.ship_all();
+        let outcome = doorbell::wait(&mut wait);
+        self.flush_all();
         outcome
-    }
-
-    #[inline]
-    fn end(&self, lull: &Lull) {
-        if lull.sleepy {
-            self.0.rank.local.doorbell(self.index()).disarm();
-        }
-    }
-
-    /// Whether a wait ends with the error of an earlier `send`.
-    #[cold]
-    fn yields_to_deferred(&self, awaited: Awaited, shown: &Option<Shown<'_>>) -> bool {
-        match awaited {
-            // What it waits for may depend on the call that failed, so it does not wait for ever.
-            Awaited::Reply { has_value: true, .. } | Awaited::Future { has_value: true } => {
-                self.log_deferred();
-                let stall_time = self.0.rank.settings.stall_time;
-                shown.as_ref().is_some_and(|shown| shown.since.elapsed() >= stall_time)
-            }
-            Awaited::Reply { .. }
-            | Awaited::Future { .. }
-            | Awaited::Condition
-            | Awaited::Calls => true,
-            // These must finish first, or a call or a collective would be left half done.
-            _ => false,
-        }
-    }
-
-    #[inline]
-    fn show_once<'a>(&'a self, awaited: Awaited, lull: &mut Lull, shown: &mut Option<Shown<'a>>) {
-        if !mem::replace(&mut lull.published, true) {
-            self.show(awaited, shown);
-        }
-    }
-
-    /// Lets the watcher see the wait, or brings what it sees up to date.
-    #[cold]
-    fn show<'a>(&'a self, awaited: Awaited, shown: &mut Option<Shown<'a>>) {
-        let (activity, tasks) = (&*self.0.seat.activity, &self.0.tasks);
-        let mut waiting = lock(&activity.waiting);
-        let begin = || Shown { activity, since: Instant::now(), outer: *waiting };
-        let since = shown.get_or_insert_with(begin).since;
-        *waiting =
-            Some(Waiting { awaited, since, tasks: tasks.len(), suspended: tasks.some_handler() });
     }
 
     /// Counts a wait. Returns true if calls must be served now, even if it need not wait.
     #[inline]
-    pub(super) fn is_turn_due(&self) -> bool {
-        self.0.waits.update(|waits| waits.wrapping_add(1));
-        self.0.waits.get().is_multiple_of(WAITS_PER_TURN)
+    pub(crate) fn is_turn_due(&self) -> bool {
+        self.core.waits.update(|waits| waits.wrapping_add(1));
+        self.core.waits.get().is_multiple_of(WAITS_PER_TURN)
     }
 
-    /// One round of the progress loop, where the context allows.
+    /// Does one round of the progress loop, where the context allows.
     #[cold]
-    pub(super) fn serve_once(&self) {
+    pub(crate) fn serve_once(&self) {
         if self.may_wait() {
             self.serve();
         }
     }
 
-    /// Does a bounded share of all pending work. Returns whether there was any.
+    /// Does rounds for as long as there is work, up to `SERVING_TIME`. Returns true if there was any.
+    pub(crate) fn serve_arrived(&self) -> bool {
+        self.progress_networks();
+        let busy = self.serve();
+        if busy {
+            repeat_while_busy(clock::now(), || self.serve());
+        }
+        busy
+    }
+
+    /// Does one round: a bounded share of all pending work. Returns true if there was any.
     #[inline]
     fn serve(&self) -> bool {
-        let core = &*self.0;
+        let core = &*self.core;
         let mut busy = self.poll_inbox();
-        if core.seat.activity.is_blocked() {
+        if core.slot.flags.is_blocked() {
             busy |= self.with_outbox(Outbox::drain_all);
         }
         if !core.paused.is_empty() {
-            busy |= self.resume_lanes();
+            busy |= self.resume_lanes(Self::dispatch_some);
         }
-        if core.replies.has_chores() {
+        if core.replies.has_timers_or_callbacks() {
             busy |= self.expire_replies() | self.run_callbacks();
         }
         if !core.tasks.is_empty() {
             busy |= self.run_tasks();
         }
-        if !core.departures.borrow().is_empty() {
-            busy |= self.note_departures();
+        if !core.local_completions.borrow().is_empty() {
+            busy |= self.poll_local_completions();
         }
         busy
     }
 
-    /// A reply that has arrived counts as in time, however long this worker was away, unless it is
-    /// behind slow calls.
+    /// Fails the replies that are overdue, and returns true if there were any. One that has arrived
+    /// counts as in time, however long this worker was away, unless it is behind slow calls.
     fn expire_replies(&self) -> bool {
-        let now = Instant::now();
-        let overdue = self.0.replies.next_deadline().is_some_and(|deadline| deadline <= now);
-        if overdue {
+        let now = clock::now();
+        let is_overdue = self.replies().next_deadline().is_some_and(|deadline| deadline <= now);
+        if is_overdue {
             repeat_while_busy(now, || self.poll_inbox());
-            self.0.replies.expire(now);
+            self.replies().expire(now, self.shape());
         }
-        overdue
+        is_overdue
     }
 
-    #[inline]
-    fn poll_inbox(&self) -> bool {
-        let inbox = &mut *self.0.seat.inbox.borrow_mut();
-        inbox.rings.poll(self) | inbox.networks.as_mut().is_some_and(|source| source.poll(self))
-    }
-
-    /// Returns true if there was any work.
-    pub(crate) fn serve_arrived(&self) -> bool {
-        self.0.seat.inbox.borrow().networks.iter().for_each(|source| source.progress());
-        let busy = self.serve();
-        if busy {
-            repeat_while_busy(Instant::now(), || self.serve());
+    /// Polls the tasks that are ready now. Returns true if there were any.
+    fn run_tasks(&self) -> bool {
+        let (tasks, mut any) = (&self.core.tasks, false);
+        for key in tasks.take_ready() {
+            any = true;
+            match tasks.handlers_caller(key).filter(|&caller| self.must_pause(caller)) {
+                Some(caller) => self.core.paused.push_task(caller, key),
+                None => self.poll_task(key),
+            }
         }
-        busy
+        if any {
+            self.flush();
+        }
+        any
     }
 
+    /// Flushes every lane. Returns true if it sent anything.
     #[inline]
-    fn ship_all(&self) -> bool {
-        self.0.seat.activity.has_unsent() && self.with_outbox(Outbox::flush)
+    fn flush_all(&self) -> bool {
+        self.flags().has_unsent() && self.with_outbox(Outbox::flush)
     }
 
-    /// Where no error can be returned, unwinds a body whose job has failed on another worker, so
+    /// Unwinds a body whose job has failed on another worker, where no error can be returned, so
     /// that it cannot poll or send for ever. The failure that was recorded first is the one reported.
     /// A program that cannot unwind prints it, and exits.
     #[inline]
-    pub(super) fn leave_if_job_failed(&self) {
-        if let Some(failure) = self.0.rank.local.failure()
+    pub(crate) fn unwind_if_job_failed(&self) {
+        if let Some(failure) = self.shared().local.failure()
             && failure.kind() != ErrorKind::Transport
             && !thread::panicking()
         {
             if cfg!(panic = "abort") {
-                super::rank::exit_with(failure);
+                exit_with(failure);
             }
             panic::resume_unwind(Box::new("the job has failed"));
         }
     }
-
-    #[cold]
-    fn sleep(&self, awaited: Awaited, lull: &mut Lull) {
-        let now = Instant::now();
-        let since = *lull.since.get_or_insert(now);
-        let (waited, activity) = (now - since, &self.0.seat.activity);
-        let limits = [
-            Some(self.0.rank.settings.stall_time),
-            self.0.replies.next_deadline().map(|deadline| deadline - now),
-            match awaited {
-                Awaited::Condition => Some((waited / 8).clamp(MIN_RECHECK, MAX_RECHECK)),
-                Awaited::Time(time) => Some(time - now),
-                _ => None,
-            },
-        ];
-        let limit = limits.into_iter().flatten().min().expect("there is a stall time");
-        let _traced = self.trace(Stretch::Sleep);
-        self.0.rank.local.doorbell(self.index()).sleep(limit);
-        activity.sleeps.add(1);
-        activity.nanoseconds_asleep.add(now.elapsed().as_nanos() as u64);
-    }
 }
 
 fn repeat_while_busy(start: Instant, mut round: impl FnMut() -> bool) {
-    while round() && start.elapsed() < SERVING_TIME {}
+    while round() && clock::since(start) < SERVING_TIME {}
+}
+
+/// One wait of a worker.
+struct Wait<'a> {
+    w: &'a Worker,
+    awaited: Awaited,
+    done: &'a mut dyn FnMut() -> bool,
+    idle: IdleBackoff,
+    /// The rounds that have found other work, wrapping.
+    busy_rounds: u32,
+    published: Option<Published<'a>>,
+}
+
+/// A wait that the watcher can see, until this is dropped.
+struct Published<'a> {
+    w: &'a Worker,
+    since: Instant,
+    /// The `block_on` that this wait is inside of.
+    outer: Option<Waiting>,
+}
+
+impl Drop for Published<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        *lock(&self.w.metrics().status.waiting) = self.outer;
+    }
+}
+
+impl Waiter for Wait<'_> {
+    type Output = Result<()>;
+
+    #[inline]
+    fn doorbell(&self) -> Doorbell<'_> {
+        self.w.shared().local.doorbell(self.w.index())
+    }
+
+    #[inline(always)]
+    fn look(&mut self, is_last: bool) -> Found<Result<()>> {
+        let w = self.w;
+        if let Some(failure) = w.shared().local.failure() {
+            return Found::Done(Err(failure.clone()));
+        }
+        if w.core.deferred.is_some() && yields_to_deferred(w, self.awaited, &self.published) {
+            return Found::Done(w.take_deferred());
+        }
+        if (self.done)() {
+            return Found::Done(Ok(()));
+        }
+        if is_last {
+            w.prepare_inbox_to_sleep();
+        }
+        // Batches grow while there is work, and leave when there is none.
+        if !w.serve() && !w.flush_all() {
+            return Found::Nothing;
+        }
+        if self.idle.polls > 0 {
+            self.idle = IdleBackoff::default();
+        }
+        self.busy_rounds = self.busy_rounds.wrapping_add(1);
+        if self.busy_rounds == BUSY_ROUNDS_UNPUBLISHED {
+            publish(w, self.awaited, &mut self.published);
+        }
+        Found::Work
+    }
+
+    #[inline(always)]
+    fn pause(&mut self) -> bool {
+        self.w.progress_networks();
+        if self.idle.pause(&self.w.core.slot.idle_policy) {
+            self.publish_once();
+        }
+        self.idle.is_sleepy
+    }
+
+    #[inline(always)]
+    fn sleep(&mut self) {
+        self.publish_once();
+        sleep(self.w, self.awaited, &mut self.idle);
+    }
+}
+
+impl Wait<'_> {
+    /// Publishes the wait, once in each idle period.
+    #[inline(always)]
+    fn publish_once(&mut self) {
+        if !mem::replace(&mut self.idle.is_published, true) {
+            publish(self.w, self.awaited, &mut self.published);
+        }
+    }
+}
+
+/// Lets the watcher see a wait, or brings what it sees up to date.
+#[cold]
+fn publish<'a>(w: &'a Worker, awaited: Awaited, published: &mut Option<Published<'a>>) {
+    let (mut waiting, tasks) = (lock(&w.metrics().status.waiting), &w.core.tasks);
+    let begin = || Published { w, since: clock::now(), outer: *waiting };
+    let since = published.get_or_insert_with(begin).since;
+    *waiting =
+        Some(Waiting { awaited, since, tasks: tasks.len(), suspended: tasks.some_handler() });
+}
+
+/// Whether a wait ends with the error of an earlier `send`.
+#[cold]
+fn yields_to_deferred(w: &Worker, awaited: Awaited, published: &Option<Published<'_>>) -> bool {
+    match awaited {
+        // What it waits for may depend on the call that failed, so it does not wait for ever.
+        Awaited::Reply { has_value: true, .. } | Awaited::Future { has_value: true } => {
+            w.log_deferred();
+            let stall_time = w.shared().settings.stall_time;
+            published.as_ref().is_some_and(|published| clock::since(published.since) >= stall_time)
+        }
+        Awaited::Reply { .. } | Awaited::Future { .. } | Awaited::Condition | Awaited::Calls => {
+            true
+        }
+        // These must finish first, or a call or a collective would be left half done.
+        _ => false,
+    }
+}
+
+/// Sleeps on the armed doorbell, until it rings or something is due that cannot ring it.
+#[cold]
+fn sleep(w: &Worker, awaited: Awaited, idle: &mut IdleBackoff) {
+    let now = clock::now();
+    let waited = now - *idle.since.get_or_insert(now);
+    let limits = [
+        Some(w.shared().settings.stall_time),
+        w.replies().next_deadline().map(|deadline| deadline - now),
+        match awaited {
+            Awaited::Condition => Some(backoff::proportional(waited, RECHECK_PAUSES)),
+            Awaited::Time(time) => Some(time - now),
+            _ => None,
+        },
+    ];
+    let limit = limits.into_iter().flatten().min().expect("there is a stall time");
+    let _span = w.trace(SpanKind::Sleep);
+    w.shared().local.doorbell(w.index()).sleep(limit);
+    w.metrics().sleeps.add(1);
+    w.metrics().nanoseconds_asleep.add(clock::since(now).as_nanos() as u64);
 }

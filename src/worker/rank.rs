@@ -1,46 +1,44 @@
 //! What the threads of one rank share, and what happens when one of them fails.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::thread::Thread;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::activity::Activity;
-use super::lease::Leases;
 use crate::config::Settings;
 use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
+use crate::exec::RankExtensions;
+use crate::lane::ThreadFlags;
 use crate::log::report;
-use crate::memory::RegionTable;
+use crate::metrics::ThreadMetrics;
 use crate::protocol::quiescence::Tally;
 use crate::sys::sync::lock;
 use crate::transport::{Fabric, LocalRank};
 
-/// Ends every rank of the job, and does not return.
+/// A function that ends every rank of the job, and does not return.
 pub(crate) type Abort = Box<dyn Fn() + Send + Sync>;
 
+/// What the threads of one rank share.
 pub(crate) struct Rank {
     pub local: Arc<LocalRank>,
     pub fabric: Arc<Fabric>,
     pub settings: Settings,
+    /// The rank's position among those of its host.
     pub local_rank: usize,
-    /// Tells the runtimes of one process apart.
+    /// A number that tells the runtimes of one process apart.
     pub serial: u64,
     /// A random number that all ranks share. It tells this job's handles from another's.
     pub job: u64,
-    pub(super) exposures: Arc<RegionTable>,
-    pub(super) leases: Leases,
-    #[cfg(feature = "cuda")]
-    pub(super) dock: super::pooled::Dock,
-    /// Where worker 0 leaves a new `rank_state` for the other threads.
-    pub offer: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
-    /// By thread index.
-    pub activities: Vec<Arc<Activity>>,
-    /// Set if a timeline is kept: a moment that is about the same on all ranks.
+    /// Each thread's flags, by its index.
+    pub flags: Vec<Arc<ThreadFlags>>,
+    /// Each thread's metrics, by its index.
+    pub metrics: Vec<Arc<ThreadMetrics>>,
+    /// The state of the layers above.
+    pub extensions: RankExtensions,
+    /// The timeline's zero, if one is kept. It is about the same moment on all ranks.
     pub timeline_start: Option<Instant>,
-    pub(super) flusher: OnceLock<Thread>,
     /// `None` in a job of one rank, which returns its failure instead.
     abort: Option<Abort>,
+    /// The panic that failed the job.
     panic: Mutex<Option<Panic>>,
 }
 
@@ -60,32 +58,27 @@ impl Rank {
         abort: Option<Abort>,
     ) -> Arc<Self> {
         let local = fabric.local.clone();
+        let indices = 0..local.shape.threads_per_rank();
         Arc::new(Self {
-            activities: (0..local.shape.threads_per_rank())
-                .map(|_| Activity::new(local.shape.threads()))
-                .collect(),
+            flags: indices.clone().map(|_| Arc::new(ThreadFlags::new())).collect(),
+            metrics: indices.map(|_| ThreadMetrics::new(local.shape.threads())).collect(),
+            extensions: RankExtensions::default(),
             timeline_start,
             serial: Self::next_serial(),
             job,
-            exposures: RegionTable::new(&local.memory, job),
-            leases: Leases::default(),
-            #[cfg(feature = "cuda")]
-            dock: Default::default(),
             local,
             fabric,
             settings,
             local_rank,
-            offer: Mutex::default(),
-            flusher: OnceLock::new(),
             abort,
             panic: Mutex::default(),
         })
     }
 
-    /// The counts that the worker `index` adds to a wave. Worker 0 speaks for the service thread.
+    /// The counts that the worker `index` adds to a wave. Worker 0 adds the service thread's.
     pub fn tally(&self, index: usize) -> Tally {
-        let own = self.activities[index].tally();
-        if index == 0 { own.plus(self.activities[self.local.shape.workers].tally()) } else { own }
+        let own = self.flags[index].tally();
+        if index == 0 { own.plus(self.flags[self.local.shape.workers].tally()) } else { own }
     }
 
     /// Ends the job because the thread `id` met an error that nobody can handle.
@@ -114,7 +107,7 @@ impl Rank {
         lock(&self.panic).take()
     }
 
-    /// Aborts a job of several ranks, or fails a job of one. Returns whether this is the first failure.
+    /// Aborts a job of several ranks, or fails a job of one. Returns true for the first failure.
     pub fn stop(&self, error: &Error) -> bool {
         if let Some(abort) = &self.abort {
             announce_abort(error);
@@ -131,8 +124,8 @@ pub(crate) fn exit_with(error: &Error) -> ! {
     std::process::exit(1)
 }
 
-/// One write, so that the lines of several ranks do not mix, and without the lock of standard error,
-/// which a waiting worker may hold.
+/// Prints why the job ends. It is one write, so that the lines of several ranks do not mix, and does
+/// not take the lock of standard error, which a waiting worker may hold.
 fn announce_abort(error: &Error) {
     let line = format!("rankwire: aborting the job: {error:?}\n");
     let _ = rustix::io::write(std::io::stderr(), line.as_bytes());

@@ -1,10 +1,11 @@
-//! Counters.
+//! The counters that a program can read.
 
 use std::time::Duration;
 
-use super::activity::Counter;
-use super::{Rank, Worker};
+use super::core::Worker;
+use super::rank::Rank;
 use crate::memory::Purpose;
+use crate::metrics::Counter;
 
 /// What a thread has done since the job began, from [`Worker::stats`].
 ///
@@ -55,30 +56,31 @@ impl Worker {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn stats(&self) -> Stats {
-        self.0.rank.stats(self.index())
+        self.shared().stats(self.index())
     }
 }
 
 impl Rank {
+    /// The counters of the thread `index`.
     pub fn stats(&self, index: usize) -> Stats {
-        let activity = &self.activities[index];
+        let metrics = &self.metrics[index];
         let total = |counters: &[Counter]| counters.iter().map(Counter::get).sum();
-        let work = self.fabric.rdma().map(|rdma| rdma.counters()).unwrap_or_default();
+        let device = self.fabric.device_counters();
         Stats {
-            calls_sent: total(&activity.sent),
-            calls_run: total(&activity.run),
-            batches_sent: activity.batches.get(),
-            bytes_copied: activity.bytes_copied.get(),
-            bytes_moved: activity.bytes_moved.get(),
-            bytes_by_rdma: activity.bytes_by_rdma.get(),
-            lane_waits: activity.lane_waits.get(),
-            sleeps: activity.sleeps.get(),
-            time_asleep: Duration::from_nanos(activity.nanoseconds_asleep.get()),
+            calls_sent: total(&metrics.sent),
+            calls_run: total(&metrics.run),
+            batches_sent: metrics.batches.get(),
+            bytes_copied: metrics.bytes_copied.get(),
+            bytes_moved: metrics.bytes_moved.get(),
+            bytes_by_rdma: metrics.bytes_by_rdma.get(),
+            lane_waits: metrics.lane_waits.get(),
+            sleeps: metrics.sleeps.get(),
+            time_asleep: Duration::from_nanos(metrics.nanoseconds_asleep.get()),
             memory_reserved: self.local.memory.reserved(Purpose::Buffers) as u64,
-            work_requests: work.requests,
-            inline_requests: work.inline,
-            send_completions: work.signalled,
-            registrations: work.registrations,
+            work_requests: device.requests,
+            inline_requests: device.inline,
+            send_completions: device.signalled,
+            registrations: device.registrations,
         }
     }
 }

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::lane::Handler;
 use crate::log::report;
+use crate::metrics::{Event, SpanKind};
 use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::shape::Shape;
 use crate::sys::process::host_name;
 use crate::sys::sync::lock;
-use crate::worker::{Event, Handler, Rank, Stretch};
+use crate::worker::Rank;
 
 const EVENTS_PER_PART: usize = 1 << 14;
 
@@ -62,13 +64,13 @@ fn parts(rank: &Rank, start: Instant) -> impl Iterator<Item = String> {
     };
     let process = name("process_name", 0, &format!("rank {pid} on {}", host_name()));
     let of_thread = move |index: usize| {
-        let (id, activity) = (shape.id(pid, index), &rank.activities[index]);
-        if let dropped @ 1.. = activity.events_dropped.get() {
+        let (id, metrics) = (shape.id(pid, index), &rank.metrics[index]);
+        if let dropped @ 1.. = metrics.timeline.dropped.get() {
             report!(warn, "the timeline lacks the last {dropped} events of {}", shape.name(id));
         }
         // Perfetto takes the thread 0 for a CPU's idle task.
         let tid = id + 1;
-        let mut events = std::mem::take(&mut *lock(&activity.timeline)).into_iter();
+        let mut events = std::mem::take(&mut *lock(&metrics.timeline.events)).into_iter();
         let next_part = move || {
             let mut part = String::new();
             for event in events.by_ref().take(EVENTS_PER_PART) {
@@ -90,18 +92,18 @@ fn write_event(
     start: Instant,
     event: &Event,
 ) {
-    let (category, name, args) = match event.stretch {
-        Stretch::Body => ("body", "body", String::new()),
-        Stretch::Collective(name) => ("collective", name, String::new()),
-        Stretch::Handler { id, caller, calls } => (
+    let (category, name, args) = match event.kind {
+        SpanKind::Body => ("body", "body", String::new()),
+        SpanKind::Collective(name) => ("collective", name, String::new()),
+        SpanKind::Handler { id, caller, calls } => (
             "handler",
             Handler::name(id as usize),
             format!("\"caller\":{caller},\"calls\":{calls}"),
         ),
-        Stretch::FullLane { to } => {
+        SpanKind::FullLane { to } => {
             ("wait", "full lane", format!("\"to\":\"{}\"", shape.name(to as usize)))
         }
-        Stretch::Sleep => ("wait", "sleep", String::new()),
+        SpanKind::Sleep => ("wait", "sleep", String::new()),
     };
     let [at, lasted] = [event.start - start, event.end - event.start]
         .map(|time| format!("{}.{:03}", time.as_micros(), time.subsec_nanos() % 1000));

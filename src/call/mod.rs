@@ -1,0 +1,33 @@
+//! Typed calls: arguments, replies, states and tasks, on the untyped engine.
+//!
+//! Each handler has a trampoline, which decodes a run of calls and runs them with the handler inlined.
+
+mod answer;
+mod arg;
+mod blocking;
+mod codec_errors;
+mod countdown;
+mod fan_out;
+mod in_flight;
+mod many;
+mod reply;
+mod request;
+mod state;
+mod task;
+mod trampoline;
+mod unicast;
+
+pub(crate) use answer::handler_for_results;
+pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
+#[allow(unused_imports, reason = "only some features send preludes")]
+pub(crate) use arg::{Prelude, arrives_as_itself, sealed};
+pub(crate) use codec_errors::{cannot_decode, cannot_encode};
+pub use countdown::Countdown;
+pub(crate) use in_flight::{bound_finished_accesses, within_limit};
+pub use many::Targets;
+pub use reply::Reply;
+pub(crate) use reply::decode_value;
+pub(crate) use request::{call_in, handler_for_requests};
+pub use state::State;
+pub(crate) use task::{spawn_fallible, with_ticks};
+pub(crate) use trampoline::{Stateless, handler_for_sends, send_in};

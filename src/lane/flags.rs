@@ -1,0 +1,81 @@
+//! The few words about a thread that its outbox, the flusher and the barrier act on.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::protocol::quiescence::Tally;
+
+/// One thread's counts of work, its epoch, and the state of its outbox. They have a cache line to
+/// themselves, and one more against the prefetcher.
+#[repr(align(128))]
+pub(crate) struct ThreadFlags {
+    /// The two counts of work, which the thread alone writes. Release and Acquire: whoever sees a
+    /// piece of work as finished sees the work that it started.
+    started: AtomicU64,
+    finished: AtomicU64,
+    /// This and the next two are Relaxed: the outbox's lock orders what depends on them.
+    epoch: AtomicU64,
+    has_unsent: AtomicBool,
+    is_blocked: AtomicBool,
+}
+
+impl ThreadFlags {
+    pub fn new() -> Self {
+        let (epoch, has_unsent, is_blocked) = Default::default();
+        let (started, finished) = (Tally::ORIGIN.into(), Tally::ORIGIN.into());
+        Self { started, finished, epoch, has_unsent, is_blocked }
+    }
+
+    /// Counts the start of a frame, a task, a callback or a promise, which a barrier then waits for.
+    #[inline]
+    pub fn start_work(&self) {
+        increment(&self.started);
+    }
+
+    #[inline]
+    pub fn finish_work(&self) {
+        increment(&self.finished);
+    }
+
+    pub fn tally(&self) -> Tally {
+        let finished = self.finished.load(Ordering::Acquire);
+        Tally { started: self.started.load(Ordering::Acquire), finished }
+    }
+
+    /// The number of collectives of the whole job that a worker has left. A service thread has the
+    /// highest epoch that has reached it.
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn set_epoch(&self, epoch: u64) {
+        self.epoch.store(epoch, Ordering::Relaxed);
+    }
+
+    /// Whether the outbox may hold anything.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.has_unsent.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set_unsent(&self, has_unsent: bool) {
+        self.has_unsent.store(has_unsent, Ordering::Relaxed);
+    }
+
+    /// Whether any lane is full: a frame waits for it, or its target has throttled it.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_blocked(&self, is_blocked: bool) {
+        self.is_blocked.store(is_blocked, Ordering::Relaxed);
+    }
+}
+
+#[inline]
+fn increment(count: &AtomicU64) {
+    count.store(count.load(Ordering::Relaxed).wrapping_add(1), Ordering::Release);
+}

@@ -1,0 +1,15 @@
+//! Buffers, and one-sided access to them: regions, atomics, and the leases that make RDMA safe.
+
+mod alloc;
+mod atomic;
+mod exposed;
+mod lease;
+mod region;
+mod table;
+
+pub(crate) use self::alloc::bounce_buffer;
+
+pub use atomic::Atomic;
+pub use exposed::Exposed;
+pub(crate) use exposed::retire_abandoned_regions;
+pub use region::Region;

@@ -1,0 +1,117 @@
+//! Making a worker slot, and making a thread act as its worker.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::core::{Context, Core, Replies, Worker, WorkerSlot};
+use super::flusher::Flusher;
+use super::rank::Rank;
+use super::thread_states;
+use crate::error::{BoxError, Result};
+use crate::exec::{IdlePolicy, ReplyTable, StateIds, Tasks};
+use crate::lane::{FastPath, Handler, HandlerTable, Outbox};
+use crate::log;
+use crate::metrics::Tracer;
+use crate::sync::biased_lock;
+
+impl WorkerSlot {
+    /// Makes the slot of the thread `index`. A rank's slots must be made in the order of their indices.
+    pub fn new(rank: &Rank, index: usize, idle_policy: IdlePolicy, flusher: &mut Flusher) -> Self {
+        let (flags, metrics) = (rank.flags[index].clone(), rank.metrics[index].clone());
+        let outbox = Outbox::new(
+            rank.fabric.clone(),
+            index,
+            flags.clone(),
+            metrics.clone(),
+            flusher.handle(),
+        );
+        let (outbox, remote_side) = biased_lock::new(outbox);
+        flusher.add(remote_side);
+        Self {
+            outbox,
+            shape: rank.local.shape,
+            index,
+            flags,
+            metrics,
+            inbox: RefCell::new(rank.fabric.inbox(index)),
+            idle_policy,
+            allocator: rank.local.allocator(index),
+            state_ids: RefCell::new(StateIds::new(rank.job)),
+            extensions: Default::default(),
+        }
+    }
+
+    /// Runs `body` as this slot's worker on the calling thread. `body` must leave no work behind.
+    /// If it fails, so does the job, and the slot is gone.
+    pub fn enter<T>(
+        self,
+        rank: &Arc<Rank>,
+        body: impl FnOnce(&Worker) -> Result<T, BoxError>,
+    ) -> Result<(T, Self)> {
+        let id = self.shape.id(rank.local.rank, self.index);
+        let _origin = log::Origin::thread(rank.local.rank, (!self.is_watcher()).then_some(id));
+        let worker = self.into_worker(rank, id);
+        worker.metrics().status.set_entered(true);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            worker.allocator().with_cache(|| body(&worker))
+        }));
+        worker.metrics().status.set_entered(false);
+        match outcome {
+            Ok(Ok(value)) if rank.local.failure().is_none() => {
+                let core = Rc::into_inner(worker.core)
+                    .expect("only tasks hold the worker, and none is left");
+                return Ok((value, core.slot));
+            }
+            Ok(Ok(_)) => rank.fail(id, rank.local.failure().cloned().expect("just seen").into()),
+            Ok(Err(error)) => rank.fail(id, error),
+            Err(panic) => rank.crash(id, panic),
+        }
+        // Tasks and callbacks hold handles to what holds them.
+        worker.core.tasks.abandon();
+        worker.core.replies.abandon();
+        Err(rank.local.failure().expect("it was set above").clone())
+    }
+
+    fn is_watcher(&self) -> bool {
+        self.index == self.shape.watcher_index()
+    }
+
+    fn into_worker(self, rank: &Arc<Rank>, id: usize) -> Worker {
+        let targets = if self.is_watcher() { self.shape.threads() } else { self.shape.callable() };
+        let timeline = rank.timeline_start.map(|_| self.metrics.timeline.clone());
+        let tracer = || Tracer::new(rank.local.rank, id, timeline, Handler::name);
+        Worker::from_core(Rc::new_cyclic(|core| Core {
+            // SAFETY: the core owns the outbox and stays on this thread. The only copies of the
+            // fast path are in `Worker`s, which keep the core alive.
+            fast_path: unsafe { FastPath::new(&self.outbox, targets) },
+            handlers: HandlerTable::get(),
+            tracer: (!self.is_watcher()).then(tracer).flatten(),
+            rank: rank.clone(),
+            id,
+            context: Cell::new(Context::Body),
+            caller: Cell::new(id),
+            replies: Rc::new(Replies {
+                table: ReplyTable::new(),
+                core: core.clone(),
+                allocator: self.allocator.clone(),
+                no_attachments: Default::default(),
+            }),
+            tasks: Tasks::new(rank.local.waker(self.index)),
+            states: thread_states::table_for(rank, self.index),
+            slot: self,
+            has_replied: Default::default(),
+            reassembly: Default::default(),
+            attachments: Default::default(),
+            paused: Default::default(),
+            deferred: Default::default(),
+            waits: Default::default(),
+            mailbox: Default::default(),
+            pool: Default::default(),
+            local_completions: Default::default(),
+            extensions: Default::default(),
+        }))
+    }
+}
