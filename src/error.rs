@@ -117,7 +117,7 @@ impl std::error::Error for Error {
 /// The form in which an error is sent to another thread or rank. Its causes become part of its
 /// message.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Fault(#[serde(with = "WireKind")] ErrorKind, String);
+pub(crate) struct WireError(#[serde(with = "WireKind")] ErrorKind, String);
 
 /// A private copy of [`ErrorKind`] for serde, so that the order of the variants is no public
 /// format.
@@ -142,14 +142,14 @@ enum WireKind {
     Queue,
 }
 
-impl From<&Error> for Fault {
+impl From<&Error> for WireError {
     fn from(error: &Error) -> Self {
         Self(error.kind(), with_causes(error))
     }
 }
 
-impl From<Fault> for Error {
-    fn from(Fault(kind, message): Fault) -> Self {
+impl From<WireError> for Error {
+    fn from(WireError(kind, message): WireError) -> Self {
         Self::new(kind, message)
     }
 }

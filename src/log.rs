@@ -53,7 +53,7 @@ thread_local! {
 }
 
 /// A guard that restores the thread's earlier origin when dropped.
-pub(crate) struct Named(Origin);
+pub(crate) struct OriginGuard(Origin);
 
 impl Origin {
     pub fn current() -> Self {
@@ -61,12 +61,12 @@ impl Origin {
     }
 
     /// Sets the calling thread's origin, until the guard is dropped.
-    pub fn thread(rank: usize, worker: Option<usize>) -> Named {
-        Named(ORIGIN.replace(Self { rank: Some(rank), worker }))
+    pub fn thread(rank: usize, worker: Option<usize>) -> OriginGuard {
+        OriginGuard(ORIGIN.replace(Self { rank: Some(rank), worker }))
     }
 }
 
-impl Drop for Named {
+impl Drop for OriginGuard {
     fn drop(&mut self) {
         ORIGIN.set(self.0);
     }

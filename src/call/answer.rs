@@ -7,7 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use super::arg::{Value, send_prelude};
 use super::codec_errors::cannot_encode;
 use super::trampoline::{Stateless, send_in};
-use crate::error::{Error, ErrorKind, Fault, Panic, Result, panic_message};
+use crate::error::{Error, ErrorKind, Panic, Result, WireError, panic_message};
 use crate::lane::{Address, Handler};
 use crate::protocol::codec;
 use crate::protocol::frame::{self, Run, StateKey};
@@ -43,15 +43,15 @@ pub(super) fn send_result<R: Value>(w: &Worker, to: usize, token: u32, value: R)
 /// Answers a call with an error.
 #[cold]
 pub(super) fn send_error(w: &Worker, to: usize, token: u32, error: &Error) {
-    let fail = |w: &Worker, _: &mut (), (token, fault): (u32, Fault)| {
+    let fail = |w: &Worker, _: &mut (), (token, fault): (u32, WireError)| {
         if !w.replies().expects(token) {
             return w.reject_frame();
         }
         w.replies().fail(token, fault.into());
         w.run_callbacks();
     };
-    let answer = (token, Fault::from(error));
-    send_in::<Stateless, (u32, Fault), _>(
+    let answer = (token, WireError::from(error));
+    send_in::<Stateless, (u32, WireError), _>(
         w,
         to,
         StateKey::URGENT,

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 
 use super::arg::{Arg, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Result, WireError};
 use crate::lane::{Address, Handler};
 use crate::protocol::codec::{self, CodecError};
 use crate::protocol::frame::{Run, StateKey};
@@ -65,9 +65,16 @@ fn defer_cannot_encode(w: &Worker, type_name: &str, error: CodecError) {
 #[cold]
 fn nack(w: &Worker, calls: u32, error: &Error) {
     let message = format!("one-way calls were dropped ({calls} in a row): {error:?}");
-    let fault = Fault::from(&Error::new(error.kind(), message));
-    let defer = |w: &Worker, _: &mut (), fault: Fault| w.defer(fault.into());
-    send_in::<Stateless, Fault, _>(w, w.caller(), StateKey::NONE, defer, fault, Backpressure::Wait);
+    let fault = WireError::from(&Error::new(error.kind(), message));
+    let defer = |w: &Worker, _: &mut (), fault: WireError| w.defer(fault.into());
+    send_in::<Stateless, WireError, _>(
+        w,
+        w.caller(),
+        StateKey::NONE,
+        defer,
+        fault,
+        Backpressure::Wait,
+    );
 }
 
 /// Returns the entry for one-way calls of `F`. It takes the handler itself only as the proof that

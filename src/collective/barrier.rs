@@ -48,7 +48,7 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
         history(w).detector.set(detector);
         match verdict {
             Verdict::Quiet => {
-                w.shared().local.memory.collect_returns();
+                w.shared().local.memory.collect_remote_frees();
                 return Ok(());
             }
             Verdict::Moving => standstill = None,

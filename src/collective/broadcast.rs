@@ -10,7 +10,7 @@ use super::exchange::{Exchange, Operation, Plan, conclude};
 use super::guard::history;
 use super::movement::{misuse, pack, unpack};
 use crate::call::Wire;
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Result, WireError};
 use crate::memory::Buffer;
 use crate::metrics::Awaited;
 use crate::multicast::{Group, GroupConfig};
@@ -116,10 +116,10 @@ impl Team {
         let exposed =
             prepared.map(|(joined, buffer)| joined.carry(buffer).map(|exposed| (joined, exposed)));
         let name = Operation::Broadcast.name();
-        let region: Result<Region<u8>, Fault> = match &exposed {
+        let region: Result<Region<u8>, WireError> = match &exposed {
             Some(exposed) => {
                 let region =
-                    exposed.as_ref().map(|(_, exposed)| exposed.region()).map_err(Fault::from);
+                    exposed.as_ref().map(|(_, exposed)| exposed.region()).map_err(WireError::from);
                 here.for_each(|worker| {
                     w.send_message(worker, |letter| {
                         codec::encode(&region, letter).expect("plain data")

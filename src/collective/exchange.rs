@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::guard::{CollectiveGuard, fail_collectives};
 use super::team::{Team, TeamId};
 use crate::call::{cannot_decode, cannot_encode};
-use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::metrics::Awaited;
 use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, CodecError};
@@ -153,7 +153,7 @@ impl<'a> Exchange<'a> {
     ) {
         let heading = |fault: &Option<Error>, letter: &mut Vec<u8>| {
             letter.clear();
-            codec::encode(&(self.signature, fault.as_ref().map(Fault::from)), letter)
+            codec::encode(&(self.signature, fault.as_ref().map(WireError::from)), letter)
                 .expect("plain data");
         };
         heading(&self.fault, letter);
@@ -173,7 +173,7 @@ impl<'a> Exchange<'a> {
         mut letter: &[u8],
         data: impl FnOnce(&[u8]) -> Result<(), CodecError>,
     ) -> Result<()> {
-        let (theirs, fault): (Signature, Option<Fault>) = codec::decode(&mut letter)
+        let (theirs, fault): (Signature, Option<WireError>) = codec::decode(&mut letter)
             .map_err(|error| cannot_decode(self.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
             let mismatch = self.mismatch(peer, theirs);

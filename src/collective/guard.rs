@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::call::Targets;
-use crate::error::{Error, Fault};
+use crate::error::{Error, WireError};
 use crate::metrics::{CollectiveInfo, SpanGuard, SpanKind};
 use crate::protocol::quiescence::Detector;
 use crate::sys::sync::lock;
@@ -62,9 +62,9 @@ impl Drop for CollectiveGuard<'_> {
 /// Makes every collective fail from now on, on all workers, and returns `error`.
 #[cold]
 pub(super) fn fail_collectives(w: &Worker, error: Error) -> Error {
-    let close = |w: &Worker, fault: Fault| w.close_mailbox(fault.into());
-    close(w, Fault::from(&error));
-    w.send_all(Targets::Workers, close, Fault::from(&error));
+    let close = |w: &Worker, fault: WireError| w.close_mailbox(fault.into());
+    close(w, WireError::from(&error));
+    w.send_all(Targets::Workers, close, WireError::from(&error));
     w.flush();
     error
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use crate::error::Fault;
+use crate::error::WireError;
 use crate::{Result, State, Wire, Worker};
 
 /// Collective. Runs a barrier, and then fails on all workers if one does not have its part of
@@ -10,7 +10,7 @@ use crate::{Result, State, Wire, Worker};
 #[track_caller]
 pub(super) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
     w.barrier()?;
-    let own = state.check(w).err().as_ref().map(Fault::from);
+    let own = state.check(w).err().as_ref().map(WireError::from);
     w.all_reduce(own, Option::or)?.map_or(Ok(()), |fault| Err(fault.into()))
 }
 

@@ -7,5 +7,5 @@ use crate::sys::cuda::Event;
 /// Completes when `event` has happened. A helper thread does the waiting, since the driver's
 /// callbacks would not come after a failure.
 pub(crate) async fn wait_for(event: Event) -> Result<()> {
-    if event.has_happened() { Ok(()) } else { run_blocking(move || event.wait()).await? }
+    if event.is_complete() { Ok(()) } else { run_blocking(move || event.wait()).await? }
 }

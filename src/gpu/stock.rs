@@ -127,7 +127,7 @@ impl Stock {
         for mut slot in shelf.busy.drain(..) {
             let stock = self.clone();
             let watch = move || {
-                if let Err(error) = slot.memory.settle() {
+                if let Err(error) = slot.memory.synchronize() {
                     report!(warn, "{error}");
                 }
                 let mut shelf = open(&stock.shelf);

@@ -19,7 +19,7 @@ use crate::error::Result;
 /// A piece of a rank's heap, which has one owner in the whole host. It returns to that heap when it
 /// is dropped, on any thread of any rank there.
 pub(crate) struct Block {
-    /// The block's memory. `drop` and `into_ticket` take it.
+    /// The block's memory. `drop` and `into_descriptor` take it.
     extent: ManuallyDrop<Extent>,
     len: usize,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Block {
 /// The descriptor of a block that is on its way to another rank of the host.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Ticket {
+pub(crate) struct BlockDescriptor {
     location: Location,
     len: usize,
 }
@@ -68,7 +68,7 @@ impl Block {
     }
 
     /// Returns true if the block is in the mapping of `memory`, and not in another runtime's.
-    pub fn lies_in(&self, memory: &Arc<HostMemory>) -> bool {
+    pub fn belongs_to(&self, memory: &Arc<HostMemory>) -> bool {
         Arc::ptr_eq(&self.extent.memory, memory)
     }
 
@@ -89,24 +89,24 @@ impl Block {
     }
 
     /// Turns the block into its descriptor. Nobody owns the bytes until that is redeemed.
-    pub fn into_ticket(self) -> Ticket {
+    pub fn into_descriptor(self) -> BlockDescriptor {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, so the extent is taken once.
         let extent = unsafe { ManuallyDrop::take(&mut this.extent) };
-        Ticket { location: extent.location, len: this.len }
+        BlockDescriptor { location: extent.location, len: this.len }
     }
 
     /// Takes the ownership of the block that a descriptor names.
     ///
     /// # Safety
-    /// The ticket comes from a block of this mapping, is redeemed once, and reached this thread by a
+    /// The descriptor comes from a block of this mapping, is turned back into a block once, and reached this thread by a
     /// path that orders the last owner's accesses before ours.
-    pub unsafe fn redeem(memory: &Arc<HostMemory>, ticket: Ticket) -> Self {
-        if ticket.location.owner != memory.own {
-            memory.discards.announce(&memory.backing.mapping, &ticket.location);
+    pub unsafe fn from_descriptor(memory: &Arc<HostMemory>, descriptor: BlockDescriptor) -> Self {
+        if descriptor.location.owner != memory.own {
+            memory.discards.announce(&memory.backing.mapping, &descriptor.location);
         }
-        // SAFETY: the caller vouches for the ticket.
-        Self::new(unsafe { Extent::from_location(memory, ticket.location) }, ticket.len)
+        // SAFETY: the caller vouches for the descriptor.
+        Self::new(unsafe { Extent::from_location(memory, descriptor.location) }, descriptor.len)
     }
 }
 

@@ -68,7 +68,7 @@ impl<T: Pod> Buffer<T> {
     /// runtime is copied for that.
     pub(crate) fn into_block(self, allocator: &Allocator) -> Result<Option<Block>> {
         match self.block {
-            Some(block) if !block.lies_in(&allocator.memory) => {
+            Some(block) if !block.belongs_to(&allocator.memory) => {
                 allocator.copy_of(Purpose::Buffers, &block).map(Some)
             }
             block => Ok(block),

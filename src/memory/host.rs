@@ -100,7 +100,7 @@ impl HostMemory {
             self.drain_remote_frees();
             allocate()
         };
-        self.collect_returns();
+        self.collect_remote_frees();
         let (offset, epoch) = heap.take(zone.into(), size).map_or_else(grow, Ok).or_else(|_| {
             let _exclusive = self.growth_lock.write().unwrap_or_else(PoisonError::into_inner);
             self.drain_remote_frees();
@@ -174,7 +174,7 @@ impl HostMemory {
 
     /// Takes back the blocks that other ranks have freed, unless an allocation is about to do so.
     #[inline]
-    pub fn collect_returns(&self) {
+    pub fn collect_remote_frees(&self) {
         let [head] = self.header_words(self.own as usize, 0);
         // Relaxed: this load is only a hint, and the swap that follows orders the accesses.
         if head.load(Ordering::Relaxed) != 0

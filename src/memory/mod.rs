@@ -3,7 +3,7 @@
 //!
 //! An [`Allocator`] hands out [`Block`]s, from its thread's cache or from a heap of the rank's
 //! [`HostMemory`]. A [`Buffer`] is a typed block, and the [`RegionTable`] holds the exposed ones.
-//! The [`PacketPool`] of a network is separate from all these.
+//! The [`PacketBufferPool`] of a network is separate from all these.
 
 mod allocator;
 mod block;
@@ -27,12 +27,12 @@ mod thread_cache;
 mod zone;
 
 pub(crate) use allocator::Allocator;
-pub(crate) use block::{Block, Ticket};
+pub(crate) use block::{Block, BlockDescriptor};
 pub use buffer::Buffer;
 pub(crate) use heap::Purpose;
 pub(crate) use host::HostMemory;
 pub(crate) use limits::Limits;
-pub(crate) use recv_pool::{Packet, PacketPool};
+pub(crate) use recv_pool::{PacketBuffer, PacketBufferPool};
 pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};
 pub(crate) use registration::{Registered, RemoteKey};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]

@@ -11,7 +11,7 @@ use crossbeam_queue::SegQueue;
 
 use crate::sys::mapping::Mapping;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-use crate::sys::verbs::{Device, RemoteAccess, Span};
+use crate::sys::verbs::{Device, RemoteAccess, Sge};
 
 const MIN_CLASS: u32 = 7;
 const MAX_CLASS: u32 = 16;
@@ -21,7 +21,7 @@ const KEPT_CHUNKS: usize = 2;
 
 /// A buffer for one packet, with one owner. If it is dropped instead of released to its pool, it is
 /// freed only with its whole chunk.
-pub(crate) struct Packet {
+pub(crate) struct PacketBuffer {
     start: NonNull<u8>,
     len: usize,
     /// The device's local key, if the packet is registered.
@@ -30,11 +30,11 @@ pub(crate) struct Packet {
 }
 
 // SAFETY: a packet is the only handle to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Packet {}
+unsafe impl Send for PacketBuffer {}
 // SAFETY: as above.
-unsafe impl Sync for Packet {}
+unsafe impl Sync for PacketBuffer {}
 
-impl Deref for Packet {
+impl Deref for PacketBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -43,7 +43,7 @@ impl Deref for Packet {
     }
 }
 
-impl DerefMut for Packet {
+impl DerefMut for PacketBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
@@ -52,21 +52,21 @@ impl DerefMut for Packet {
 
 /// A lock-free pool of packet buffers. Its memory is private to the process, and counts against no
 /// heap's limit.
-pub(crate) struct PacketPool {
+pub(crate) struct PacketBufferPool {
     /// The pool's NUMA zone, or `None` if that is unknown or the host has only one.
     zone: Option<usize>,
     /// The free packets of each size class. The sizes are powers of two.
-    classes: [SegQueue<Packet>; (MAX_CLASS - MIN_CLASS + 1) as usize],
+    classes: [SegQueue<PacketBuffer>; (MAX_CLASS - MIN_CLASS + 1) as usize],
 }
 
-impl PacketPool {
+impl PacketBufferPool {
     pub fn new(zone: Option<usize>) -> Self {
         Self { zone, classes: Default::default() }
     }
 
     /// Takes a packet of at least `len` bytes, up to 64 KiB. Any thread may take and release
     /// packets.
-    pub fn take(&self, len: usize) -> io::Result<Packet> {
+    pub fn take(&self, len: usize) -> io::Result<PacketBuffer> {
         let size = len.next_power_of_two().max(1 << MIN_CLASS);
         if let Some(packet) = self.class(size).pop() {
             return Ok(packet);
@@ -78,7 +78,7 @@ impl PacketPool {
         Ok(first)
     }
 
-    pub fn release(&self, packet: Packet) {
+    pub fn release(&self, packet: PacketBuffer) {
         self.class(packet.len).push(packet);
     }
 
@@ -101,7 +101,7 @@ impl PacketPool {
         }
     }
 
-    fn class(&self, size: usize) -> &SegQueue<Packet> {
+    fn class(&self, size: usize) -> &SegQueue<PacketBuffer> {
         &self.classes[(size.ilog2() - MIN_CLASS) as usize]
     }
 
@@ -115,14 +115,14 @@ impl PacketPool {
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-impl PacketPool {
+impl PacketBufferPool {
     /// Makes `count` packets in one new chunk that is registered with `device`.
     pub fn registered(
         &self,
         device: &Arc<Device>,
         count: usize,
         size: usize,
-    ) -> io::Result<Vec<Packet>> {
+    ) -> io::Result<Vec<PacketBuffer>> {
         let memory = self.map(count * size)?;
         let registration = device.register(&memory, 0, count * size, RemoteAccess::None)?;
         let key = registration.local_key();
@@ -131,11 +131,11 @@ impl PacketPool {
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-impl Packet {
+impl PacketBuffer {
     /// Returns the packet's first `len` bytes, for a work request.
-    pub fn span(&self, len: usize) -> Span {
+    pub fn span(&self, len: usize) -> Sge {
         assert!(len <= self.len);
-        Span { start: self.start.as_ptr(), len, key: self.key }
+        Sge { start: self.start.as_ptr(), len, key: self.key }
     }
 
     pub fn capacity(&self) -> usize {
@@ -150,8 +150,8 @@ fn split_chunk(
     key: u32,
     count: usize,
     len: usize,
-) -> Vec<Packet> {
+) -> Vec<PacketBuffer> {
     (0..count)
-        .map(|i| Packet { start: memory.at(i * len, len), len, key, chunk: chunk.clone() })
+        .map(|i| PacketBuffer { start: memory.at(i * len, len), len, key, chunk: chunk.clone() })
         .collect()
 }

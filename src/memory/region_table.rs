@@ -110,7 +110,7 @@ impl RegionTable {
 
     /// Opens a region over a block that holds items of `item_bytes` each.
     pub fn expose(&self, block: Option<Block>, item_bytes: usize) -> Result<RegionId> {
-        assert!(block.as_ref().is_none_or(|block| block.lies_in(&self.memory)));
+        assert!(block.as_ref().is_none_or(|block| block.belongs_to(&self.memory)));
         let table = &mut *lock(&self.table);
         if table.regions.len() == MAX_REGIONS {
             return Err(Error::new(

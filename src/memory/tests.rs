@@ -92,8 +92,8 @@ fn run(steps: Vec<Step>, [own, other]: &[Arc<HostMemory>; 2]) {
             }
             Step::FreeOnAnotherRank(index) => {
                 let moved = pick(index).map(|(block, mark)| {
-                    // SAFETY: the ticket is fresh, and both ranks map one file.
-                    (unsafe { Block::redeem(other, block.into_ticket()) }, mark)
+                    // SAFETY: the descriptor is fresh, and both ranks map one file.
+                    (unsafe { Block::from_descriptor(other, block.into_descriptor()) }, mark)
                 });
                 assert!(moved.iter().all(is_intact));
             }

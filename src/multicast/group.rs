@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::member::{self, Subscriber};
 use crate::call::{Parcel, Reply, State, Value};
-use crate::error::{BoxError, Error, ErrorKind, Fault, Result};
+use crate::error::{BoxError, Error, ErrorKind, Result, WireError};
 use crate::memory::Buffer;
 use crate::protocol::multicast::Schedule;
 use crate::worker::Worker;
@@ -211,7 +211,7 @@ impl<T: Pod> Group<T> {
         }
         let run = move |w: &Worker,
                         Parcel((state, fault), message): Parcel<
-            (State<S>, Option<Fault>),
+            (State<S>, Option<WireError>),
             Buffer<T>,
         >| {
             let is_message = fault.is_none();
@@ -228,7 +228,7 @@ impl<T: Pod> Group<T> {
         let subscribe = async move |w: &Worker, (id, state): (u64, State<S>)| {
             let to = w.caller();
             let subscriber: Subscriber = std::rc::Rc::new(move |w, message| {
-                let fault = message.as_ref().err().map(Fault::from);
+                let fault = message.as_ref().err().map(WireError::from);
                 w.send(to, run, Parcel((state, fault), message.unwrap_or_default().cast::<T>()));
                 // A one-way call above, so that a panic in it ends the job.
                 w.call(to, |_, ()| (), ())
@@ -252,7 +252,7 @@ impl<T: Pod> Group<T> {
         // Through the service thread, so that it follows this worker's earlier requests.
         let close = async |w: &Worker, (id, ranks): (u64, Vec<usize>)| {
             // The others must hear of a failure, and not only of the close that it led to.
-            let (all, failure) = (w.countdown(), member::failure(id).as_ref().map(Fault::from));
+            let (all, failure) = (w.countdown(), member::failure(id).as_ref().map(WireError::from));
             ranks.into_iter().for_each(|rank| {
                 all.add(w.call(w.service_of(rank), member::close, (id, failure.clone())))
             });

@@ -9,7 +9,7 @@ use futures_channel::{mpsc, oneshot};
 use super::group::Plan;
 use super::transfer::{self, Event};
 use crate::call::Reply;
-use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::memory::Buffer;
 use crate::rma::retire_abandoned_regions;
 use crate::worker::Worker;
@@ -186,7 +186,7 @@ pub(super) fn pass(w: &Worker, id: u64, message: u64, event: Event) {
     note(w, id, |member| drop(member.channel(message).0.unbounded_send(event)));
 }
 
-pub(super) fn close(w: &Worker, (id, fault): (u64, Option<Fault>)) {
+pub(super) fn close(w: &Worker, (id, fault): (u64, Option<WireError>)) {
     fault.into_iter().for_each(|fault| hear_of_failure(w, (id, fault)));
     if failure(id).is_none()
         && let Some(Ok(member)) = GROUPS.with_borrow_mut(|groups| groups.remove(&id))
@@ -218,18 +218,18 @@ fn fail_everywhere(w: &Worker, id: u64, cause: &Error) {
         .flat_map(|plan| &plan.ranks)
         .filter(|&&rank| rank != w.rank())
     {
-        w.send(w.service_of(rank), hear_of_failure, (id, Fault::from(&error)));
+        w.send(w.service_of(rank), hear_of_failure, (id, WireError::from(&error)));
     }
 }
 
-fn hear_of_failure(w: &Worker, (id, fault): (u64, Fault)) {
+fn hear_of_failure(w: &Worker, (id, fault): (u64, WireError)) {
     fail_here(w, id, &fault.into());
 }
 
 /// The prober may have missed the news of a failure, if that took the link that broke.
 pub(super) fn answer_probe(w: &Worker, id: u64) {
     w.shared().metrics[w.index()].keepalives.add(1);
-    failure(id).inspect(|error| w.send(w.caller(), hear_of_failure, (id, Fault::from(error))));
+    failure(id).inspect(|error| w.send(w.caller(), hear_of_failure, (id, WireError::from(error))));
 }
 
 /// On the service thread of a rank that has failed: tells the members that it can still reach.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::group::Plan;
 use super::member;
 use crate::call::Reply;
-use crate::error::{Fault, Result};
+use crate::error::{Result, WireError};
 use crate::log::report;
 use crate::memory::Buffer;
 use crate::protocol::multicast::{Action, Relay};
@@ -28,7 +28,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) enum Event {
     Ready { from: usize, place: Region<u8> },
     Landed { from: usize, block: usize },
-    Sent { to: usize, block: usize, fault: Option<Fault> },
+    Sent { to: usize, block: usize, fault: Option<WireError> },
 }
 
 /// Returns the buffer when this member has received and relayed all its blocks.
@@ -75,7 +75,7 @@ pub(super) async fn carry(
                                 Event::Sent {
                                     to,
                                     block,
-                                    fault: copied.err().as_ref().map(Fault::from),
+                                    fault: copied.err().as_ref().map(WireError::from),
                                 },
                             );
                         });
@@ -100,7 +100,7 @@ pub(super) async fn carry(
                     from = plan.ranks[from],
                     "received a block"
                 );
-                relay.handle_landed(from, block);
+                relay.handle_received(from, block);
             }
             Event::Sent { to, block, fault: None } => {
                 report!(

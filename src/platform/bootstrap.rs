@@ -4,7 +4,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Result, WireError};
 use crate::protocol::codec;
 use crate::sys::process::host_name;
 
@@ -76,7 +76,7 @@ impl dyn Bootstrap + '_ {
         let located = |error: &Error| {
             Error::new(error.kind(), format!("rank {} on {}: {error}", self.rank(), host_name()))
         };
-        let fault = mine.as_ref().err().map(|error| Fault::from(&located(error)));
+        let fault = mine.as_ref().err().map(|error| WireError::from(&located(error)));
         Err(self.all_gather(fault).into_iter().flatten().next().expect("a rank failed").into())
     }
 }

@@ -56,7 +56,7 @@ pub(crate) struct Envelope {
     pub credit: u32,
     /// The number of the opposite lane's blocks that have been read since the last envelope, and
     /// may be freed.
-    pub pulled: u16,
+    pub blocks_read: u16,
     pub flags: u16,
 }
 

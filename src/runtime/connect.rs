@@ -11,7 +11,7 @@ use super::placement::{Binding, Placement};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::PacketPool;
+use crate::memory::PacketBufferPool;
 use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::credit::Window;
 use crate::sys::mapping::locked_memory_limit;
@@ -118,7 +118,7 @@ fn prepare<'a>(
 ) -> Setup<'a> {
     let mut pools = HashMap::new();
     let mut pool = |&Binding { zone, .. }: &Binding| {
-        pools.entry(zone).or_insert_with(|| Arc::new(PacketPool::new(zone))).clone()
+        pools.entry(zone).or_insert_with(|| Arc::new(PacketBufferPool::new(zone))).clone()
     };
     let thread_pools: Vec<_> = placement.by_thread_index().map(&mut pool).collect();
     let poller = |binding: &'a Binding| PollerSetup { cpus: &binding.cpus, pool: pool(binding) };

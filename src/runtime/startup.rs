@@ -17,7 +17,7 @@ use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, random};
 use crate::protocol::shape::Shape;
-use crate::sys::fd_passing::{Giver, Taker};
+use crate::sys::fd_passing::{FdReceiver, FdSender};
 use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
 use crate::sys::{stack, topology};
 use crate::transport::shm::{Layout, Segment};
@@ -205,11 +205,11 @@ fn share_file(
              one network namespace, and be fewer than net.core.somaxconn; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
         ))
     };
-    let offer = gives.then(|| Ok((Giver::listen(&name)?, memory_file(bytes)?)));
+    let offer = gives.then(|| Ok((FdSender::listen(&name)?, memory_file(bytes)?)));
     let offer = bootstrap.agree(offer.transpose().map_err(explain))?;
     let taker =
-        bootstrap.agree(takes.then(|| Taker::connect(&name)).transpose().map_err(explain))?;
+        bootstrap.agree(takes.then(|| FdReceiver::connect(&name)).transpose().map_err(explain))?;
     let given = offer.map(|(giver, file)| giver.give(file.as_fd()).map(|()| file));
     let given = bootstrap.agree(given.transpose().map_err(explain))?;
-    Ok(bootstrap.agree(taker.map(Taker::take).transpose().map_err(explain))?.or(given))
+    Ok(bootstrap.agree(taker.map(FdReceiver::take).transpose().map_err(explain))?.or(given))
 }

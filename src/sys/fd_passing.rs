@@ -14,12 +14,12 @@ use rustix::net::{
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The listening end, which sends the descriptor.
-pub(crate) struct Giver(OwnedFd);
+pub(crate) struct FdSender(OwnedFd);
 
 /// The connecting end, which receives the descriptor.
-pub(crate) struct Taker(OwnedFd);
+pub(crate) struct FdReceiver(OwnedFd);
 
-impl Giver {
+impl FdSender {
     pub fn listen(name: &str) -> io::Result<Self> {
         let socket = socket()?;
         net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -45,7 +45,7 @@ impl Giver {
     }
 }
 
-impl Taker {
+impl FdReceiver {
     pub fn connect(name: &str) -> io::Result<Self> {
         let socket = socket()?;
         net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;

@@ -140,21 +140,21 @@ impl Comm {
         }
     }
 
-    pub fn start_send(&self, to: usize, bytes: Vec<u8>) -> Transfer {
+    pub fn start_send(&self, to: usize, bytes: Vec<u8>) -> Request {
         let (start, count) = (bytes.as_ptr().cast(), bytes.len() as c_int);
         let comm = self.comm().as_raw();
-        // SAFETY: the `Transfer` keeps the bytes in place and unchanged until the send completes.
-        Transfer::start(bytes, |request| unsafe {
+        // SAFETY: the `Request` keeps the bytes in place and unchanged until the send completes.
+        Request::start(bytes, |request| unsafe {
             ffi::MPI_Isend(start, count, ffi::RSMPI_UINT8_T, to as c_int, 0, comm, request)
         })
     }
 
     /// Receives up to `bytes.len()` bytes from any rank.
-    pub fn start_receive(&self, mut bytes: Vec<u8>) -> Transfer {
+    pub fn start_receive(&self, mut bytes: Vec<u8>) -> Request {
         let (start, count) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
         let comm = self.comm().as_raw();
-        // SAFETY: the `Transfer` keeps the bytes in place and unread until the receive completes.
-        Transfer::start(bytes, |request| unsafe {
+        // SAFETY: the `Request` keeps the bytes in place and unread until the receive completes.
+        Request::start(bytes, |request| unsafe {
             ffi::MPI_Irecv(
                 start,
                 count,
@@ -241,15 +241,15 @@ fn offsets(counts: &[c_int]) -> Vec<c_int> {
 
 /// A non-blocking send or receive. If it is dropped unfinished, it leaks its buffer, which MPI may
 /// still use.
-pub(crate) struct Transfer {
+pub(crate) struct Request {
     request: ffi::MPI_Request,
     bytes: ManuallyDrop<Vec<u8>>,
 }
 
 // SAFETY: a request is a plain handle, and transfers exist only under `MPI_THREAD_MULTIPLE`.
-unsafe impl Send for Transfer {}
+unsafe impl Send for Request {}
 
-impl Transfer {
+impl Request {
     fn start(bytes: Vec<u8>, post: impl FnOnce(*mut ffi::MPI_Request) -> c_int) -> Self {
         debug_assert_eq!(environment::threading_support(), Threading::Multiple);
         let mut request = MaybeUninit::uninit();

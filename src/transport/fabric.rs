@@ -41,12 +41,12 @@ impl Fabric {
 
     /// Opens the lane from this rank's thread `index` to the thread `to`. Call it once for each lane.
     pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
-        let LocalRank { shape, segment, first_slot, memory, .. } = &*self.local;
+        let LocalRank { shape, segment, first_local_id, memory, .. } = &*self.local;
         let (rank, their_index) = shape.locate(to);
         match self.local.position_of(rank) {
             Some(position) => {
                 let slot = position * shape.threads_per_rank() + their_index;
-                Box::new(RingLink::new(segment, first_slot + index, slot, memory))
+                Box::new(RingLink::new(segment, first_local_id + index, slot, memory))
             }
             None => {
                 let mux = self.mux.as_ref().expect("start-up found a path to every rank");
@@ -57,9 +57,9 @@ impl Fabric {
 
     /// Opens the receiving ends of this rank's thread `index`. Call it once for each thread.
     pub fn inbox<S: Sink>(&self, index: usize) -> Inbox<S> {
-        let LocalRank { segment, first_slot, memory, .. } = &*self.local;
+        let LocalRank { segment, first_local_id, memory, .. } = &*self.local;
         Inbox {
-            rings: RingSource::new(segment, first_slot + index, self.ids.clone(), memory),
+            rings: RingSource::new(segment, first_local_id + index, self.ids.clone(), memory),
             networks: self.mux.as_ref().map(|mux| Box::new(NetworkSource::new(mux, index)) as _),
         }
     }

@@ -22,7 +22,7 @@ pub(crate) struct LocalRank {
     /// The ranks that share the segment, in order.
     pub(super) neighbours: Vec<usize>,
     /// The segment's slot for this rank's thread 0.
-    pub(super) first_slot: usize,
+    pub(super) first_local_id: usize,
     failure: OnceLock<Error>,
 }
 
@@ -37,7 +37,7 @@ impl LocalRank {
     ) -> Arc<Self> {
         let neighbours = neighbours(&hosts, rank);
         let position = neighbours.binary_search(&rank).expect("a rank shares memory with itself");
-        let first_slot = position * shape.threads_per_rank();
+        let first_local_id = position * shape.threads_per_rank();
         Arc::new(Self {
             shape,
             rank,
@@ -46,7 +46,7 @@ impl LocalRank {
             segment,
             hosts,
             neighbours,
-            first_slot,
+            first_local_id,
             failure: OnceLock::new(),
         })
     }
@@ -54,7 +54,7 @@ impl LocalRank {
     /// The doorbell of this rank's thread `index`.
     #[inline]
     pub fn doorbell(&self, index: usize) -> Doorbell<'_> {
-        self.segment.doorbell(self.first_slot + index)
+        self.segment.doorbell(self.first_local_id + index)
     }
 
     /// A rank's position among those that share memory with this one, if it does.
@@ -92,7 +92,7 @@ impl LocalRank {
 
     /// Puts the memory of the lanes into the thread `index` in the NUMA zone `zone`.
     pub fn place_inbox(&self, index: usize, zone: usize) {
-        self.segment.place_inbox(self.first_slot + index, zone);
+        self.segment.place_inbox(self.first_local_id + index, zone);
     }
 
     /// Makes every wait on this rank fail. Returns true if this is the first failure.

@@ -14,7 +14,7 @@ use crate::platform::backoff::Exponential;
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::platform::{clock, parking};
 use crate::protocol::packet::Envelope;
-use crate::sys::mpi::{Comm, Transfer};
+use crate::sys::mpi::{Comm, Request};
 use crate::sys::stack;
 use crate::sys::sync::lock;
 
@@ -86,9 +86,9 @@ struct Requests {
     /// The communicator, until the driver stops.
     comm: Option<Arc<Comm>>,
     /// The sends. Only the lanes' credit bounds their number.
-    sends: VecDeque<Transfer>,
+    sends: VecDeque<Request>,
     /// The receives in the order posted, which is the order in which MPI matches them.
-    receives: VecDeque<Transfer>,
+    receives: VecDeque<Request>,
     /// The buffers of completed sends, for reuse.
     spare: Vec<Vec<u8>>,
 }
@@ -159,7 +159,7 @@ impl Requests {
 }
 
 /// Takes the first request if it has completed. Returns its buffer, and the bytes that it received.
-fn pop_completed(requests: &mut VecDeque<Transfer>) -> Option<(Vec<u8>, usize)> {
+fn pop_completed(requests: &mut VecDeque<Request>) -> Option<(Vec<u8>, usize)> {
     requests.pop_front()?.finish().map_err(|unfinished| requests.push_front(unfinished)).ok()
 }
 
@@ -210,7 +210,7 @@ impl Driver for MpiDriver {
         while !requests.sends.is_empty() && clock::since(start) < FLUSH_LIMIT {
             requests.progress(&self.shared.demux);
         }
-        requests.receives.drain(..).for_each(Transfer::cancel);
+        requests.receives.drain(..).for_each(Request::cancel);
         requests.comm = None;
     }
 }

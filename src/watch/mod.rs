@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use inquiry::Conductor;
 
-use crate::error::{Error, ErrorKind, Fault, Result};
+use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::metrics::Awaited;
 use crate::platform::thread::StopFlag;
 use crate::worker::{Worker, exit_with};
@@ -106,11 +106,11 @@ thread_local! {
 
 /// Makes every wait fail on each rank that can still be reached.
 fn tell_all(w: &Worker, error: &Error) {
-    let hear = |w: &Worker, fault: Fault| {
+    let hear = |w: &Worker, fault: WireError| {
         WAS_TOLD.set(w.shared().local.fail(fault.into()) || WAS_TOLD.get())
     };
     for rank in (0..w.ranks()).filter(|&rank| rank != w.rank()) {
-        w.send(watcher_of(w, rank), hear, Fault::from(error));
+        w.send(watcher_of(w, rank), hear, WireError::from(error));
     }
     w.flush();
 }

@@ -79,7 +79,7 @@ impl Relay {
         assert_eq!(self.sending.pop_front(), Some(to));
     }
 
-    pub fn handle_landed(&mut self, from: usize, block: usize) {
+    pub fn handle_received(&mut self, from: usize, block: usize) {
         assert_eq!(self.receiving.pop_front(), Some(from));
         self.held[block] = true;
     }

@@ -112,7 +112,7 @@ fn simulate(
             Event::Sent(to) => relays[me].handle_sent(to),
             Event::Received(from, block) => {
                 assert!(received.insert((me, block)));
-                relays[me].handle_landed(from, block);
+                relays[me].handle_received(from, block);
             }
         }
         while let Some(action) = started[me].then(|| relays[me].poll_action()).flatten() {

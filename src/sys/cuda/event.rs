@@ -44,7 +44,7 @@ impl Event {
 
     /// Returns true if the event has completed. It returns false after a failure too, which `wait`
     /// then reports.
-    pub fn has_happened(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         // SAFETY: the event is alive.
         with_context(&self.0.context, || unsafe { result::event::query(self.0.event) }).is_ok()
     }

@@ -97,13 +97,13 @@ impl Memory {
     /// Returns the events of the work that has not finished yet, or has failed.
     pub fn pending(&self) -> Vec<Event> {
         let work = &mut *lock(&self.work);
-        work.write.take_if(|write| write.has_happened());
-        work.reads.retain(|read| !read.has_happened());
+        work.write.take_if(|write| write.is_complete());
+        work.reads.retain(|read| !read.is_complete());
         work.write.iter().chain(&work.reads).cloned().collect()
     }
 
     /// Waits for all work. A failure ends the work too, and is reported once.
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn synchronize(&mut self) -> Result<()> {
         let PendingWork { write, reads } = std::mem::take(&mut *lock(&self.work));
         write.iter().chain(&reads).map(Event::wait).fold(Ok(()), Result::and)
     }
@@ -123,7 +123,7 @@ impl Memory {
     /// Waits until no GPU uses this pinned memory, and returns its bytes.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         assert!(matches!(self.kind, MemoryKind::Pinned));
-        self.settle()?;
+        self.synchronize()?;
         // SAFETY: initialised and ours alone.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.host(0), self.size) })
     }
@@ -146,7 +146,7 @@ impl Memory {
 
     fn add_read(&self, done: Event) {
         let reads = &mut lock(&self.work).reads;
-        while reads.pop_front_if(|read| read.has_happened()).is_some() {}
+        while reads.pop_front_if(|read| read.is_complete()).is_some() {}
         reads.push_back(done);
     }
 
@@ -176,7 +176,7 @@ impl Memory {
         assert!(!self.is_on_device() && !source.is_on_device());
         self.locate(at, part.len());
         source.locate(part.start, part.len());
-        self.settle()?;
+        self.synchronize()?;
         source.last_write().iter().try_for_each(Event::wait)?;
         // SAFETY: both ranges are mapped and in bounds, and no GPU or reference conflicts.
         unsafe { ptr::copy(source.host(part.start), self.host(at), part.len()) };
@@ -190,7 +190,7 @@ impl Memory {
     /// Copies `bytes` to the start of this memory, and waits for the copy.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<()> {
         let (to, from) = (self.locate(0, bytes.len()), bytes.as_ptr().expose_provenance() as u64);
-        self.settle()?;
+        self.synchronize()?;
         // SAFETY: in bounds, and the slice is borrowed until the copy has ended.
         unsafe { copy(to, from, bytes.len(), &self.device.inbound) }?.wait()
     }
@@ -246,7 +246,7 @@ fn track<R>(stream: &CudaStream, queue: impl FnOnce() -> R, note: impl FnOnce(Ev
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let settled = self.settle();
+        let settled = self.synchronize();
         // SAFETY: the memory is ours, and no work on it is left.
         let free = || unsafe {
             match self.kind {

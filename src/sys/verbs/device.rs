@@ -24,7 +24,7 @@ pub(crate) struct Port {
     /// Whether the port's packets need a global routing header, as on RoCE and on some virtual
     /// functions.
     pub needs_grh: bool,
-    pub largest_message: usize,
+    pub max_message_bytes: usize,
     pub zone: Option<usize>,
     pub lid: u16,
     /// The active MTU, as an `enum ibv_mtu`. A larger value is a larger MTU.
@@ -52,12 +52,12 @@ pub(crate) struct Device {
     pub(super) context: NonNull<ffi::ibv_context>,
     pub(super) domain: NonNull<ffi::ibv_pd>,
     pub name: String,
-    pub most_queue_pairs: usize,
-    pub most_send_requests: usize,
-    pub most_receive_requests: usize,
-    pub most_completions: usize,
+    pub max_queue_pairs: usize,
+    pub max_send_requests: usize,
+    pub max_receive_requests: usize,
+    pub max_completions: usize,
     /// The most RDMA reads in flight on one queue pair, in either direction.
-    pub most_reads: u8,
+    pub max_reads: u8,
     /// The number of registrations so far. Accesses are relaxed, since the count guards nothing.
     registrations: AtomicU64,
 }
@@ -140,11 +140,11 @@ impl Device {
             context,
             domain,
             name: text(&raw.name),
-            most_queue_pairs: limits.max_qp as usize,
-            most_send_requests: limits.max_qp_wr as usize,
-            most_receive_requests: limits.max_srq_wr as usize,
-            most_completions: limits.max_cqe as usize,
-            most_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
+            max_queue_pairs: limits.max_qp as usize,
+            max_send_requests: limits.max_qp_wr as usize,
+            max_receive_requests: limits.max_srq_wr as usize,
+            max_completions: limits.max_cqe as usize,
+            max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
             registrations: AtomicU64::new(0),
         })
     }
@@ -172,7 +172,7 @@ impl Device {
                 number,
                 active: attr.state == ffi::ibv_port_state::IBV_PORT_ACTIVE,
                 needs_grh: ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0,
-                largest_message: attr.max_msg_sz as usize,
+                max_message_bytes: attr.max_msg_sz as usize,
                 zone,
                 lid: attr.lid,
                 mtu: attr.active_mtu,

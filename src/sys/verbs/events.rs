@@ -8,7 +8,7 @@ use super::ffi;
 
 /// An asynchronous event that affects connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Trouble {
+pub(crate) enum AsyncEvent {
     /// The queue pair with this number is dead.
     QueuePair(u32),
     /// A completion queue, a receive queue or the whole device is dead.
@@ -21,7 +21,7 @@ pub(crate) enum Trouble {
 
 impl Device {
     /// Returns the next event that affects connections, if any, with libibverbs' description of it.
-    pub fn next_event(&self) -> Option<(Trouble, String)> {
+    pub fn next_event(&self) -> Option<(AsyncEvent, String)> {
         loop {
             let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
             // SAFETY: the context is open, and `event` is a valid place.
@@ -43,7 +43,7 @@ impl Device {
 ///
 /// # Safety
 /// The event is unacknowledged, which keeps what it names alive.
-unsafe fn read(event: *const ffi::ibv_async_event) -> Option<(Trouble, String)> {
+unsafe fn read(event: *const ffi::ibv_async_event) -> Option<(AsyncEvent, String)> {
     use ffi::ibv_event_type::*;
 
     // SAFETY: the type is read as a number first, since a newer library may have more of them. It
@@ -55,13 +55,13 @@ unsafe fn read(event: *const ffi::ibv_async_event) -> Option<(Trouble, String)> 
         let (kind, element) = ((&raw const (*event).event_type).read(), &(*event).element);
         let trouble = match kind {
             IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
-                Trouble::QueuePair((*element.qp).qp_num)
+                AsyncEvent::QueuePair((*element.qp).qp_num)
             }
-            IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => Trouble::Device,
-            IBV_EVENT_PORT_ERR => Trouble::PortDown(element.port_num as u8),
-            IBV_EVENT_PORT_ACTIVE => Trouble::PortUp(element.port_num as u8),
+            IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => AsyncEvent::Device,
+            IBV_EVENT_PORT_ERR => AsyncEvent::PortDown(element.port_num as u8),
+            IBV_EVENT_PORT_ACTIVE => AsyncEvent::PortUp(element.port_num as u8),
             IBV_EVENT_LID_CHANGE | IBV_EVENT_PKEY_CHANGE | IBV_EVENT_GID_CHANGE => {
-                Trouble::PortChanged(element.port_num as u8)
+                AsyncEvent::PortChanged(element.port_num as u8)
             }
             _ => return None,
         };

@@ -7,8 +7,8 @@ mod ffi;
 mod queues;
 
 pub(crate) use device::{Device, Gid, GidKind, Port, RemoteAccess, hidden_devices, list_ports};
-pub(crate) use events::Trouble;
+pub(crate) use events::AsyncEvent;
 pub(crate) use queues::{
-    Channel, Completion, CompletionQueue, Endpoint, QueuePair, Request, Route, SharedReceiveQueue,
-    Span,
+    Completion, CompletionChannel, CompletionQueue, Endpoint, PathAttributes, QueuePair, Sge,
+    SharedReceiveQueue, WorkRequest,
 };

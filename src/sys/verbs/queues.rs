@@ -12,17 +12,17 @@ use serde::{Deserialize, Serialize};
 use super::device::Device;
 use super::ffi::{self, check_pointer, check_status, thread_safe};
 
-thread_safe!(Channel, CompletionQueue, SharedReceiveQueue, QueuePair);
+thread_safe!(CompletionChannel, CompletionQueue, SharedReceiveQueue, QueuePair);
 
 /// A scatter/gather entry: the registered bytes that a work request names.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
+pub(crate) struct Sge {
     pub start: *const u8,
     pub len: usize,
     pub key: u32,
 }
 
-impl Span {
+impl Sge {
     fn entry(self) -> ffi::ibv_sge {
         assert!(self.len > 0, "some devices read a length of zero as 2 GiB");
         let length = self.len.try_into().expect("a work request is under 4 GiB");
@@ -31,12 +31,12 @@ impl Span {
 }
 
 /// A completion channel. It becomes readable when an armed completion queue gets an entry.
-pub(crate) struct Channel {
+pub(crate) struct CompletionChannel {
     raw: NonNull<ffi::ibv_comp_channel>,
     device: Arc<Device>,
 }
 
-impl Channel {
+impl CompletionChannel {
     pub fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = check_pointer(unsafe { ffi::ibv_create_comp_channel(device.context.as_ptr()) })?;
@@ -58,14 +58,14 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel.
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: the channel's completion queues held it, so none is left.
         unsafe { ffi::ibv_destroy_comp_channel(self.raw.as_ptr()) };
@@ -74,7 +74,7 @@ impl Drop for Channel {
 
 pub(crate) struct CompletionQueue {
     raw: NonNull<ffi::ibv_cq>,
-    _channel: Arc<Channel>,
+    _channel: Arc<CompletionChannel>,
 }
 
 /// A finished work request.
@@ -87,7 +87,7 @@ pub(crate) struct Completion {
 }
 
 impl CompletionQueue {
-    pub fn new(channel: &Arc<Channel>, entries: usize) -> io::Result<Arc<Self>> {
+    pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> io::Result<Arc<Self>> {
         let context = channel.device.context.as_ptr();
         // SAFETY: the context and the channel are open.
         let raw = check_pointer(unsafe {
@@ -158,7 +158,7 @@ impl SharedReceiveQueue {
     /// # Safety
     /// The device owns `buffer` until the completion with this `id` is polled, or all the queue
     /// pairs that use this queue are destroyed.
-    pub unsafe fn post(&self, id: u64, buffer: Span) -> io::Result<()> {
+    pub unsafe fn post(&self, id: u64, buffer: Sge) -> io::Result<()> {
         let mut entry = buffer.entry();
         let mut request =
             ffi::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut entry, num_sge: 1 };
@@ -184,27 +184,27 @@ pub(crate) struct Endpoint {
     pub gid: [u8; 16],
     pub mtu: u32,
     pub needs_grh: bool,
-    pub most_reads: u8,
-    pub largest_message: usize,
+    pub max_reads: u8,
+    pub max_message_bytes: usize,
 }
 
 /// The attributes of a connection that only its local end needs: the port, the source GID and the
 /// retry count.
 #[derive(Clone, Copy)]
-pub(crate) struct Route {
+pub(crate) struct PathAttributes {
     pub port: u8,
     pub gid_index: u8,
     pub retries: u8,
 }
 
 /// An entry of a send queue.
-pub(crate) enum Request<'a> {
+pub(crate) enum WorkRequest<'a> {
     /// Sends two pieces that are copied into the request, so they need no registration.
     SendInline([&'a [u8]; 2]),
-    Send(Span),
+    Send(Sge),
     /// An RDMA read into the span, from a remote address with its key.
-    Read(Span, u64, u32),
-    Write(Span, u64, u32),
+    Read(Sge, u64, u32),
+    Write(Sge, u64, u32),
     /// An RDMA write of no bytes. The peer's device acknowledges it, and needs no key and no
     /// receive.
     Probe,
@@ -266,13 +266,13 @@ impl QueuePair {
     }
 
     /// Takes the queue pair through its states to ready-to-send.
-    pub fn connect(&self, route: Route, local: Endpoint, peer: Endpoint) -> io::Result<()> {
+    pub fn connect(&self, path: PathAttributes, local: Endpoint, peer: Endpoint) -> io::Result<()> {
         use ffi::ibv_qp_attr_mask as Mask;
         use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
         // SAFETY: all-zero bytes are a valid `ibv_qp_attr`.
         let mut attr: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
-        attr.port_num = route.port;
+        attr.port_num = path.port;
         attr.qp_access_flags = (ffi::ibv_access_flags::IBV_ACCESS_REMOTE_READ
             | ffi::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
             .0;
@@ -280,18 +280,18 @@ impl QueuePair {
         attr.dest_qp_num = peer.queue_pair;
         attr.rq_psn = Self::FIRST_SEQUENCE_NUMBER;
         attr.sq_psn = Self::FIRST_SEQUENCE_NUMBER;
-        attr.max_dest_rd_atomic = local.most_reads.min(peer.most_reads);
+        attr.max_dest_rd_atomic = local.max_reads.min(peer.max_reads);
         attr.max_rd_atomic = attr.max_dest_rd_atomic;
         attr.min_rnr_timer = Self::MIN_RNR_TIMER;
         attr.rnr_retry = Self::RNR_RETRY_FOR_EVER;
         attr.timeout = Self::ACK_TIMEOUT;
-        attr.retry_cnt = route.retries;
-        attr.ah_attr.port_num = route.port;
+        attr.retry_cnt = path.retries;
+        attr.ah_attr.port_num = path.port;
         attr.ah_attr.dlid = peer.lid;
         if local.needs_grh || peer.needs_grh {
             attr.ah_attr.is_global = 1;
             attr.ah_attr.grh.dgid.raw = peer.gid;
-            attr.ah_attr.grh.sgid_index = route.gid_index;
+            attr.ah_attr.grh.sgid_index = path.gid_index;
             attr.ah_attr.grh.hop_limit = u8::MAX;
         }
 
@@ -322,27 +322,28 @@ impl QueuePair {
     /// # Safety
     /// The device owns a request's span until a completion of this or a later request is polled, or
     /// the queue pair is destroyed.
-    pub unsafe fn post(&self, id: u64, work: Request<'_>, signalled: bool) -> io::Result<()> {
+    pub unsafe fn post(&self, id: u64, work: WorkRequest<'_>, signalled: bool) -> io::Result<()> {
         // SAFETY: all-zero bytes are a valid `ibv_send_wr`.
         let mut request: ffi::ibv_send_wr = unsafe { mem::zeroed() };
         let mut entries = [ffi::ibv_sge { addr: 0, length: 0, lkey: 0 }; 2];
         request.opcode = match work {
-            Request::SendInline(_) | Request::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND,
-            Request::Read(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            Request::Write(..) | Request::Probe => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            WorkRequest::SendInline(_) | WorkRequest::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND,
+            WorkRequest::Read(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
+            WorkRequest::Write(..) | WorkRequest::Probe => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
         };
         match work {
-            Request::SendInline(pieces) => {
+            WorkRequest::SendInline(pieces) => {
                 request.send_flags = ffi::ibv_send_flags::IBV_SEND_INLINE.0;
                 for piece in pieces.into_iter().filter(|piece| !piece.is_empty()) {
                     entries[request.num_sge as usize] =
-                        Span { start: piece.as_ptr(), len: piece.len(), key: 0 }.entry();
+                        Sge { start: piece.as_ptr(), len: piece.len(), key: 0 }.entry();
                     request.num_sge += 1;
                 }
             }
-            Request::Probe => {}
-            Request::Send(span) => (entries[0], request.num_sge) = (span.entry(), 1),
-            Request::Read(span, remote_addr, rkey) | Request::Write(span, remote_addr, rkey) => {
+            WorkRequest::Probe => {}
+            WorkRequest::Send(span) => (entries[0], request.num_sge) = (span.entry(), 1),
+            WorkRequest::Read(span, remote_addr, rkey)
+            | WorkRequest::Write(span, remote_addr, rkey) => {
                 (entries[0], request.num_sge) = (span.entry(), 1);
                 request.wr.rdma = ffi::rdma_t { remote_addr, rkey };
             }

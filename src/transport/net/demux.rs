@@ -9,7 +9,7 @@ use crossbeam_queue::SegQueue;
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
 use crate::error::{Error, ErrorKind};
 use crate::log::report;
-use crate::memory::{Packet, PacketPool};
+use crate::memory::{PacketBuffer, PacketBufferPool};
 use crate::protocol::credit::Window;
 use crate::protocol::packet::{Envelope, Flags};
 use crate::sync::room_flag::RoomFlag;
@@ -30,7 +30,7 @@ pub(super) struct CreditState {
 pub(super) struct ReceivedPacket {
     pub from: usize,
     pub flags: Flags,
-    buffer: Packet,
+    buffer: PacketBuffer,
     len: usize,
 }
 
@@ -44,7 +44,7 @@ impl ReceivedPacket {
 struct ThreadLanes {
     received: SegQueue<ReceivedPacket>,
     /// The receive pool of the thread's zone.
-    pool: Arc<PacketPool>,
+    pool: Arc<PacketBufferPool>,
     /// The credit with each remote thread, by its id.
     credits: Box<[CreditState]>,
     /// The blocks that each remote thread has yet to read, by its id, oldest first.
@@ -70,10 +70,10 @@ impl Demux {
     pub fn new(
         local: Arc<LocalRank>,
         window: Window,
-        pools: &[Arc<PacketPool>],
+        pools: &[Arc<PacketBufferPool>],
         host_names: Vec<String>,
     ) -> Arc<Self> {
-        let lanes = |pool: &Arc<PacketPool>| ThreadLanes {
+        let lanes = |pool: &Arc<PacketBufferPool>| ThreadLanes {
             received: SegQueue::new(),
             pool: pool.clone(),
             pending: Mutex::default(),
@@ -99,9 +99,10 @@ impl Demux {
         let (_, index) = shape.locate(envelope.to as usize);
         let lanes = &self.threads[index];
         lanes.credits[from].in_flight.fetch_sub(envelope.credit, Ordering::Relaxed);
-        if envelope.pulled > 0 {
+        if envelope.blocks_read > 0 {
             let mut pending = lock(&lanes.pending);
-            let (pending, read) = (pending.entry(from).or_default(), usize::from(envelope.pulled));
+            let (pending, read) =
+                (pending.entry(from).or_default(), usize::from(envelope.blocks_read));
             if read > pending.len() {
                 return self.fail("received a damaged message");
             }

@@ -117,7 +117,7 @@ impl Mux {
             from: local.shape.id(local.rank, index) as u32,
             to: to as u32,
             credit: returned as u32,
-            pulled: (returned >> 32) as u16,
+            blocks_read: (returned >> 32) as u16,
             flags: flags.0.into(),
         };
         let sent = self.driver_to(to).send(envelope, payload);

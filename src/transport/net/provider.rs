@@ -6,7 +6,7 @@ use super::demux::Demux;
 use super::driver::Driver;
 use crate::config::Settings;
 use crate::error::Result;
-use crate::memory::PacketPool;
+use crate::memory::PacketBufferPool;
 use crate::platform::bootstrap::Bootstrap;
 
 /// The start-up of one kind of network: finding a port, exchanging addresses, and connecting.
@@ -43,7 +43,7 @@ pub(crate) struct Setup<'a> {
     /// The NUMA zone of this rank's first worker.
     pub zone: Option<usize>,
     /// The packet pool of each of the rank's threads, by index. The threads of a zone share one.
-    pub thread_pools: Vec<Arc<PacketPool>>,
+    pub thread_pools: Vec<Arc<PacketBufferPool>>,
     /// The pollers that a driver may start. There is at least one.
     pub pollers: Vec<PollerSetup<'a>>,
     /// Whether the rank has a CPU for each poller, besides one for each worker.
@@ -54,7 +54,7 @@ pub(crate) struct Setup<'a> {
 pub(crate) struct PollerSetup<'a> {
     /// The poller's CPUs. Empty if it is not pinned.
     pub cpus: &'a [usize],
-    pub pool: Arc<PacketPool>,
+    pub pool: Arc<PacketBufferPool>,
 }
 
 /// Which pairs of ranks one network joins: for each rank, the result of [`Provider::probe`].

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::segment::{LaneMemory, Segment};
-use crate::memory::{Block, HostMemory, Ticket};
+use crate::memory::{Block, BlockDescriptor, HostMemory};
 use crate::protocol::packet::Flags;
 use crate::sync::primitives::Ordering;
 use crate::sync::spsc::{Pushed, Reader, Writer};
@@ -89,16 +89,19 @@ impl<M: LaneMemory> Link for RingLink<M> {
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
-        assert!(block.lies_in(&self.memory));
-        let len = block.size().clamp(size_of::<Ticket>(), self.max_packet_bytes());
-        let ticket = block.into_ticket();
-        let pushed =
-            self.writer.push(flags.with(Flags::BLOCK, true).0, bytemuck::bytes_of(&ticket), len);
+        assert!(block.belongs_to(&self.memory));
+        let len = block.size().clamp(size_of::<BlockDescriptor>(), self.max_packet_bytes());
+        let descriptor = block.into_descriptor();
+        let pushed = self.writer.push(
+            flags.with(Flags::BLOCK, true).0,
+            bytemuck::bytes_of(&descriptor),
+            len,
+        );
         if self.notify_if_idle(pushed) {
             return Ok(());
         }
-        // SAFETY: the ticket was made just now, and did not leave.
-        Err(unsafe { Block::redeem(&self.memory, ticket) })
+        // SAFETY: the descriptor was made just now, and did not leave.
+        Err(unsafe { Block::from_descriptor(&self.memory, descriptor) })
     }
 }
 
@@ -234,10 +237,10 @@ fn offer(
     let admitted = sink.admits(from, flags, bytes);
     if admitted && flags.has(Flags::BLOCK) {
         std::hint::cold_path();
-        let ticket = bytemuck::pod_read_unaligned(&bytes[..size_of::<Ticket>()]);
-        // SAFETY: only `push_block` sets the flag, on a ticket of the mapping that the ring's two
+        let descriptor = bytemuck::pod_read_unaligned(&bytes[..size_of::<BlockDescriptor>()]);
+        // SAFETY: only `push_block` sets the flag, on a descriptor of the mapping that the ring's two
         // ends share. An admitted packet is read once, and the ring orders the sender's accesses.
-        sink.take_block(from, flags, Ok(unsafe { Block::redeem(memory, ticket) }));
+        sink.take_block(from, flags, Ok(unsafe { Block::from_descriptor(memory, descriptor) }));
     } else if admitted {
         sink.take(from, flags, bytes);
     }

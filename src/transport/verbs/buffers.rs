@@ -7,7 +7,9 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 
 use crate::error::{Error, Result};
-use crate::memory::{Packet, PacketPool, Registered, Registrar, RemoteKey, locked_memory};
+use crate::memory::{
+    PacketBuffer, PacketBufferPool, Registered, Registrar, RemoteKey, locked_memory,
+};
 use crate::sys::mapping::{Mapping, locked_memory_limit};
 use crate::sys::verbs::{Device, RemoteAccess};
 use crate::units::Size;
@@ -17,10 +19,10 @@ pub(super) const MESSAGE_BYTES: usize = 16 << 10;
 const MIN_RECEIVE_BUFFERS: usize = 8;
 
 /// The free send buffers of one zone.
-pub(super) type SendPool = ArrayQueue<Packet>;
+pub(super) type SendPool = ArrayQueue<PacketBuffer>;
 
 /// The receive buffers of each poller, and a send pool for each sending thread.
-type Buffers = (Vec<Vec<Packet>>, Vec<Arc<SendPool>>);
+type Buffers = (Vec<Vec<PacketBuffer>>, Vec<Arc<SendPool>>);
 
 /// Registers `count` receive buffers for each poller, and half as many send buffers for each zone.
 /// The count is halved until they leave half of the locked-memory limit to the program, and then until
@@ -28,8 +30,8 @@ type Buffers = (Vec<Vec<Packet>>, Vec<Arc<SendPool>>);
 pub(super) fn register(
     device: &Arc<Device>,
     mut count: usize,
-    thread_pools: &[Arc<PacketPool>],
-    poller_pools: &[Arc<PacketPool>],
+    thread_pools: &[Arc<PacketBufferPool>],
+    poller_pools: &[Arc<PacketBufferPool>],
 ) -> Result<Buffers> {
     let first_in_zone =
         |zone| thread_pools.iter().position(|other| Arc::ptr_eq(other, zone)).expect("itself");

@@ -6,9 +6,9 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use super::buffers::SendPool;
-use crate::memory::Packet;
+use crate::memory::PacketBuffer;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, QueuePair, Request, Route, Span};
+use crate::sys::verbs::{Endpoint, PathAttributes, QueuePair, Sge, WorkRequest};
 use crate::transport::net::{DeviceCounters, Direction, RdmaTransfer};
 
 /// The bit that marks the id of a request on a send queue. The low 32 bits are the request's number.
@@ -29,13 +29,13 @@ pub(super) struct Connection {
     /// silence.
     depth: u32,
     /// The destination of reads whose data nobody wants.
-    scratch: Arc<Packet>,
+    scratch: Arc<PacketBuffer>,
     queue: Mutex<SendQueue>,
 }
 
 /// What the device uses until a request completes.
 enum InUse {
-    Buffer(Packet, Arc<SendPool>),
+    Buffer(PacketBuffer, Arc<SendPool>),
     /// A fragment of a transfer. The last one holds the transfer.
     Fragment(Option<RdmaTransfer>),
     Probe,
@@ -60,7 +60,12 @@ struct SendQueue {
 }
 
 impl Connection {
-    pub fn new(queue_pair: QueuePair, peer: usize, depth: usize, scratch: Arc<Packet>) -> Self {
+    pub fn new(
+        queue_pair: QueuePair,
+        peer: usize,
+        depth: usize,
+        scratch: Arc<PacketBuffer>,
+    ) -> Self {
         // The numbers start just below the wrap, so that every connection crosses it.
         let origin = u32::MAX - 20;
         let (in_use, transfers) = Default::default();
@@ -79,10 +84,10 @@ impl Connection {
         Self { queue_pair, peer, depth: depth as u32, scratch, queue: Mutex::new(queue) }
     }
 
-    pub fn connect(&self, route: Route, local: Endpoint, peer: Endpoint) -> io::Result<()> {
+    pub fn connect(&self, path: PathAttributes, local: Endpoint, peer: Endpoint) -> io::Result<()> {
         lock(&self.queue).fragment_bytes =
-            FRAGMENT_BYTES.min(local.largest_message).min(peer.largest_message);
-        self.queue_pair.connect(route, local, peer)
+            FRAGMENT_BYTES.min(local.max_message_bytes).min(peer.max_message_bytes);
+        self.queue_pair.connect(path, local, peer)
     }
 
     /// Sends `parts` as one message. Returns false if the send queue is full, or the message needs a
@@ -95,7 +100,7 @@ impl Connection {
         }
         let mut signalled = queue.next().wrapping_sub(queue.signalled) >= self.depth / 2;
         let request = if len <= self.queue_pair.inline_bytes {
-            Request::SendInline(parts)
+            WorkRequest::SendInline(parts)
         } else {
             let Some(mut buffer) = pool.pop() else { return Ok(false) };
             // An unsignalled send keeps its buffer until some later send on this queue pair
@@ -106,7 +111,7 @@ impl Connection {
             tail.copy_from_slice(parts[1]);
             let span = buffer.span(len);
             queue.in_use.push_back((queue.next(), InUse::Buffer(buffer, pool.clone())));
-            Request::Send(span)
+            WorkRequest::Send(span)
         };
         // SAFETY: the buffer stays in `in_use` until `complete` passes its number.
         unsafe { self.post(queue, request, signalled) }.map(|()| true)
@@ -122,7 +127,7 @@ impl Connection {
         queue.probing = true;
         queue.in_use.push_back((queue.next(), InUse::Probe));
         // SAFETY: the request names no memory.
-        unsafe { self.post(queue, Request::Probe, true) }
+        unsafe { self.post(queue, WorkRequest::Probe, true) }
     }
 
     pub fn is_probing(&self) -> bool {
@@ -150,7 +155,7 @@ impl Connection {
         {
             let (offset, len) =
                 (queue.offset, queue.fragment_bytes.min(range.len() - queue.offset));
-            let span = Span {
+            let span = Sge {
                 start: block.start().as_ptr().wrapping_add(range.start + offset),
                 len,
                 key: local.local_key,
@@ -158,15 +163,19 @@ impl Connection {
             let address = remote.address + offset as u64;
             let (request, is_last) = match direction {
                 Direction::Read => (
-                    Request::Read(span, address, remote.key.to_bits() as u32),
+                    WorkRequest::Read(span, address, remote.key.to_bits() as u32),
                     offset + len == range.len(),
                 ),
                 Direction::Write if len > 0 => {
-                    (Request::Write(span, address, remote.key.to_bits() as u32), false)
+                    (WorkRequest::Write(span, address, remote.key.to_bits() as u32), false)
                 }
                 // A device may acknowledge a write before it is in memory, but answers a read after.
                 Direction::Write => (
-                    Request::Read(self.scratch.span(1), address - 1, remote.key.to_bits() as u32),
+                    WorkRequest::Read(
+                        self.scratch.span(1),
+                        address - 1,
+                        remote.key.to_bits() as u32,
+                    ),
                     true,
                 ),
             };
@@ -188,12 +197,12 @@ impl Connection {
     unsafe fn post(
         &self,
         queue: &mut SendQueue,
-        request: Request<'_>,
+        request: WorkRequest<'_>,
         signalled: bool,
     ) -> io::Result<()> {
-        if !matches!(request, Request::Probe) {
+        if !matches!(request, WorkRequest::Probe) {
             queue.counters.requests += 1;
-            queue.counters.inline += u64::from(matches!(request, Request::SendInline(_)));
+            queue.counters.inline += u64::from(matches!(request, WorkRequest::SendInline(_)));
             queue.counters.signalled += u64::from(signalled);
         }
         // SAFETY: the caller's promise is the same.

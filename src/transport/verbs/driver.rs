@@ -14,14 +14,14 @@ use crate::platform::thread::{self, ThreadGroup};
 use crate::protocol::packet::Envelope;
 use crate::sys::stack;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, Route};
+use crate::sys::verbs::{Endpoint, PathAttributes};
 use crate::transport::net::{DeviceCounters, Driver, PollerSetup, Rdma, RdmaTransfer};
 
 /// The addresses of the port that a rank uses.
 pub(super) struct LocalPort {
     /// The address of each local queue pair, but for its number.
     pub endpoint: Endpoint,
-    pub route: Route,
+    pub path: PathAttributes,
     /// The device, port and GID, in words.
     pub description: String,
 }
@@ -62,9 +62,9 @@ impl VerbsDriver {
 
     /// Connects the queue pairs to the `endpoints` that each rank has sent.
     pub fn connect(&self, endpoints: &[Vec<Endpoint>]) -> Result<()> {
-        let LocalPort { endpoint: local, route, description } = &self.port;
+        let LocalPort { endpoint: local, path, description } = &self.port;
         for (connection, &remote) in self.connections.iter().zip(endpoints.iter().flatten()) {
-            connection.connect(*route, *local, remote).map_err(|error| {
+            connection.connect(*path, *local, remote).map_err(|error| {
                 Error::startup(format!(
                     "cannot connect {description} to {}: {error}. Check that the two ports reach each other; \
                      choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
@@ -106,7 +106,7 @@ impl Rdma for VerbsDriver {
     }
 
     fn check_links(&self) {
-        health::handle_events(&self.connections, self.port.route.port);
+        health::handle_events(&self.connections, self.port.path.port);
         health::probe_some(&self.connections, self.checks.fetch_add(1, Ordering::Relaxed));
     }
 

@@ -7,7 +7,7 @@ use super::table::ConnectionTable;
 use crate::error::{Error, Result};
 use crate::log::report;
 use crate::platform::{clock, parking};
-use crate::sys::verbs::Trouble;
+use crate::sys::verbs::AsyncEvent;
 
 /// The longest that start-up waits for its probes. Only a device that retries for ever needs a limit.
 const VERIFY_LIMIT: Duration = Duration::from_secs(30);
@@ -24,14 +24,14 @@ enum Response {
     Ignore,
 }
 
-fn response(event: Trouble, own_port: u8) -> Response {
+fn response(event: AsyncEvent, own_port: u8) -> Response {
     match event {
-        Trouble::QueuePair(number) => Response::Fail(Some(number)),
-        Trouble::Device => Response::Fail(None),
-        Trouble::PortDown(port) | Trouble::PortChanged(port) if port == own_port => {
+        AsyncEvent::QueuePair(number) => Response::Fail(Some(number)),
+        AsyncEvent::Device => Response::Fail(None),
+        AsyncEvent::PortDown(port) | AsyncEvent::PortChanged(port) if port == own_port => {
             Response::ProbeAll
         }
-        Trouble::PortUp(port) if port == own_port => Response::Log,
+        AsyncEvent::PortUp(port) if port == own_port => Response::Log,
         _ => Response::Ignore,
     }
 }
@@ -120,12 +120,12 @@ mod tests {
     #[test]
     fn only_a_dead_queue_ends_the_job_and_only_the_own_port_matters() {
         let cases = [
-            (Trouble::QueuePair(17), Response::Fail(Some(17))),
-            (Trouble::Device, Response::Fail(None)),
-            (Trouble::PortDown(1), Response::ProbeAll),
-            (Trouble::PortChanged(1), Response::ProbeAll),
-            (Trouble::PortUp(1), Response::Log),
-            (Trouble::PortDown(2), Response::Ignore),
+            (AsyncEvent::QueuePair(17), Response::Fail(Some(17))),
+            (AsyncEvent::Device, Response::Fail(None)),
+            (AsyncEvent::PortDown(1), Response::ProbeAll),
+            (AsyncEvent::PortChanged(1), Response::ProbeAll),
+            (AsyncEvent::PortUp(1), Response::Log),
+            (AsyncEvent::PortDown(2), Response::Ignore),
         ];
         for (event, expected) in cases {
             assert_eq!(response(event, 1), expected, "{event:?}");

@@ -12,11 +12,11 @@ use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::connection::{Connection, SEND_ID};
 use crate::config::Idle;
-use crate::memory::Packet;
+use crate::memory::PacketBuffer;
 use crate::platform::parking;
 use crate::platform::thread::StopFlag;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Channel, Completion, CompletionQueue, SharedReceiveQueue};
+use crate::sys::verbs::{Completion, CompletionChannel, CompletionQueue, SharedReceiveQueue};
 use crate::transport::net::Demux;
 
 /// How often a poller on standby polls. It stands by while waiting workers poll for it, so that
@@ -29,7 +29,7 @@ pub(super) struct PollerQueues {
     pub connections: HashMap<u32, Arc<Connection>>,
     pub completions: Vec<Arc<CompletionQueue>>,
     pub receives: Arc<SharedReceiveQueue>,
-    pub channel: Arc<Channel>,
+    pub channel: Arc<CompletionChannel>,
 }
 
 /// One poller's queues and receive buffers. Waiting threads may poll them too.
@@ -39,7 +39,7 @@ pub(super) struct Poller {
     // Declared before the buffers, so that the queue pairs are destroyed first.
     queues: PollerQueues,
     /// The receive buffers, indexed by a receive's id. The lock keeps completions in order among threads.
-    buffers: Mutex<Vec<Packet>>,
+    buffers: Mutex<Vec<PacketBuffer>>,
     /// An eventfd that ends the poller's wait. It also orders the stop flag.
     wake_fd: OwnedFd,
     /// Set when another thread polls these queues. Relaxed: a missed change costs one standby interval.
@@ -54,7 +54,7 @@ impl Poller {
         demux: Arc<Demux>,
         device: String,
         queues: PollerQueues,
-        buffers: Vec<Packet>,
+        buffers: Vec<PacketBuffer>,
     ) -> io::Result<Self> {
         let wake_fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (polled_by_others, on_standby) = Default::default();
@@ -67,7 +67,7 @@ impl Poller {
         Ok(poller)
     }
 
-    fn post(&self, id: u64, buffer: &Packet) -> io::Result<()> {
+    fn post(&self, id: u64, buffer: &PacketBuffer) -> io::Result<()> {
         // SAFETY: the buffer is read only between its completion and its next posting, and it is
         // freed after the queue pairs.
         unsafe { self.queues.receives.post(id, buffer.span(buffer.capacity())) }
@@ -141,7 +141,7 @@ impl Poller {
     }
 
     /// Handles the completions that have come. Returns true if there were any.
-    fn poll(&self, buffers: &[Packet]) -> bool {
+    fn poll(&self, buffers: &[PacketBuffer]) -> bool {
         let mut found = false;
         for queue in &self.queues.completions {
             let count = queue.poll(|completion| self.handle(completion, buffers));
@@ -150,7 +150,7 @@ impl Poller {
         found
     }
 
-    fn handle(&self, completion: Completion, buffers: &[Packet]) {
+    fn handle(&self, completion: Completion, buffers: &[PacketBuffer]) {
         let Completion { id, queue_pair, outcome } = completion;
         let connection = || &self.queues.connections[&queue_pair];
         match outcome {

@@ -104,7 +104,7 @@ mod tests {
             number: 1,
             active: true,
             needs_grh,
-            largest_message: 1 << 30,
+            max_message_bytes: 1 << 30,
             zone,
             lid: 0,
             mtu: 5,

@@ -14,10 +14,10 @@ use super::table::ConnectionTable;
 use crate::config::{CompletionQueues, Settings};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{Packet, locked_memory};
+use crate::memory::{PacketBuffer, locked_memory};
 use crate::sys::verbs::{
-    self, Channel, CompletionQueue, Device, Endpoint, Gid, Port, QueuePair, Route,
-    SharedReceiveQueue,
+    self, CompletionChannel, CompletionQueue, Device, Endpoint, Gid, PathAttributes, Port,
+    QueuePair, SharedReceiveQueue,
 };
 use crate::transport::net::Setup;
 
@@ -43,7 +43,8 @@ impl Adapter {
         })?;
         let probe = || {
             let device = Device::open(&port.device)?;
-            let completions = CompletionQueue::new(&Channel::new(&device)?, 2 * MIN_SEND_DEPTH)?;
+            let completions =
+                CompletionQueue::new(&CompletionChannel::new(&device)?, 2 * MIN_SEND_DEPTH)?;
             let receives = SharedReceiveQueue::new(&device, MIN_SEND_DEPTH)?;
             QueuePair::new(&completions, &receives, MIN_SEND_DEPTH).map(|_| device)
         };
@@ -75,10 +76,10 @@ impl Adapter {
             CompletionQueues::PerQueuePair => 1,
         };
         let limits = [
-            device.most_queue_pairs,
-            device.most_send_requests,
-            device.most_receive_requests,
-            device.most_completions,
+            device.max_queue_pairs,
+            device.max_send_requests,
+            device.max_receive_requests,
+            device.max_completions,
         ];
         let depths = Depths::fit(&device.name, limits, total, per_completion_queue)?;
         let failed = |error: io::Error| {
@@ -91,8 +92,10 @@ impl Adapter {
         };
 
         let new_queues = |_| {
-            let (channel, receives) =
-                (Channel::new(&device)?, SharedReceiveQueue::new(&device, depths.receive)?);
+            let (channel, receives) = (
+                CompletionChannel::new(&device)?,
+                SharedReceiveQueue::new(&device, depths.receive)?,
+            );
             Ok(PollerQueues {
                 connections: HashMap::new(),
                 completions: Vec::new(),
@@ -140,10 +143,11 @@ impl Adapter {
             mtu: port.mtu,
             // Inside an InfiniBand subnet the LID is enough, unless the settings ask for a GID.
             needs_grh: port.needs_grh || settings.gid.is_some(),
-            most_reads: device.most_reads,
-            largest_message: port.largest_message,
+            max_reads: device.max_reads,
+            max_message_bytes: port.max_message_bytes,
         };
-        let route = Route { port: port.number, gid_index: gid.index, retries: settings.retries };
+        let path =
+            PathAttributes { port: port.number, gid_index: gid.index, retries: settings.retries };
         let connections = ConnectionTable {
             by_rank: connections,
             peers: peers.to_vec(),
@@ -154,7 +158,7 @@ impl Adapter {
             connections,
             pollers,
             send_pools,
-            LocalPort { endpoint, route, description },
+            LocalPort { endpoint, path, description },
         ))
     }
 }
@@ -194,7 +198,7 @@ fn add_connection(
     peer: usize,
     depths: Depths,
     per_completion_queue: usize,
-    scratch: &Arc<Packet>,
+    scratch: &Arc<PacketBuffer>,
 ) -> io::Result<Arc<Connection>> {
     if share.connections.len().is_multiple_of(per_completion_queue) {
         let entries = depths.receive + per_completion_queue * depths.send;
