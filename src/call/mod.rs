@@ -19,8 +19,6 @@ mod unicast;
 
 pub(crate) use answer::handler_for_results;
 pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
-#[allow(unused_imports, reason = "only some features send preludes")]
-pub(crate) use arg::{Prelude, arrives_as_itself, sealed};
 pub(crate) use codec_errors::{cannot_decode, cannot_encode};
 pub use countdown::Countdown;
 pub(crate) use in_flight::{bound_finished_accesses, within_limit};
@@ -30,4 +28,9 @@ pub(crate) use reply::decode_value;
 pub(crate) use request::{call_in, handler_for_requests};
 pub use state::State;
 pub(crate) use task::{spawn_fallible, with_ticks};
-pub(crate) use trampoline::{Stateless, handler_for_sends, send_in};
+pub(crate) use trampoline::{Stateless, handler_for_sends};
+#[allow(unused_imports, reason = "only some features send preludes")]
+pub(crate) use {
+    arg::{Prelude, arrives_as_itself, sealed},
+    trampoline::send_in,
+};

@@ -274,3 +274,42 @@ impl<'de, T> Deserialize<'de> for State<T> {
         Ok(Self { key, job, _type: PhantomData })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::any::type_name_of_val;
+
+    use crate::lane::Handler;
+    use crate::metrics::Running;
+    use crate::{Config, Targets, Worker};
+
+    /// The name that a report would give the handler that is running.
+    fn running_name(w: &Worker) -> String {
+        let Some(Running::Handler { id, .. }) = w.metrics().status.running() else { panic!() };
+        Handler::name(id).to_owned()
+    }
+
+    /// The names come from the compiler, which may change how it spells our wrappers.
+    #[test]
+    fn every_kind_of_call_names_the_programs_handler() {
+        fn plain(w: &Worker, (): ()) -> String {
+            running_name(w)
+        }
+        fn with_state(w: &Worker, _: &mut u8, (): ()) -> String {
+            running_name(w)
+        }
+        fn one_way(w: &Worker, (): ()) {
+            assert_eq!(running_name(w), type_name_of_val(&one_way));
+        }
+        crate::run(Config::new().standalone(), |w| {
+            let state = w.state(0u8)?;
+            assert_eq!(w.call(0, plain, ()).wait()?, type_name_of_val(&plain));
+            assert_eq!(w.call_all(Targets::Workers, plain, ()).wait()?, [type_name_of_val(&plain)]);
+            assert_eq!(state.call(w, 0, with_state, ()).wait()?, type_name_of_val(&with_state));
+            w.send(0, one_way, ());
+            w.send_all(Targets::Workers, one_way, ());
+            Ok(())
+        })
+        .unwrap();
+    }
+}
