@@ -3,6 +3,7 @@
 
 pub mod events;
 mod launch;
+pub mod package;
 pub mod suite;
 
 use std::io::Write;

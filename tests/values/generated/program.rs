@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use fastrand::Rng;
+use rankwire::internals::parts as codec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -54,8 +55,9 @@ where
         let (mut bytes, mut sent, mut errors) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..1 + round % 3 {
             let value = T::sample(&mut rng);
-            match codec::to_bytes(&value) {
-                Ok(encoded) => {
+            let mut encoded = Vec::new();
+            match codec::encode(&value, &mut encoded) {
+                Ok(()) => {
                     bytes.extend(encoded);
                     sent.push(value);
                 }
