@@ -13,6 +13,7 @@ use crate::metrics::{Awaited, SpanKind, Waiting};
 use crate::platform::{backoff, clock};
 use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
+use crate::transport::LocalRank;
 
 /// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
 /// begun is finished, and runs up to a batch from each lane.
@@ -71,15 +72,17 @@ impl Worker {
         if self.is_turn_due() {
             self.serve_once();
         }
-        let mut wait = Wait {
+        let (idle, published) = (&mut IdleBackoff::default(), &mut None);
+        let local = &*self.shared().local;
+        let outcome = doorbell::wait(&mut Wait {
             w: self,
+            local,
             awaited,
             done,
-            idle: IdleBackoff::default(),
+            idle,
             busy_rounds: 0,
-            published: None,
-        };
-        let outcome = doorbell::wait(&mut wait);
+            published,
+        });
         self.flush_all();
         outcome
     }
@@ -187,15 +190,16 @@ fn repeat_while_busy(start: Instant, mut round: impl FnMut() -> bool) {
     while round() && clock::since(start) < SERVING_TIME {}
 }
 
-/// One wait of a worker.
-struct Wait<'a> {
-    w: &'a Worker,
+/// One wait of a worker. What cold code changes is borrowed, so that the rest can stay in registers.
+struct Wait<'a, 'w> {
+    w: &'w Worker,
+    local: &'w LocalRank,
     awaited: Awaited,
     done: &'a mut dyn FnMut() -> bool,
-    idle: IdleBackoff,
+    idle: &'a mut IdleBackoff,
     /// The rounds that have found other work, wrapping.
     busy_rounds: u32,
-    published: Option<Published<'a>>,
+    published: &'a mut Option<Published<'w>>,
 }
 
 /// A wait that the watcher can see, until this is dropped.
@@ -213,21 +217,21 @@ impl Drop for Published<'_> {
     }
 }
 
-impl Waiter for Wait<'_> {
+impl Waiter for Wait<'_, '_> {
     type Output = Result<()>;
 
     #[inline]
     fn doorbell(&self) -> Doorbell<'_> {
-        self.w.shared().local.doorbell(self.w.index())
+        self.local.doorbell(self.w.index())
     }
 
     #[inline(always)]
     fn look(&mut self, is_last: bool) -> Found<Result<()>> {
         let w = self.w;
-        if let Some(failure) = w.shared().local.failure() {
+        if let Some(failure) = self.local.failure() {
             return Found::Done(Err(failure.clone()));
         }
-        if w.core.deferred.is_some() && yields_to_deferred(w, self.awaited, &self.published) {
+        if w.core.deferred.is_some() && yields_to_deferred(w, self.awaited, self.published) {
             return Found::Done(w.take_deferred());
         }
         if (self.done)() {
@@ -241,11 +245,11 @@ impl Waiter for Wait<'_> {
             return Found::Nothing;
         }
         if self.idle.polls > 0 {
-            self.idle = IdleBackoff::default();
+            *self.idle = IdleBackoff::default();
         }
         self.busy_rounds = self.busy_rounds.wrapping_add(1);
         if self.busy_rounds == BUSY_ROUNDS_UNPUBLISHED {
-            publish(w, self.awaited, &mut self.published);
+            publish(w, self.awaited, self.published);
         }
         Found::Work
     }
@@ -262,16 +266,16 @@ impl Waiter for Wait<'_> {
     #[inline(always)]
     fn sleep(&mut self) {
         self.publish_once();
-        sleep(self.w, self.awaited, &mut self.idle);
+        sleep(self.w, self.awaited, self.idle);
     }
 }
 
-impl Wait<'_> {
+impl Wait<'_, '_> {
     /// Publishes the wait, once in each idle period.
     #[inline(always)]
     fn publish_once(&mut self) {
         if !mem::replace(&mut self.idle.is_published, true) {
-            publish(self.w, self.awaited, &mut self.published);
+            publish(self.w, self.awaited, self.published);
         }
     }
 }
