@@ -1,4 +1,4 @@
-//! Making buffers.
+//! The allocation of buffers.
 
 use bytemuck::Pod;
 
@@ -11,27 +11,27 @@ use crate::worker::Worker;
 /// A buffer lies in this worker's NUMA zone. Making one fails only if the rank's memory limit or
 /// its locked-memory limit is reached.
 impl Worker {
-    /// A buffer of `len` zeros.
+    /// Makes a buffer of `len` zeros.
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let mut buffer = self.buffer_unfilled(len)?;
         bytemuck::fill_zeroes(&mut buffer);
         Ok(buffer)
     }
 
-    /// A buffer of `len` items that hold whatever its memory held before, for code that writes all
-    /// of them anyway.
+    /// Makes a buffer of `len` items that hold whatever its memory held before, for code that
+    /// writes all of them anyway.
     #[inline]
     pub fn buffer_unfilled<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::unfilled(self.allocator(), Purpose::Buffers, len)
     }
 
-    /// A buffer with a copy of `items`.
+    /// Makes a buffer with a copy of `items`.
     pub fn buffer_from<T: Pod>(&self, items: &[T]) -> Result<Buffer<T>> {
         Buffer::copy_of(self.allocator(), items)
     }
 }
 
-/// A buffer of the runtime's own, which the memory limit does not count.
+/// Makes an unfilled buffer in the bounce heap, which the memory limit does not count.
 pub(crate) fn bounce_buffer(w: &Worker, len: usize) -> Result<Buffer<u8>> {
     Buffer::unfilled(w.allocator(), Purpose::Bounce, len)
 }

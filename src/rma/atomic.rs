@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::region::Region;
-use super::table::regions;
+use super::table::region_table;
 use crate::call::{Reply, Wire, bound_finished_accesses};
 use crate::memory::Access;
 use crate::worker::Worker;
@@ -26,22 +26,24 @@ macro_rules! atomics {
 }
 atomics!(u32 i32 u64 i64);
 
+/// An atomic operation, with its operands.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-enum Change<T> {
-    Add(T),
-    Swap { expected: T, new: T },
+enum AtomicOp<T> {
+    FetchAdd(T),
+    CompareSwap { expected: T, new: T },
 }
 
-impl<T: Atomic> Change<T> {
-    /// Returns the value before. SeqCst, so that programs can build locks and flags on it.
+impl<T: Atomic> AtomicOp<T> {
+    /// Applies the operation to the item at the byte `at`, and returns the item's previous value.
+    /// It is SeqCst, so that programs can build locks and flags on it.
     #[inline]
     fn apply(self, access: &Access<'_>, at: usize) -> Option<T> {
         use bytemuck::cast;
         macro_rules! on {
             ($word:expr) => {
                 cast(match self {
-                    Self::Add(value) => $word.fetch_add(cast(value), SeqCst),
-                    Self::Swap { expected, new } => $word
+                    Self::FetchAdd(value) => $word.fetch_add(cast(value), SeqCst),
+                    Self::CompareSwap { expected, new } => $word
                         .compare_exchange(cast(expected), cast(new), SeqCst, SeqCst)
                         .unwrap_or_else(|found| found),
                 })
@@ -53,31 +55,33 @@ impl<T: Atomic> Change<T> {
 
 /// # Atomics
 ///
-/// The processors of the owner's host do all of them, for other hosts on its service thread, so they
-/// are atomic with each other over any mix of transports. They are not atomic with a `put`.
+/// A region's atomic operations are atomic with each other over any mix of transports, since the
+/// processors of the owner's host do them all: the owner's service thread acts for other hosts.
+/// They are not atomic with a `put`.
 impl<T: Atomic> Region<T> {
-    /// Adds to the item at `index`, wrapping, and gives its value before.
+    /// Adds to the item at `index`, wrapping, and gives its previous value.
     pub fn fetch_add(self, w: &Worker, index: usize, value: T) -> Reply<T> {
-        self.change(w, index, Change::Add(value))
+        self.atomic(w, index, AtomicOp::FetchAdd(value))
     }
 
-    /// Makes the item at `index` `new` if it is `expected`, and gives its value before either way.
+    /// Sets the item at `index` to `new` if it is `expected`, and gives its previous value either way.
     pub fn compare_swap(self, w: &Worker, index: usize, expected: T, new: T) -> Reply<T> {
-        self.change(w, index, Change::Swap { expected, new })
+        self.atomic(w, index, AtomicOp::CompareSwap { expected, new })
     }
 
+    /// Applies `op` on shared memory, or else has the owner's service thread apply it.
     #[inline]
-    fn change(self, w: &Worker, index: usize, change: Change<T>) -> Reply<T> {
+    fn atomic(self, w: &Worker, index: usize, op: AtomicOp<T>) -> Reply<T> {
         bound_finished_accesses(w, size_of::<T>());
-        match self.locate(index, 1).and_then(|at| Ok((at, self.shared_access(w)?))) {
-            Ok((at, Some(access))) => Reply::ready_plain(w, self.check(change.apply(&access, at))),
+        match self.byte_offset(index, 1).and_then(|at| Ok((at, self.shared_access(w)?))) {
+            Ok((at, Some(access))) => Reply::ready_plain(w, self.or_closed(op.apply(&access, at))),
             Ok((at, None)) => {
-                let apply = |w: &Worker, (region, at, change): (Self, usize, Change<T>)| {
-                    region.check(
-                        regions(w).access(region.id).and_then(|access| change.apply(&access, at)),
+                let apply = |w: &Worker, (region, at, op): (Self, usize, AtomicOp<T>)| {
+                    region.or_closed(
+                        region_table(w).access(region.id).and_then(|access| op.apply(&access, at)),
                     )
                 };
-                self.ask(w, apply, (self, at, change))
+                self.call_service(w, apply, (self, at, op))
             }
             Err(error) => Reply::ready(w, Err(error)),
         }

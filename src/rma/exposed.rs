@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::lease;
 use super::region::Region;
-use super::table::{regions, regions_if_any};
+use super::table::{region_table, region_table_if_any};
 use crate::call::Reply;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId, RegionTable};
@@ -29,42 +29,43 @@ impl Worker {
     /// ```
     pub fn expose<T: Pod>(&self, buffer: Buffer<T>) -> Result<Exposed<T>> {
         retire_abandoned_regions(self);
-        let (exposures, len) = (regions(self), buffer.len());
-        let id = exposures.expose(buffer.into_block(self.allocator())?, size_of::<T>())?;
+        let (table, len) = (region_table(self), buffer.len());
+        let id = table.expose(buffer.into_block(self.allocator())?, size_of::<T>())?;
         Ok(Exposed {
             region: Region::new(self.id(), id, len),
-            exposures: exposures.clone(),
-            released: false,
+            table: table.clone(),
+            is_released: false,
         })
     }
 }
 
-/// Frees the buffers of this rank's dropped `Exposed`s, which takes calls that a drop cannot make.
+/// Frees the buffers of this rank's dropped `Exposed`s. That takes calls, which a drop cannot make.
 #[inline]
 pub(crate) fn retire_abandoned_regions(w: &Worker) {
-    if let Some(regions) = regions_if_any(w) {
-        for id in regions.take_abandoned() {
+    if let Some(table) = region_table_if_any(w) {
+        for id in table.take_abandoned() {
             drop(w.call_async(w.service_of(w.rank()), retire::<u8>, id));
         }
     }
 }
 
-/// On the service thread, whose lanes order the revocations behind the grants.
+/// Revokes a region's leases, waits for the copies under way, and returns its buffer. It runs on the
+/// service thread, whose lanes order the revocations behind the grants.
 async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError> {
-    let exposures = regions(w);
+    let table = region_table(w);
     let revocations: Vec<_> =
-        exposures.close(id).into_iter().map(|rank| lease::revoke(w, rank, id)).collect();
+        table.close(id).into_iter().map(|rank| lease::revoke(w, rank, id)).collect();
     for revocation in revocations {
         revocation.await?;
     }
-    if exposures.is_in_use(id) {
+    if table.is_in_use(id) {
         // A copy may be long, or its process stopped. If no helper is free, this thread waits.
-        let exposures = exposures.clone();
-        if let Some(block) = try_run_blocking(move || exposures.retire(id)) {
+        let table = table.clone();
+        if let Some(block) = try_run_blocking(move || table.retire(id)) {
             return Ok(Buffer::new(block.await));
         }
     }
-    Ok(Buffer::new(exposures.retire(id)))
+    Ok(Buffer::new(table.retire(id)))
 }
 
 /// The owner's side of an exposed buffer, made by [`Worker::expose`].
@@ -75,53 +76,53 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
 #[must_use = "dropping it ends the exposure"]
 pub struct Exposed<T> {
     region: Region<T>,
-    exposures: Arc<RegionTable>,
-    released: bool,
+    table: Arc<RegionTable>,
+    is_released: bool,
 }
 
 impl<T: Pod> Exposed<T> {
-    /// The handle that others need.
+    /// Returns the handle through which other threads reach the buffer.
     pub fn region(&self) -> Region<T> {
         self.region
     }
 
     /// Copies items out, starting at `offset`.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
-        let start = self.region.locate(offset, into.len())?;
-        let access = self.exposures.access(self.region.id);
+        let start = self.region.byte_offset(offset, into.len())?;
+        let access = self.table.access(self.region.id);
         access
             .and_then(|access| access.read(start, bytemuck::cast_slice_mut(into)))
-            .ok_or_else(|| self.region.gone())
+            .ok_or_else(|| self.region.closed_error())
     }
 
     /// Copies items in, starting at `offset`.
     pub fn write(&self, offset: usize, items: &[T]) -> Result<()> {
-        let start = self.region.locate(offset, items.len())?;
-        let access = self.exposures.access(self.region.id);
+        let start = self.region.byte_offset(offset, items.len())?;
+        let access = self.table.access(self.region.id);
         access
             .and_then(|access| access.write(start, bytemuck::cast_slice(items)))
-            .ok_or_else(|| self.region.gone())
+            .ok_or_else(|| self.region.closed_error())
     }
 
     /// Ends the exposure, and gives the buffer back. Each access in flight either finishes first or
     /// fails, and every access after the reply fails. No other worker's attention is needed.
     pub fn release(mut self, w: &Worker) -> Reply<Buffer<T>> {
-        if !Arc::ptr_eq(&self.exposures, regions(w)) {
+        if !Arc::ptr_eq(&self.table, region_table(w)) {
             return Reply::ready(
                 w,
                 Err(Error::new(ErrorKind::Usage, "this buffer was exposed in another job")),
             );
         }
-        self.released = true;
-        self.exposures.close(self.region.id);
+        self.is_released = true;
+        self.table.close(self.region.id);
         w.call_async(w.service_of(w.rank()), retire::<T>, self.region.id)
     }
 }
 
 impl Exposed<u8> {
-    /// On the service thread: lets `rank` use RDMA from its first access, if it can.
+    /// Lets `rank` use RDMA from its first access, if it can. Only the service thread may call this.
     pub(crate) fn lease_to(&self, w: &Worker, rank: usize) {
-        lease::offer(w, self.region.id, rank);
+        lease::grant(w, self.region.id, rank);
     }
 
     /// Copies a range to the same offsets of `target`. All such copies must end before `release`.
@@ -137,8 +138,8 @@ impl Exposed<u8> {
 
 impl<T> Drop for Exposed<T> {
     fn drop(&mut self) {
-        if !self.released {
-            self.exposures.abandon(self.region.id);
+        if !self.is_released {
+            self.table.abandon(self.region.id);
         }
     }
 }

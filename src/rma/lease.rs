@@ -1,9 +1,9 @@
-//! Leases: what makes RDMA on a region safe against its release.
+//! Leases, which make RDMA on a region safe against the region's release.
 //!
 //! A device answers a stale key by killing the connection. So a rank's first access goes through
-//! the owner's service thread, which grants it the region's window. Before the region is retired,
-//! each grant is revoked, and that waits for the transfers that use it. Grants and revocations pass
-//! between the two service threads, in order.
+//! the owner's service thread, which grants it the region's remote range. Before the region is
+//! retired, each grant is revoked, and that waits for the transfers that use it. Grants and
+//! revocations pass between the two service threads, in order.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
 
-use super::table::regions;
+use super::table::region_table;
 use crate::call::{Reply, spawn_fallible};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Block, RegionId, RemoteRange};
@@ -19,67 +19,70 @@ use crate::sys::sync::lock;
 use crate::transport::{Direction, RemoteMemory};
 use crate::worker::Worker;
 
+/// A rank's permission to use RDMA on one region. Each transfer in flight holds a handle to it.
 pub(super) struct Lease {
-    pub window: RemoteRange,
-    /// Its drop, with the last transfer's handle, ends the revocation.
-    _in_force: oneshot::Sender<()>,
+    pub range: RemoteRange,
+    /// The sender whose drop, with the lease's last handle, completes the revocation.
+    _on_drop: oneshot::Sender<()>,
 }
 
-/// A place in a region of the thread `owner`.
-pub(super) struct Leased {
+/// The remote end of a transfer: a byte offset in a leased region of the thread `owner`.
+pub(super) struct LeasedTarget {
     pub owner: usize,
     pub lease: Arc<Lease>,
     pub offset: usize,
 }
 
-type Held = (Arc<Lease>, oneshot::Receiver<()>);
+/// A lease, and the receiver that completes when its last handle is dropped.
+type LeaseEntry = (Arc<Lease>, oneshot::Receiver<()>);
 
 /// A rank's leases, by the owner's rank and the region.
 #[derive(Default)]
-pub(super) struct Leases(Mutex<HashMap<(usize, RegionId), Held>>);
+pub(super) struct LeaseTable(Mutex<HashMap<(usize, RegionId), LeaseEntry>>);
 
-pub(super) fn leases(w: &Worker) -> &Leases {
+/// Returns the leases of `w`'s rank. The table is made on first use.
+pub(super) fn lease_table(w: &Worker) -> &LeaseTable {
     w.shared().extensions.get_or_default()
 }
 
-impl Leases {
+impl LeaseTable {
     pub fn find(&self, rank: usize, id: RegionId) -> Option<Arc<Lease>> {
         lock(&self.0).get(&(rank, id)).map(|(lease, _)| lease.clone())
     }
 }
 
-/// On the owner's service thread: gives the rank `grantee` a lease, if it can use one and has none.
-pub(super) fn offer(w: &Worker, id: RegionId, grantee: usize) {
-    let reaches = w.shared().fabric.has_rdma_to(grantee);
-    if let Some(window) = reaches.then(|| regions(w).grant(id, grantee)).flatten() {
-        let accept = |w: &Worker, (id, window): (RegionId, RemoteRange)| {
-            let (_in_force, ended) = oneshot::channel();
-            lock(&leases(w).0).insert(
-                (w.rank_of(w.caller()), id),
-                (Arc::new(Lease { window, _in_force }), ended),
-            );
+/// Gives the rank `grantee` a lease, if it can use one and has none. It runs on the owner's service
+/// thread.
+pub(super) fn grant(w: &Worker, id: RegionId, grantee: usize) {
+    let has_rdma = w.shared().fabric.has_rdma_to(grantee);
+    if let Some(range) = has_rdma.then(|| region_table(w).grant(id, grantee)).flatten() {
+        let accept = |w: &Worker, (id, range): (RegionId, RemoteRange)| {
+            let (_on_drop, ended) = oneshot::channel();
+            lock(&lease_table(w).0)
+                .insert((w.rank_of(w.caller()), id), (Arc::new(Lease { range, _on_drop }), ended));
         };
-        w.send(w.service_of(grantee), accept, (id, window));
+        w.send(w.service_of(grantee), accept, (id, range));
     }
 }
 
-/// On the owner's service thread: completes when `rank`'s device no longer uses the region.
+/// Takes back `rank`'s lease. The reply comes when that rank's device no longer uses the region. It
+/// runs on the owner's service thread.
 pub(super) fn revoke(w: &Worker, rank: usize, id: RegionId) -> Reply<()> {
-    let give_up = async |w: &Worker, id: RegionId| {
-        let held = lock(&leases(w).0).remove(&(w.rank_of(w.caller()), id));
-        if let Some((lease, ended)) = held {
+    let return_lease = async |w: &Worker, id: RegionId| {
+        let entry = lock(&lease_table(w).0).remove(&(w.rank_of(w.caller()), id));
+        if let Some((lease, ended)) = entry {
             drop(lease);
             let _cancelled = ended.await;
         }
         Ok(())
     };
-    w.call_async(w.service_of(rank), give_up, id)
+    w.call_async(w.service_of(rank), return_lease, id)
 }
 
 /// Moves a whole block to or from a leased region, and then makes the result out of it.
 pub(super) fn transfer<R: 'static>(
     w: &Worker,
-    target: Leased,
+    target: LeasedTarget,
     direction: Direction,
     block: Block,
     finish: fn(Block) -> R,
@@ -90,19 +93,20 @@ pub(super) fn transfer<R: 'static>(
     })
 }
 
-/// The range must fit the window, from the target's offset on.
+/// Moves a part of a block to or from a leased region, and then makes the result out of the block.
+/// The part must fit the remote range, from the target's offset on.
 pub(super) fn transfer_range<R: 'static>(
     w: &Worker,
-    Leased { owner, lease, offset }: Leased,
+    LeasedTarget { owner, lease, offset }: LeasedTarget,
     direction: Direction,
     local: (Arc<Block>, Range<usize>),
     finish: impl FnOnce(Arc<Block>) -> R + 'static,
 ) -> Reply<R> {
-    assert!(offset + local.1.len() <= lease.window.len);
+    assert!(offset + local.1.len() <= lease.range.len);
     w.metrics().bytes_by_rdma.add(local.1.len() as u64);
     let remote = RemoteMemory {
-        address: lease.window.address + offset as u64,
-        key: lease.window.key,
+        address: lease.range.address + offset as u64,
+        key: lease.range.key,
         _lease: Some(lease),
     };
     let started = w.shared().fabric.transfer(w.index(), owner, direction, local, remote);

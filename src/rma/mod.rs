@@ -7,8 +7,7 @@ mod lease;
 mod region;
 mod table;
 
-pub(crate) use self::alloc::bounce_buffer;
-
+pub(crate) use alloc::bounce_buffer;
 pub use atomic::Atomic;
 pub use exposed::Exposed;
 pub(crate) use exposed::retire_abandoned_regions;

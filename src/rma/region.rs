@@ -9,8 +9,8 @@ use std::ops::{Bound, Range, RangeBounds};
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
-use super::lease::{self, Leased, leases, transfer, transfer_range};
-use super::table::regions;
+use super::lease::{self, LeasedTarget, lease_table, transfer, transfer_range};
+use super::table::region_table;
 use crate::call::{
     Arg, Reply, Stateless, Value, View, Wire, bound_finished_accesses, call_in, spawn_fallible,
     within_limit,
@@ -40,9 +40,12 @@ pub struct Region<T> {
 }
 
 /// How this thread reaches some bytes of a region.
-enum Path<'a> {
+enum AccessPath<'a> {
+    /// A copy on shared memory, inside a host.
     Shared(Access<'a>),
-    Leased(Leased),
+    /// RDMA under a lease.
+    Rdma(LeasedTarget),
+    /// A call to the owner's service thread.
     Service,
 }
 
@@ -61,23 +64,25 @@ impl<T: Pod> Region<T> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Returns true if the region has no items.
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
-    /// A handle to a part of the region.
+    /// Returns a handle to a part of the region.
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (offset, len) = self.resolve(range);
-        self.locate(offset, len).map(|_| Self { start: self.start + offset, len, ..self })
+        self.byte_offset(offset, len).map(|_| Self { start: self.start + offset, len, ..self })
     }
 
     /// Copies `items` into the region at `offset`. They are there when the reply comes.
     pub fn put(self, w: &Worker, offset: usize, items: &[T]) -> Reply<()> {
         let bytes = bytemuck::cast_slice(items);
-        self.begin(w, offset, items.len(), |path, at| match path {
-            Path::Shared(access) => Ok(Reply::ready_plain(w, self.check(access.write(at, bytes)))),
-            Path::Leased(target)
+        self.start_access(w, offset, items.len(), |path, at| match path {
+            AccessPath::Shared(access) => {
+                Ok(Reply::ready_plain(w, self.or_closed(access.write(at, bytes))))
+            }
+            AccessPath::Rdma(target)
                 if let Ok(block) = w.allocator().copy_of(Purpose::Bounce, bytes) =>
             {
                 Ok(transfer(w, target, Direction::Write, block, drop))
@@ -86,25 +91,25 @@ impl<T: Pod> Region<T> {
                 let put = |w: &Worker, ((region, at), bytes): ((Self, usize), &[u8])| {
                     region.serve(w, |access| access.write(at, bytes))
                 };
-                Ok(self.ask(w, put, View((self, at), bytes)))
+                Ok(self.call_service(w, put, View((self, at), bytes)))
             }
         })
     }
 
-    /// As [`put`](Self::put), straight from a buffer, which saves a copy over verbs. The buffer
-    /// comes back once it has been read.
+    /// Copies a buffer into the region at `offset`. Over verbs, this saves one of
+    /// [`put`](Self::put)'s copies. The buffer comes back once it has been read.
     pub fn put_buffer(self, w: &Worker, offset: usize, buffer: Buffer<T>) -> Reply<Buffer<T>> {
-        self.begin(w, offset, buffer.len(), |path, at| match path {
-            Path::Shared(access) => Ok(Reply::ready(
+        self.start_access(w, offset, buffer.len(), |path, at| match path {
+            AccessPath::Shared(access) => Ok(Reply::ready(
                 w,
-                self.check(access.write(at, bytemuck::cast_slice(&buffer))).map(|()| buffer),
+                self.or_closed(access.write(at, bytemuck::cast_slice(&buffer))).map(|()| buffer),
             )),
-            Path::Leased(target) => {
+            AccessPath::Rdma(target) => {
                 let block =
                     buffer.into_block(w.allocator())?.expect("an empty access has no lease");
                 Ok(transfer(w, target, Direction::Write, block, |block| Buffer::new(Some(block))))
             }
-            Path::Service => {
+            AccessPath::Service => {
                 let put = self.put(w, offset, &buffer);
                 Ok(spawn_fallible(w, async move |_| put.await.map(|()| buffer)))
             }
@@ -114,8 +119,8 @@ impl<T: Pod> Region<T> {
     /// Puts `items`, then calls `f` on the region's owner, which sees them. The call keeps its place
     /// among this thread's others to the owner, and does not run if the put fails.
     ///
-    /// Inside a host the items land at once. Between hosts they travel with the call, and land just
-    /// before it runs. So do not put to the same place again before the reply has come.
+    /// Inside a host the items are written at once. Between hosts they travel with the call, and are
+    /// written just before it runs. So do not put to the same place again before the reply has come.
     #[track_caller]
     pub fn put_and_call<A, R, F>(
         self,
@@ -132,19 +137,22 @@ impl<T: Pod> Region<T> {
     {
         let bytes = bytemuck::cast_slice(items);
         let put = || {
-            let (at, access) = (self.locate(offset, items.len())?, self.shared_access(w)?);
-            let written = access.map(|access| self.check(access.write(at, bytes))).transpose()?;
+            let (at, access) = (self.byte_offset(offset, items.len())?, self.shared_access(w)?);
+            let written =
+                access.map(|access| self.or_closed(access.write(at, bytes))).transpose()?;
             Ok((at, written.is_some()))
         };
         match put() {
             Ok((_, true)) => w.call(self.owner, move |w, a: A| f(w, a), a),
             Ok((at, false)) => {
-                let land =
+                let write_and_call =
                     move |w: &Worker,
                           _: &mut (),
                           ((region, at, a), bytes): ((Self, usize, A), &[u8])| {
-                        region.check(
-                            regions(w).access(region.id).and_then(|access| access.write(at, bytes)),
+                        region.or_closed(
+                            region_table(w)
+                                .access(region.id)
+                                .and_then(|access| access.write(at, bytes)),
                         )?;
                         Ok(f(w, a))
                     };
@@ -152,7 +160,7 @@ impl<T: Pod> Region<T> {
                     w,
                     self.owner,
                     StateKey::NONE,
-                    land,
+                    write_and_call,
                     View((self, at, a), bytes),
                 )
             }
@@ -163,25 +171,26 @@ impl<T: Pod> Region<T> {
     /// Copies a range of items into a new buffer.
     pub fn get(self, w: &Worker, range: impl RangeBounds<usize>) -> Reply<Buffer<T>> {
         let (offset, len) = self.resolve(range);
-        self.begin(w, offset, len, |path, at| match path {
-            Path::Shared(access) => {
+        self.start_access(w, offset, len, |path, at| match path {
+            AccessPath::Shared(access) => {
                 Ok(Reply::ready(w, self.copy_out(w, &access, at, len, Purpose::Buffers)))
             }
-            Path::Leased(target) => {
+            AccessPath::Rdma(target) => {
                 let block = w.allocator().allocate(Purpose::Buffers, len * size_of::<T>())?;
                 Ok(transfer(w, target, Direction::Read, block, |block| Buffer::new(Some(block))))
             }
-            Path::Service => {
+            AccessPath::Service => {
                 let get = |w: &Worker, (region, at, len): (Self, usize, usize)| {
                     region.serve(w, |access| {
                         Some(region.copy_out(w, access, at, len, Purpose::Bounce))
                     })?
                 };
-                Ok(self.ask(w, get, (self, at, len)))
+                Ok(self.call_service(w, get, (self, at, len)))
             }
         })
     }
 
+    /// Copies `len` items, from the byte `at` on, into a new buffer.
     fn copy_out(
         self,
         w: &Worker,
@@ -190,46 +199,46 @@ impl<T: Pod> Region<T> {
         len: usize,
         purpose: Purpose,
     ) -> Result<Buffer<T>> {
-        // Checked first, so that a made-up length allocates nothing.
-        self.check(access.read(at + len * size_of::<T>(), &mut []))?;
+        // The range is checked first, so that a made-up length allocates nothing.
+        self.or_closed(access.read(at + len * size_of::<T>(), &mut []))?;
         let mut buffer = Buffer::unfilled(w.allocator(), purpose, len)?;
-        self.check(access.read(at, bytemuck::cast_slice_mut(&mut buffer))).map(|()| buffer)
+        self.or_closed(access.read(at, bytemuck::cast_slice_mut(&mut buffer))).map(|()| buffer)
     }
 
     /// Checks a range, finds the path to it, and starts an access with that path and the range's
     /// first byte.
     #[inline]
-    fn begin<R: 'static>(
+    fn start_access<R: 'static>(
         self,
         w: &Worker,
         offset: usize,
         len: usize,
-        start: impl FnOnce(Path<'_>, usize) -> Result<Reply<R>>,
+        start: impl FnOnce(AccessPath<'_>, usize) -> Result<Reply<R>>,
     ) -> Reply<R> {
         bound_finished_accesses(w, len.saturating_mul(size_of::<T>()));
         let failed = |error| Reply::ready(w, Err(error));
-        let found = self.locate(offset, len).and_then(|at| Ok((at, self.shared_access(w)?)));
+        let found = self.byte_offset(offset, len).and_then(|at| Ok((at, self.shared_access(w)?)));
         let (at, bytes) = match found {
             Ok((at, Some(access))) => {
-                return start(Path::Shared(access), at).unwrap_or_else(failed);
+                return start(AccessPath::Shared(access), at).unwrap_or_else(failed);
             }
             Ok((at, None)) => (at, len * size_of::<T>()),
             Err(error) => return failed(error),
         };
-        // The owner judges an empty or an outlying range, since a device cannot do so harmlessly.
+        // An empty or out-of-bounds range goes to the owner: a device cannot refuse it harmlessly.
         let lease = || {
-            leases(w)
+            lease_table(w)
                 .find(w.rank_of(self.owner), self.id)
-                .filter(|lease| bytes > 0 && at + bytes <= lease.window.len)
+                .filter(|lease| bytes > 0 && at + bytes <= lease.range.len)
         };
         // RDMA takes none of the owner's memory, so several go at once whatever their size.
         let weight = if lease().is_some() { bytes.min(2 << 20) } else { bytes };
         within_limit(w, weight, || {
-            // Looked up again: a lease that was held during the wait would hold up its release.
+            // The lease is looked up again: one held during the wait would hold up its revocation.
             let lease = lease();
             start(
-                lease.map_or(Path::Service, |lease| {
-                    Path::Leased(Leased { owner: self.owner, lease, offset: at })
+                lease.map_or(AccessPath::Service, |lease| {
+                    AccessPath::Rdma(LeasedTarget { owner: self.owner, lease, offset: at })
                 }),
                 at,
             )
@@ -237,19 +246,20 @@ impl<T: Pod> Region<T> {
         })
     }
 
-    /// `None` if the owner shares no memory with this rank.
+    /// Begins an access through shared memory. Returns `None` if the owner shares no memory with
+    /// this rank.
     #[inline]
     pub(super) fn shared_access(self, w: &Worker) -> Result<Option<Access<'_>>> {
         let local = &w.shared().local;
         if self.owner >= w.targets() {
-            return Err(self.gone());
+            return Err(self.closed_error());
         }
         let position = local.position_of(w.shape().locate(self.owner).0);
-        position.map(|position| self.check(local.memory.access(position, self.id))).transpose()
+        position.map(|position| self.or_closed(local.memory.access(position, self.id))).transpose()
     }
 
     /// Calls the owner's service thread.
-    pub(super) fn ask<A, R, F>(self, w: &Worker, f: F, a: A) -> Reply<R>
+    pub(super) fn call_service<A, R, F>(self, w: &Worker, f: F, a: A) -> Reply<R>
     where
         A: Arg,
         R: Value,
@@ -264,13 +274,14 @@ impl<T: Pod> Region<T> {
         )
     }
 
-    /// On the owner's service thread: does a copy for another host, and lets it do the next itself.
+    /// Does a copy for another host, and grants its rank a lease for later ones. It runs on the
+    /// owner's service thread.
     fn serve<R>(self, w: &Worker, f: impl FnOnce(&Access<'_>) -> Option<R>) -> Result<R> {
-        lease::offer(w, self.id, w.rank_of(w.caller()));
-        self.check(regions(w).access(self.id).and_then(|access| f(&access)))
+        lease::grant(w, self.id, w.rank_of(w.caller()));
+        self.or_closed(region_table(w).access(self.id).and_then(|access| f(&access)))
     }
 
-    /// The offset and length of a range. One that runs backwards or overflows fits no region.
+    /// Returns the offset and length of a range. One that runs backwards or overflows fits no region.
     fn resolve(self, range: impl RangeBounds<usize>) -> (usize, usize) {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -285,66 +296,71 @@ impl<T: Pod> Region<T> {
         (start, end.checked_sub(start).unwrap_or(usize::MAX))
     }
 
-    /// Where `len` items at `offset` begin, in bytes from the start of the whole buffer.
+    /// Checks that `len` items at `offset` lie inside the region. Returns where they begin, in bytes
+    /// from the start of the whole buffer.
     #[inline]
-    pub(super) fn locate(self, offset: usize, len: usize) -> Result<usize> {
+    pub(super) fn byte_offset(self, offset: usize, len: usize) -> Result<usize> {
         let end = offset.checked_add(len).filter(|&end| end <= self.len);
         match end.and_then(|end| end.checked_add(self.start)?.checked_mul(size_of::<T>())) {
             Some(_) => Ok((self.start + offset) * size_of::<T>()),
-            None => Err(self.outside(offset, len)),
+            None => Err(self.out_of_bounds_error(offset, len)),
         }
     }
 
+    /// Turns the `None` of a refused access into this region's error.
     #[inline]
-    pub(super) fn check<R>(self, outcome: Option<R>) -> Result<R> {
-        outcome.ok_or_else(|| self.gone())
+    pub(super) fn or_closed<R>(self, outcome: Option<R>) -> Result<R> {
+        outcome.ok_or_else(|| self.closed_error())
     }
 
     #[cold]
-    fn outside(self, offset: usize, len: usize) -> Error {
+    fn out_of_bounds_error(self, offset: usize, len: usize) -> Error {
         Error::new(
             ErrorKind::Region,
             format!("{len} items at offset {offset} lie outside {self:?}"),
         )
     }
 
+    /// Returns the error for an access that finds no open region that matches this handle.
     #[cold]
-    pub(crate) fn gone(self) -> Error {
+    pub(crate) fn closed_error(self) -> Error {
         let why = "was released, or its handle is of another job or another item type";
         Error::new(ErrorKind::Region, format!("{self:?} {why}"))
     }
 }
 
 impl Region<u8> {
-    /// Copies a range of a whole region of this rank's to the same offsets of `target`.
+    /// Copies a range of this region to the same offsets of `target`. This region must be of this
+    /// rank, and not a slice.
     pub(crate) fn copy_to(self, w: &Worker, range: Range<usize>, target: Self) -> Reply<()> {
-        let exposures = regions(w);
-        target.begin(w, range.start, range.len(), |path, _| {
-            let source = self.check(exposures.access(self.id))?;
+        let table = region_table(w);
+        target.start_access(w, range.start, range.len(), |path, _| {
+            let source = self.or_closed(table.access(self.id))?;
             match path {
-                Path::Shared(into) => {
-                    Ok(Reply::ready_plain(w, target.check(source.copy_to(range.clone(), &into))))
-                }
-                Path::Leased(place) => Ok(transfer_range(
+                AccessPath::Shared(into) => Ok(Reply::ready_plain(
                     w,
-                    place,
+                    target.or_closed(source.copy_to(range.clone(), &into)),
+                )),
+                AccessPath::Rdma(leased) => Ok(transfer_range(
+                    w,
+                    leased,
                     Direction::Write,
-                    (self.check(exposures.share(self.id))?, range.clone()),
+                    (self.or_closed(table.share(self.id))?, range.clone()),
                     drop,
                 )),
-                Path::Service => {
+                AccessPath::Service => {
                     let mut bytes = vec![0; range.len()];
-                    self.check(source.read(range.start, &mut bytes))?;
+                    self.or_closed(source.read(range.start, &mut bytes))?;
                     Ok(target.put(w, range.start, &bytes))
                 }
             }
         })
     }
 
-    /// Copies the first bytes of a region on this host.
+    /// Copies the first bytes of a region on this host into `into`.
     pub(crate) fn read_shared(self, w: &Worker, into: &mut [u8]) -> Result<()> {
-        let at = self.locate(0, into.len())?;
-        self.check(self.shared_access(w)?.and_then(|access| access.read(at, into)))
+        let at = self.byte_offset(0, into.len())?;
+        self.or_closed(self.shared_access(w)?.and_then(|access| access.read(at, into)))
     }
 }
 
