@@ -14,9 +14,9 @@ use crate::units::Size;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Limit {
-    /// So many bytes.
+    /// A number of bytes.
     Bytes(usize),
-    /// This part of the device's memory, from 0 to 1.
+    /// A fraction of the device's memory, from 0 to 1.
     Fraction(f64),
 }
 
@@ -36,65 +36,65 @@ pub enum Limit {
 /// # Ok::<(), rankwire::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Budget(Arc<Account>);
+pub struct Budget(Arc<BudgetInner>);
 
-struct Account {
+struct BudgetInner {
     name: String,
     capacity: usize,
-    books: Mutex<Books>,
+    state: Mutex<BudgetState>,
 }
 
 #[derive(Default)]
-struct Books {
+struct BudgetState {
     limit: usize,
     reserved: usize,
     allocated: usize,
     peak: usize,
     shares: HashMap<ThreadId, Share>,
-    /// Of those who were refused since there was last more room.
-    wakers: Vec<Waker>,
-    /// Of those who have asked the device since memory was last freed. A reservation that returns
-    /// must not wake them, or two that the device refuses would wake each other for ever.
-    starved: Vec<Waker>,
+    /// The wakers of those whom the budget has refused since it last gained room.
+    room_wakers: Vec<Waker>,
+    /// The wakers of those who have asked the device since memory was last freed. A dropped
+    /// reservation must not wake them, or two that the device refuses would wake each other for ever.
+    free_wakers: Vec<Waker>,
 }
 
-/// A [`Budget`] at one instant, in bytes.
+/// The figures of a [`Budget`] at one instant, in bytes.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Usage {
-    /// What `reserved` and `allocated` may add up to.
+    /// The most that `reserved` and `allocated` may add up to.
     pub limit: usize,
-    /// Held by [`Reservation`]s.
+    /// The bytes held by [`Reservation`]s.
     pub reserved: usize,
-    /// Held by [`Allocation`]s.
+    /// The bytes held by [`Allocation`]s.
     pub allocated: usize,
-    /// The most that those two ever added up to.
+    /// The most that `reserved` and `allocated` have ever added up to.
     pub peak: usize,
-    /// The threads that hold any, the largest first.
+    /// The share of each thread that has one, the largest first.
     pub shares: Vec<Share>,
 }
 
-/// What one thread reserved and is still held, by whichever thread.
+/// The bytes that one thread reserved and that are still held, by whichever thread.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Share {
     /// The thread, which may have ended.
     pub thread: Thread,
-    /// Its bytes, reserved or allocated.
+    /// The thread's bytes, reserved or allocated.
     pub bytes: usize,
 }
 
 impl Budget {
-    /// An account for a device of your own, with all its `capacity` as the limit. `name` is for
+    /// Makes a budget for a device of your own, with all its `capacity` as the limit. `name` is for
     /// error messages.
     pub fn new(name: impl Into<String>, capacity: usize) -> Self {
-        let books = Mutex::new(Books { limit: capacity, ..Books::default() });
-        Self(Arc::new(Account { name: name.into(), capacity, books }))
+        let state = Mutex::new(BudgetState { limit: capacity, ..BudgetState::default() });
+        Self(Arc::new(BudgetInner { name: name.into(), capacity, state }))
     }
 
-    /// A limit below what is held takes nothing away, and refuses more.
+    /// Sets the limit. One below what is held takes nothing away, and refuses new reservations.
     pub fn set_limit(&self, limit: Limit) -> Result<()> {
-        let Account { name, capacity, .. } = &*self.0;
+        let BudgetInner { name, capacity, .. } = &*self.0;
         let bytes = match limit {
             Limit::Bytes(bytes) if bytes <= *capacity => bytes,
             Limit::Fraction(part @ 0.0..=1.0) => {
@@ -108,9 +108,9 @@ impl Budget {
                 return Err(Error::new(ErrorKind::Config, message));
             }
         };
-        let mut books = lock(&self.0.books);
-        books.limit = bytes;
-        wake_the_refused(books);
+        let mut state = lock(&self.0.state);
+        state.limit = bytes;
+        unlock_and_wake(state);
         Ok(())
     }
 
@@ -119,44 +119,45 @@ impl Budget {
         self.reserve_or_wake(bytes, None)
     }
 
-    /// After a refusal, `waker` is woken when there is more room.
+    /// Reserves as `reserve` does. After a refusal, `waker` is woken when there is more room.
     pub(crate) fn reserve_or_wake(
         &self,
         bytes: usize,
         waker: Option<&Waker>,
     ) -> Result<Reservation> {
-        let books = &mut *lock(&self.0.books);
-        let held = books.reserved + books.allocated;
-        if bytes > books.limit.saturating_sub(held) {
-            waker.inspect(|waker| add_once(&mut books.wakers, waker));
+        let state = &mut *lock(&self.0.state);
+        let held = state.reserved + state.allocated;
+        if bytes > state.limit.saturating_sub(held) {
+            waker.inspect(|waker| add_once(&mut state.room_wakers, waker));
             let message = format!(
                 "cannot reserve {} of {}: {} is allocated and {} reserved, and the limit is {}. \
                  Trim a pool, or raise the budget's limit.",
                 Size(bytes),
                 self.0.name,
-                Size(books.allocated),
-                Size(books.reserved),
-                Size(books.limit),
+                Size(state.allocated),
+                Size(state.reserved),
+                Size(state.limit),
             );
             return Err(Error::new(ErrorKind::Memory, message));
         }
-        books.reserved += bytes;
-        books.peak = books.peak.max(held + bytes);
+        state.reserved += bytes;
+        state.peak = state.peak.max(held + bytes);
         let thread = thread::current();
         let id = thread.id();
         if bytes > 0 {
-            books.shares.entry(id).or_insert(Share { thread, bytes: 0 }).bytes += bytes;
+            state.shares.entry(id).or_insert(Share { thread, bytes: 0 }).bytes += bytes;
         }
         Ok(Reservation(Holding { budget: self.clone(), bytes, thread: id, is_committed: false }))
     }
 
+    /// Has `waker` woken when an allocation is next dropped.
     pub(crate) fn wake_on_free(&self, waker: &Waker) {
-        add_once(&mut lock(&self.0.books).starved, waker);
+        add_once(&mut lock(&self.0.state).free_wakers, waker);
     }
 
-    /// All figures are of the same instant.
+    /// Returns the budget's figures, which are all of the same instant.
     pub fn usage(&self) -> Usage {
-        let Books { limit, reserved, allocated, peak, ref shares, .. } = *lock(&self.0.books);
+        let BudgetState { limit, reserved, allocated, peak, ref shares, .. } = *lock(&self.0.state);
         let mut shares: Vec<_> = shares.values().cloned().collect();
         shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
         Usage { limit, reserved, allocated, peak, shares }
@@ -169,10 +170,11 @@ fn add_once(wakers: &mut Vec<Waker>, waker: &Waker) {
     }
 }
 
-fn wake_the_refused(mut books: MutexGuard<'_, Books>) {
-    let wakers = std::mem::take(&mut books.wakers);
-    drop(books);
-    wakers.into_iter().for_each(Waker::wake);
+/// Releases the lock, and then wakes those who wait for room.
+fn unlock_and_wake(mut state: MutexGuard<'_, BudgetState>) {
+    let room_wakers = std::mem::take(&mut state.room_wakers);
+    drop(state);
+    room_wakers.into_iter().for_each(Waker::wake);
 }
 
 impl fmt::Debug for Budget {
@@ -193,6 +195,7 @@ pub struct Allocation {
     _holding: Holding,
 }
 
+/// The bytes that a reservation or an allocation holds. A drop returns them to the budget.
 #[derive(Debug)]
 struct Holding {
     budget: Budget,
@@ -205,10 +208,10 @@ impl Reservation {
     /// Counts the bytes as allocated. It cannot fail, whatever the limit has become.
     pub fn commit(self) -> Allocation {
         let Self(mut holding) = self;
-        let mut books = lock(&holding.budget.0.books);
-        books.reserved -= holding.bytes;
-        books.allocated += holding.bytes;
-        drop(books);
+        let mut state = lock(&holding.budget.0.state);
+        state.reserved -= holding.bytes;
+        state.allocated += holding.bytes;
+        drop(state);
         holding.is_committed = true;
         Allocation { _holding: holding }
     }
@@ -216,18 +219,18 @@ impl Reservation {
 
 impl Drop for Holding {
     fn drop(&mut self) {
-        let mut books = lock(&self.budget.0.books);
-        *if self.is_committed { &mut books.allocated } else { &mut books.reserved } -= self.bytes;
-        if let Some(share) = books.shares.get_mut(&self.thread) {
+        let mut state = lock(&self.budget.0.state);
+        *if self.is_committed { &mut state.allocated } else { &mut state.reserved } -= self.bytes;
+        if let Some(share) = state.shares.get_mut(&self.thread) {
             share.bytes -= self.bytes;
             if share.bytes == 0 {
-                books.shares.remove(&self.thread);
+                state.shares.remove(&self.thread);
             }
         }
         if self.is_committed {
-            let Books { wakers, starved, .. } = &mut *books;
-            wakers.append(starved);
+            let BudgetState { room_wakers, free_wakers, .. } = &mut *state;
+            room_wakers.append(free_wakers);
         }
-        wake_the_refused(books);
+        unlock_and_wake(state);
     }
 }

@@ -14,20 +14,20 @@ use crate::sys::sync::lock;
 /// A GPU. Its primary context, which the CUDA runtime and other libraries use too, is kept from
 /// the first use until the process ends.
 #[derive(Clone, Copy)]
-pub struct Gpu(&'static Opened);
+pub struct Gpu(&'static GpuInner);
 
-struct Opened {
+struct GpuInner {
     device: cuda::Device,
     budget: Budget,
 }
 
 impl Gpu {
-    /// How many GPUs the process sees. If there is none, the error says why.
+    /// Counts the GPUs that the process sees. If there is none, the error says why.
     pub fn count() -> Result<usize> {
         cuda::count()
     }
 
-    /// The GPU with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
+    /// Opens the GPU with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
     pub fn new(ordinal: usize) -> Result<Self> {
         static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
         let count = Self::count()?;
@@ -41,30 +41,30 @@ impl Gpu {
         }
         let device = cuda::Device::open(ordinal)?;
         let budget = Budget::new(format!("GPU {ordinal}"), device.total_bytes);
-        Ok(*opened.entry(ordinal).or_insert(Self(Box::leak(Box::new(Opened { device, budget })))))
+        Ok(*opened.entry(ordinal).or_insert(Self(Box::leak(Box::new(GpuInner { device, budget })))))
     }
 
-    /// Its number.
+    /// The GPU's number in this process.
     pub fn ordinal(self) -> usize {
         self.0.device.ordinal()
     }
 
-    /// Its model, as the driver names it.
+    /// The GPU's model, as the driver names it.
     pub fn name(self) -> &'static str {
         &self.0.device.name
     }
 
-    /// The size of its memory.
+    /// The size of the GPU's memory.
     pub fn total_bytes(self) -> usize {
         self.0.device.total_bytes
     }
 
-    /// What its device pools draw on. The limit is all its memory, until it is set.
+    /// The budget that the GPU's device pools draw on. The limit is all its memory, until it is set.
     pub fn budget(self) -> &'static Budget {
         &self.0.budget
     }
 
-    /// Its context, for streams and kernels of your own.
+    /// The GPU's primary context, for streams and kernels of your own.
     pub fn context(self) -> &'static Arc<CudaContext> {
         &self.0.device.context
     }
@@ -88,8 +88,8 @@ impl fmt::Debug for Gpu {
     }
 }
 
-/// What the pinned pools of this process draw on. The limit is half the host's memory, until it
-/// is set, since pinned pages cannot be swapped out.
+/// The budget that the pinned pools of this process draw on. The limit is half the host's memory
+/// until it is set, since pinned pages cannot be swapped out.
 pub fn pinned_budget() -> &'static Budget {
     static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
         let host = rustix::system::sysinfo();

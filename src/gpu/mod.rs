@@ -24,15 +24,19 @@ mod budget;
 mod buffer;
 mod device;
 pub(crate) mod event;
+mod kind;
 pub(crate) mod nearest;
 mod pool;
-mod shelf;
-mod stock;
+mod pool_inner;
+mod pool_state;
 
 pub use budget::{Allocation, Budget, Limit, Reservation, Share, Usage};
 pub use buffer::{DeviceBuffer, PinnedBuffer, PoolBuffer};
 /// The CUDA bindings whose streams and views the buffers work with.
 pub use cudarc;
 pub use device::{Gpu, pinned_budget};
-pub use pool::{Device, DevicePool, Kind, Pinned, PinnedPool, Pool, PoolConfig, PoolStats};
-pub(crate) use stock::{Loan, Place, Stock};
+pub(crate) use kind::PoolLocation;
+pub use kind::{Device, Kind, Pinned};
+pub use pool::{DevicePool, PinnedPool, Pool, PoolConfig};
+pub use pool_inner::PoolStats;
+pub(crate) use pool_inner::{PoolGuard, PoolInner};

@@ -1,15 +1,16 @@
-//! Which GPU a thread should use.
+//! The choice of a thread's GPU, by NUMA zone.
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::sys::{cuda, sched, topology};
+use crate::sys::{cuda, process, sched, topology};
 
-/// The GPUs that are equally near to a thread. Threads with equal ones take turns.
+/// The GPUs that are equally near to a thread. Threads with the same candidates take them in turn.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Candidates {
-    host: Vec<u8>,
-    /// Each with its ordinal and its address on the bus, which tells what the ordinal means.
+    host: String,
+    /// Each GPU's ordinal and bus address. Ranks may number their GPUs differently, and the address
+    /// shows that.
     gpus: Vec<(usize, String)>,
 }
 
@@ -17,26 +18,25 @@ impl Candidates {
     pub fn of_this_thread() -> Result<Self> {
         let addresses: Vec<_> =
             (0..cuda::count()?).map(cuda::bus_address).collect::<Result<_>>()?;
-        let theirs: Vec<_> = addresses.iter().map(|at| topology::zone_of_device(at)).collect();
+        let gpu_zones: Vec<_> = addresses.iter().map(|at| topology::zone_of_device(at)).collect();
         let cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
-        let ours: Vec<_> = cpus.iter().map(|cpu| cpu.zone).collect();
-        let gpus = near(&theirs, &ours).into_iter().map(|gpu| (gpu, addresses[gpu].clone()));
-        Ok(Self {
-            host: rustix::system::uname().nodename().to_bytes().into(),
-            gpus: gpus.collect(),
-        })
+        let thread_zones: Vec<_> = cpus.iter().map(|cpu| cpu.zone).collect();
+        let gpus = nearest_gpus(&gpu_zones, &thread_zones)
+            .into_iter()
+            .map(|gpu| (gpu, addresses[gpu].clone()));
+        Ok(Self { host: process::host_name(), gpus: gpus.collect() })
     }
 
-    /// The ordinal for a thread that comes after those with the candidates `earlier`.
+    /// Returns the ordinal of this thread's GPU, given the candidates of all `earlier` threads.
     pub fn choose<'a>(&self, earlier: impl Iterator<Item = &'a Self>) -> usize {
         self.gpus[earlier.filter(|&other| other == self).count() % self.gpus.len()].0
     }
 }
 
-/// The GPUs in any of a thread's zones or, if there is none, all.
-fn near(zones_of_gpus: &[Option<usize>], zones: &[usize]) -> Vec<usize> {
-    let all = 0..zones_of_gpus.len();
-    let is_local = |&gpu: &usize| zones_of_gpus[gpu].is_some_and(|zone| zones.contains(&zone));
+/// Returns the GPUs in any of a thread's `zones`, or all GPUs if none is there.
+fn nearest_gpus(gpu_zones: &[Option<usize>], zones: &[usize]) -> Vec<usize> {
+    let all = 0..gpu_zones.len();
+    let is_local = |&gpu: &usize| gpu_zones[gpu].is_some_and(|zone| zones.contains(&zone));
     let local: Vec<_> = all.clone().filter(is_local).collect();
     if local.is_empty() { all.collect() } else { local }
 }
@@ -45,11 +45,14 @@ fn near(zones_of_gpus: &[Option<usize>], zones: &[usize]) -> Vec<usize> {
 mod tests {
     use super::*;
 
-    /// The choices of threads that are each given by their host and zone.
-    fn choices(zones_of_gpus: &[Option<usize>], threads: &[(u8, usize)]) -> Vec<usize> {
+    /// Returns the GPU that each thread chooses. A thread is given as its host and its zone.
+    fn choices(gpu_zones: &[Option<usize>], threads: &[(u8, usize)]) -> Vec<usize> {
         let candidates = |&(host, zone): &(u8, usize)| Candidates {
-            host: vec![host],
-            gpus: near(zones_of_gpus, &[zone]).iter().map(|&gpu| (gpu, gpu.to_string())).collect(),
+            host: host.to_string(),
+            gpus: nearest_gpus(gpu_zones, &[zone])
+                .iter()
+                .map(|&gpu| (gpu, gpu.to_string()))
+                .collect(),
         };
         let all: Vec<_> = threads.iter().map(candidates).collect();
         (0..all.len()).map(|nth| all[nth].choose(all[..nth].iter())).collect()

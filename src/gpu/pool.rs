@@ -1,4 +1,4 @@
-//! Pools, as programs see them.
+//! The public, typed handle to a pool, and its configuration.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,44 +6,19 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Gpu, Loan, Place, PoolBuffer, Stock};
+use super::buffer::PoolBuffer;
+use super::device::Gpu;
+use super::kind::{Device, Kind, Pinned};
+use super::pool_inner::{PoolGuard, PoolInner, PoolStats};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
+use crate::platform::clock::{self, StallTimer};
+use crate::platform::parking;
 
-const REPORT_EVERY: Duration = Duration::from_secs(60);
-
-/// Where a pool's buffers lie: [`Device`] or [`Pinned`]. It is sealed.
-pub trait Kind: sealed::Kind + Send + Sync + 'static {}
-
-/// In a GPU's memory.
-#[derive(Debug)]
-pub enum Device {}
-
-/// In host memory that is locked in place, which every GPU can copy to and from while the host
-/// goes on.
-#[derive(Debug)]
-pub enum Pinned {}
-
-impl Kind for Device {}
-impl Kind for Pinned {}
-
-mod sealed {
-    use super::Place;
-
-    pub trait Kind {
-        const PLACE: Place;
-    }
-
-    impl Kind for super::Device {
-        const PLACE: Place = Place::Device;
-    }
-
-    impl Kind for super::Pinned {
-        const PLACE: Place = Place::Pinned;
-    }
-}
+/// How often a thread that waits for a buffer logs that. A pool needs no job, so it has no stall time.
+const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The size and number of a pool's buffers.
 #[derive(Clone, Debug)]
@@ -54,49 +29,36 @@ pub struct PoolConfig {
 }
 
 impl PoolConfig {
-    /// Buffers of this size. There are none at first, and as many as the budget allows.
+    /// Describes a pool of buffers of this size, which starts empty and grows as far as the budget
+    /// allows.
     pub fn new(buffer_bytes: usize) -> Self {
         Self { buffer_bytes, initial: 0, most: usize::MAX }
     }
 
-    /// So many are allocated at once.
+    /// Sets how many buffers are allocated when the pool is made.
     #[must_use]
     pub fn initial(self, count: usize) -> Self {
         Self { initial: count, ..self }
     }
 
-    /// The pool grows to no more than so many.
+    /// Sets the largest number of buffers that the pool may grow to.
     #[must_use]
     pub fn most(self, count: usize) -> Self {
         Self { most: count, ..self }
     }
 }
 
-/// A pool's buffers at one instant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PoolStats {
-    /// Ready to be taken.
-    pub free: usize,
-    /// Dropped, with GPU work still pending.
-    pub busy: usize,
-    /// On loan.
-    pub lent: usize,
-    /// Not buffers, but takers that wait for one.
-    pub waiting: usize,
-}
-
-/// Buffers of one size, which are lent and come back on drop. Clones name the same pool.
+/// A pool of buffers of one size, which come back to it on drop. Clones name the same pool.
 ///
 /// Every way to take a buffer gives a free one, or else grows the pool. They differ in what they
-/// do when its most, the budget or the driver refuses that. Waiters are served in turn. A pool that
-/// has no buffer at all and cannot get one gives an error of the kind [`Memory`](ErrorKind::Memory)
-/// instead of a wait.
+/// do when [`PoolConfig::most`], the budget or the driver refuses that. Waiters are served in turn.
+/// A pool that has no buffer at all and cannot get one gives an error of the kind
+/// [`Memory`](ErrorKind::Memory) instead of a wait.
 ///
 /// The memory is freed by [`trim`](Self::trim) and [`close`](Self::close), or when the pool's last
 /// handle and last buffer are gone.
 pub struct Pool<K> {
-    pub(crate) stock: Arc<Stock>,
+    pub(crate) inner: Arc<PoolInner>,
     _kind: PhantomData<K>,
 }
 
@@ -107,7 +69,7 @@ pub type DevicePool = Pool<Device>;
 pub type PinnedPool = Pool<Pinned>;
 
 impl<K: Kind> Pool<K> {
-    /// If an initial buffer cannot be had, none stays allocated.
+    /// Makes a pool for `gpu`, with its initial buffers. If one cannot be had, none stays allocated.
     pub fn new(gpu: Gpu, config: PoolConfig) -> Result<Self> {
         let PoolConfig { buffer_bytes, initial, most } = config;
         if buffer_bytes == 0 || most < initial.max(1) {
@@ -116,104 +78,111 @@ impl<K: Kind> Pool<K> {
             );
             return Err(Error::new(ErrorKind::Config, message));
         }
-        let stock = Stock::new(gpu, K::PLACE, buffer_bytes, most);
-        (0..initial).try_for_each(|_| stock.grow().map(drop))?;
-        Ok(Self { stock, _kind: PhantomData })
+        let inner = PoolInner::new(gpu, K::LOCATION, buffer_bytes, most);
+        (0..initial).try_for_each(|_| inner.grow().map(drop))?;
+        Ok(Self { inner, _kind: PhantomData })
     }
 
-    /// Waits as long as it takes, and logs that once a minute.
+    /// Takes a buffer. It waits as long as that takes, and logs the wait once a minute.
     ///
     /// No calls run meanwhile, so in a job use [`Worker::take_from`](crate::Worker::take_from).
     pub fn take(&self) -> Result<PoolBuffer<K>> {
         self.take_timeout(Duration::MAX)
     }
 
-    /// Waits for at most `limit`, and then gives an error of the kind
+    /// Takes a buffer. It waits for at most `limit`, and then gives an error of the kind
     /// [`Timeout`](ErrorKind::Timeout).
     pub fn take_timeout(&self, limit: Duration) -> Result<PoolBuffer<K>> {
-        let loan = self.stock.take_free().map_or_else(|| wait(&self.stock, limit), Ok);
-        loan.map(PoolBuffer::new)
+        let guard = self.inner.take_free().map_or_else(|| acquire_blocking(&self.inner, limit), Ok);
+        guard.map(PoolBuffer::new)
     }
 
-    /// `None` instead of a wait.
+    /// Takes a buffer, or returns `None` if that would mean waiting.
     pub fn try_take(&self) -> Result<Option<PoolBuffer<K>>> {
-        if let Some(loan) = self.stock.take_free() {
-            return Ok(Some(PoolBuffer::new(loan)));
+        if let Some(guard) = self.inner.take_free() {
+            return Ok(Some(PoolBuffer::new(guard)));
         }
-        let outcome = Pin::new(&mut self.stock.request(1))
+        let outcome = Pin::new(&mut self.inner.acquire(1))
             .poll(&mut task::Context::from_waker(Waker::noop()))?;
-        let Poll::Ready(mut loans) = outcome else { return Ok(None) };
-        Ok(loans.pop().map(PoolBuffer::new))
+        let Poll::Ready(mut guards) = outcome else { return Ok(None) };
+        Ok(guards.pop().map(PoolBuffer::new))
     }
 
-    /// As [`take`](Self::take), for any executor. Dropping the future gives up its turn.
+    /// Takes a buffer as [`take`](Self::take) does, on any executor. Dropping the future gives up
+    /// its turn.
     pub async fn take_async(&self) -> Result<PoolBuffer<K>> {
-        Ok(PoolBuffer::new(self.stock.request(1).await?.remove(0)))
+        Ok(PoolBuffer::new(self.inner.acquire(1).await?.remove(0)))
     }
 
     /// Frees all but `keep` of the free buffers, and returns how many it freed.
     pub fn trim(&self, keep: usize) -> usize {
-        self.stock.trim(keep)
+        self.inner.trim(keep)
     }
 
-    /// Gives all takers, now and later, an error of the kind [`Closed`](ErrorKind::Closed). A loan
-    /// stays valid, and is freed on drop. Freeing a buffer waits for its pending work.
+    /// Closes the pool: all takers, now and later, get an error of the kind
+    /// [`Closed`](ErrorKind::Closed). A buffer in use stays valid, and is freed on drop. Freeing a
+    /// buffer waits for its pending work.
     pub fn close(&self) {
-        self.stock.close();
+        self.inner.close();
     }
 
-    /// How many buffers there are, and where.
+    /// Counts the pool's buffers and waiters.
     pub fn stats(&self) -> PoolStats {
-        self.stock.stats()
+        self.inner.stats()
     }
 
-    /// The GPU that it was made for.
+    /// The GPU that the pool was made for.
     pub fn gpu(&self) -> Gpu {
-        self.stock.gpu
+        self.inner.gpu
     }
 
     /// The size of each buffer.
     pub fn buffer_bytes(&self) -> usize {
-        self.stock.buffer_bytes
+        self.inner.buffer_bytes
     }
 }
 
-fn wait(stock: &Arc<Stock>, limit: Duration) -> Result<Loan> {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
+/// Parks this thread until it has a buffer, or `limit` has passed.
+fn acquire_blocking(inner: &Arc<PoolInner>, limit: Duration) -> Result<PoolGuard> {
+    struct ThreadWaker(Thread);
+    impl Wake for ThreadWaker {
         fn wake(self: Arc<Self>) {
             self.0.unpark();
         }
     }
 
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let (mut request, start, mut report_at) = (stock.request(1), Instant::now(), REPORT_EVERY);
+    let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
+    let mut acquire = inner.acquire(1);
+    let (start, mut stall) = (clock::now(), StallTimer::start(REPORT_INTERVAL));
     loop {
-        let outcome = Pin::new(&mut request).poll(&mut task::Context::from_waker(&waker))?;
-        if let Poll::Ready(mut loans) = outcome {
-            return Ok(loans.remove(0));
+        let outcome = Pin::new(&mut acquire).poll(&mut task::Context::from_waker(&waker))?;
+        if let Poll::Ready(mut guards) = outcome {
+            return Ok(guards.remove(0));
         }
-        let waited = start.elapsed();
+        let waited = clock::since(start);
         if waited >= limit {
-            let message = format!("no buffer came within {limit:?}: {}", stock.shortage());
+            let message = format!("no buffer came within {limit:?}: {}", inner.describe_shortage());
             return Err(Error::new(ErrorKind::Timeout, message));
         }
-        if waited >= report_at {
-            report_at = waited + REPORT_EVERY;
-            report!(warn, "a thread has waited {waited:.1?} for a buffer: {}", stock.shortage());
+        if let Some(waited) = stall.take_due() {
+            report!(
+                warn,
+                "a thread has waited {waited:.1?} for a buffer: {}",
+                inner.describe_shortage()
+            );
         }
-        thread::park_timeout(limit.min(report_at) - waited);
+        parking::park_timeout(stall.remaining().min(limit - waited));
     }
 }
 
 impl<K> Clone for Pool<K> {
     fn clone(&self) -> Self {
-        Self { stock: self.stock.clone(), _kind: PhantomData }
+        Self { inner: self.inner.clone(), _kind: PhantomData }
     }
 }
 
 impl<K> fmt::Debug for Pool<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.stock)
+        write!(f, "{}", self.inner)
     }
 }

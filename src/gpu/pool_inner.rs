@@ -1,293 +1,307 @@
-//! The inside of a pool: growing, lending and taking back.
+//! The untyped pool: how it grows, and how its buffers are acquired and released.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{self, Poll, Wake, Waker};
 use std::{fmt, mem};
 
-use serde::{Deserialize, Serialize};
-
-use super::shelf::{Open, Shelf, Slot, Waiter, open};
-use super::{Gpu, PoolStats, pinned_budget};
+use super::device::{Gpu, pinned_budget};
+use super::kind::PoolLocation;
+use super::pool_state::{LockedState, PoolEntry, PoolState, PoolWaiter, lock_state};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::platform::blocking_pool::run_detached;
 use crate::sys::cuda::Memory;
 use crate::units::Size;
 
-/// Where a pool's buffers lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Place {
-    Device,
-    Pinned,
+/// The counts of a pool's buffers at one instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Buffers that are ready to be taken.
+    pub free: usize,
+    /// Buffers that were dropped, and still have GPU work pending.
+    pub busy: usize,
+    /// Buffers that were taken, and have not been dropped.
+    pub lent: usize,
+    /// Takers that wait for a buffer.
+    pub waiting: usize,
 }
 
-impl Place {
-    pub(crate) fn name(self) -> &'static str {
-        ["device", "pinned"][self as usize]
-    }
-}
-
-pub(crate) struct Stock {
+/// What a pool's handles and its buffers in use share.
+pub(crate) struct PoolInner {
     pub gpu: Gpu,
-    pub place: Place,
+    pub location: PoolLocation,
     pub buffer_bytes: usize,
-    pub most: usize,
-    shelf: Mutex<Shelf>,
-    /// For the budget, when it has more room.
-    nudge: Waker,
+    pub max_buffers: usize,
+    state: Mutex<PoolState>,
+    /// The waker that the budget calls when it has more room.
+    budget_waker: Waker,
 }
 
-struct Nudge(Weak<Stock>);
+/// Wakes a pool's waiters, so that they try again to grow it.
+struct BudgetWaker(Weak<PoolInner>);
 
-impl Wake for Nudge {
+impl Wake for BudgetWaker {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|stock| open(&stock.shelf).wake_all());
+        self.0.upgrade().inspect(|pool| lock_state(&pool.state).wake_all());
     }
 }
 
-impl Stock {
-    pub fn new(gpu: Gpu, place: Place, buffer_bytes: usize, most: usize) -> Arc<Self> {
-        Arc::new_cyclic(|stock| {
-            let nudge = Arc::new(Nudge(stock.clone())).into();
-            Self { gpu, place, buffer_bytes, most, shelf: Mutex::default(), nudge }
+impl PoolInner {
+    pub fn new(
+        gpu: Gpu,
+        location: PoolLocation,
+        buffer_bytes: usize,
+        max_buffers: usize,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|pool| {
+            let budget_waker = Arc::new(BudgetWaker(pool.clone())).into();
+            Self { gpu, location, buffer_bytes, max_buffers, state: Mutex::default(), budget_waker }
         })
     }
 
-    /// Gives `wanted` buffers, from one up to `most`, all in one turn: two takers that each got a
-    /// part could wait for each other.
-    pub fn request(self: &Arc<Self>, wanted: usize) -> Request {
-        Request { stock: self.clone(), wanted, ticket: None }
+    /// Acquires `wanted` buffers, from one up to `max_buffers`. They come all at once, since two
+    /// takers that each got a part could wait for each other.
+    pub fn acquire(self: &Arc<Self>, wanted: usize) -> Acquire {
+        Acquire { pool: self.clone(), wanted, ticket: None }
     }
 
-    /// The quick way to a buffer that is free.
-    pub fn take_free(self: &Arc<Self>) -> Option<Loan> {
-        let slot = open(&self.shelf).free.pop()?;
-        Some(self.lend(slot))
+    /// Takes a free buffer, if there is one, without joining the queue.
+    pub fn take_free(self: &Arc<Self>) -> Option<PoolGuard> {
+        let entry = lock_state(&self.state).free.pop()?;
+        Some(self.guard(entry))
     }
 
-    fn lend(self: &Arc<Self>, slot: Slot) -> Loan {
-        Loan { slot: Some(slot), stock: self.clone(), len: self.buffer_bytes }
+    fn guard(self: &Arc<Self>, entry: PoolEntry) -> PoolGuard {
+        PoolGuard { entry: Some(entry), pool: self.clone(), len: self.buffer_bytes }
     }
 
-    /// Adds a buffer, unless the pool has its most. Returns whether it did.
+    /// Adds a buffer, unless the pool is at its maximum. Returns true if it added one.
     pub fn grow(self: &Arc<Self>) -> Result<bool> {
-        let mut shelf = open(&self.shelf);
-        if shelf.total == self.most {
+        let mut state = lock_state(&self.state);
+        if state.total == self.max_buffers {
             return Ok(false);
         }
-        shelf.total += 1;
-        drop(shelf);
-        let slot = self.allocate();
-        let mut shelf = open(&self.shelf);
-        shelf.refusal = slot.as_ref().err().cloned();
-        shelf.total -= usize::from(slot.is_err());
-        self.shelve(shelf, slot?);
+        state.total += 1;
+        drop(state);
+        let entry = self.allocate();
+        let mut state = lock_state(&self.state);
+        state.grow_error = entry.as_ref().err().cloned();
+        state.total -= usize::from(entry.is_err());
+        self.put_idle(state, entry?);
         Ok(true)
     }
 
-    fn allocate(&self) -> Result<Slot> {
-        let (budget, allocate): (_, fn(_, _) -> _) = match self.place {
-            Place::Device => (self.gpu.budget(), Memory::on_device),
-            Place::Pinned => (pinned_budget(), Memory::pinned),
+    fn allocate(&self) -> Result<PoolEntry> {
+        let (budget, allocate): (_, fn(_, _) -> _) = match self.location {
+            PoolLocation::Device => (self.gpu.budget(), Memory::on_device),
+            PoolLocation::Pinned => (pinned_budget(), Memory::pinned),
         };
-        let reservation = budget.reserve_or_wake(self.buffer_bytes, Some(&self.nudge))?;
+        let reservation = budget.reserve_or_wake(self.buffer_bytes, Some(&self.budget_waker))?;
         // The driver may refuse what the budget allows.
-        budget.wake_on_free(&self.nudge);
+        budget.wake_on_free(&self.budget_waker);
         let memory = allocate(self.gpu.device(), self.buffer_bytes)?;
-        Ok(Slot { memory, _allocation: reservation.commit() })
+        Ok(PoolEntry { memory, _allocation: reservation.commit() })
     }
 
-    /// Takes an idle buffer back.
-    fn shelve(&self, mut shelf: Open<'_>, slot: Slot) {
-        if shelf.is_closed {
-            shelf.total -= 1;
-            drop(shelf);
+    /// Puts a buffer without pending work into the pool, or frees it if the pool is closed.
+    fn put_idle(&self, mut state: LockedState<'_>, entry: PoolEntry) {
+        if state.is_closed {
+            state.total -= 1;
+            drop(state);
         } else {
-            shelf.offer(slot);
+            state.hand_out(entry);
         }
     }
 
-    fn take_back(self: &Arc<Self>, slot: Slot) {
-        let is_idle = slot.is_idle();
-        let mut shelf = open(&self.shelf);
-        if is_idle || shelf.is_closed {
-            return self.shelve(shelf, slot);
+    /// Takes back a buffer whose guard was dropped.
+    fn release(self: &Arc<Self>, entry: PoolEntry) {
+        let is_idle = entry.is_idle();
+        let mut state = lock_state(&self.state);
+        if is_idle || state.is_closed {
+            return self.put_idle(state, entry);
         }
-        shelf.busy.push(slot);
-        self.watch_busy(&mut shelf);
+        state.busy.push(entry);
+        self.watch_busy(&mut state);
     }
 
-    /// Sees to it that those in line get the busy buffers as soon as their work ends.
-    fn watch_busy(self: &Arc<Self>, shelf: &mut Shelf) {
-        if !shelf.line.iter().any(Waiter::is_needy) {
+    /// Has helper threads wait for the busy buffers if a waiter needs one, so that it gets each as
+    /// soon as its work ends.
+    fn watch_busy(self: &Arc<Self>, state: &mut PoolState) {
+        if !state.waiters.iter().any(PoolWaiter::needs_more) {
             return;
         }
-        shelf.watched += shelf.busy.len();
-        for mut slot in shelf.busy.drain(..) {
-            let stock = self.clone();
+        state.watched += state.busy.len();
+        for mut entry in state.busy.drain(..) {
+            let pool = self.clone();
             let watch = move || {
-                if let Err(error) = slot.memory.synchronize() {
+                if let Err(error) = entry.memory.synchronize() {
                     report!(warn, "{error}");
                 }
-                let mut shelf = open(&stock.shelf);
-                shelf.watched -= 1;
-                stock.shelve(shelf, slot);
+                let mut state = lock_state(&pool.state);
+                state.watched -= 1;
+                pool.put_idle(state, entry);
             };
             run_detached(watch);
         }
     }
 
+    /// Frees all but `keep` of the free buffers, and returns how many it freed.
     pub fn trim(&self, keep: usize) -> usize {
-        let mut shelf = open(&self.shelf);
-        shelf.sweep();
-        let keep = keep.min(shelf.free.len());
-        let surplus = shelf.free.split_off(keep);
+        let mut state = lock_state(&self.state);
+        state.reclaim_idle();
+        let keep = keep.min(state.free.len());
+        let surplus = state.free.split_off(keep);
         let freed = surplus.len();
-        shelf.freeing += freed;
-        drop((shelf, surplus));
-        // Counted until their budget is back, so that a request meanwhile waits and does not fail.
-        let mut shelf = open(&self.shelf);
-        shelf.freeing -= freed;
-        shelf.total -= freed;
-        shelf.wake_all();
+        state.freeing += freed;
+        drop((state, surplus));
+        // The buffers count until their budget is back, so that a taker meanwhile waits and does
+        // not fail.
+        let mut state = lock_state(&self.state);
+        state.freeing -= freed;
+        state.total -= freed;
+        state.wake_all();
         freed
     }
 
+    /// Fails all waiters, and frees the buffers that are not in use.
     pub fn close(&self) {
-        let mut shelf = open(&self.shelf);
-        shelf.is_closed = true;
-        shelf.wake_all();
-        let mut unused = mem::take(&mut shelf.free);
-        unused.append(&mut shelf.busy);
-        shelf.line.iter_mut().for_each(|waiter| unused.append(&mut waiter.granted));
-        shelf.total -= unused.len();
-        drop(shelf);
+        let mut state = lock_state(&self.state);
+        state.is_closed = true;
+        state.wake_all();
+        let mut unused = mem::take(&mut state.free);
+        unused.append(&mut state.busy);
+        state.waiters.iter_mut().for_each(|waiter| unused.append(&mut waiter.granted));
+        state.total -= unused.len();
+        drop(state);
     }
 
     pub fn stats(&self) -> PoolStats {
-        let mut shelf = open(&self.shelf);
-        shelf.sweep();
-        let (free, busy) = (shelf.free.len(), shelf.busy.len() + shelf.watched);
-        let waiting = shelf.line.iter().filter(|waiter| waiter.is_needy()).count();
-        PoolStats { free, busy, lent: shelf.total - shelf.freeing - free - busy, waiting }
+        let mut state = lock_state(&self.state);
+        state.reclaim_idle();
+        let (free, busy) = (state.free.len(), state.busy.len() + state.watched);
+        let waiting = state.waiters.iter().filter(|waiter| waiter.needs_more()).count();
+        PoolStats { free, busy, lent: state.total - state.freeing - free - busy, waiting }
     }
 
-    /// Why there is no buffer, with the figures.
-    pub fn shortage(&self) -> String {
+    /// Says why the pool has no buffer to give, with the figures.
+    pub fn describe_shortage(&self) -> String {
         let PoolStats { busy, lent, .. } = self.stats();
-        let growth = match &open(&self.shelf).refusal {
-            Some(refusal) => format!("it cannot grow: {refusal}"),
-            None => format!("it may have {}", self.most),
+        let growth = match &lock_state(&self.state).grow_error {
+            Some(error) => format!("it cannot grow: {error}"),
+            None => format!("it may have {}", self.max_buffers),
         };
         format!("{self} has {lent} on loan and {busy} with GPU work pending, and {growth}")
     }
 }
 
-impl fmt::Display for Stock {
+impl fmt::Display for PoolInner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (size, place) = (Size(self.buffer_bytes), self.place.name());
-        write!(f, "the pool of {size} {place} buffers of GPU {}", self.gpu.ordinal())
+        let (size, location) = (Size(self.buffer_bytes), self.location.name());
+        write!(f, "the pool of {size} {location} buffers of GPU {}", self.gpu.ordinal())
     }
 }
 
-/// A place in line, from the first poll until the drop.
-pub(crate) struct Request {
-    stock: Arc<Stock>,
+/// The future of [`PoolInner::acquire`]. It is in the pool's queue from its first poll until it
+/// completes or is dropped.
+pub(crate) struct Acquire {
+    pool: Arc<PoolInner>,
     wanted: usize,
+    /// The key of its waiter, while it is in the queue.
     ticket: Option<u64>,
 }
 
-impl Request {
-    /// Joins the line, or looks whether the turn has come.
-    fn look(&mut self, waker: &Waker) -> Result<Option<Vec<Slot>>> {
-        let shelf = &mut open(&self.stock.shelf);
-        if shelf.is_closed {
-            return Err(Error::new(ErrorKind::Closed, format!("{} is closed", self.stock)));
+impl Acquire {
+    /// Joins the queue on the first call. Returns the buffers once all have been granted.
+    fn try_acquire(&mut self, waker: &Waker) -> Result<Option<Vec<PoolEntry>>> {
+        let state = &mut lock_state(&self.pool.state);
+        if state.is_closed {
+            return Err(Error::new(ErrorKind::Closed, format!("{} is closed", self.pool)));
         }
         let wanted = self.wanted;
         let ticket = *self.ticket.get_or_insert_with(|| {
-            shelf.tickets += 1;
-            let (ticket, left) = (shelf.tickets, shelf.free.len().saturating_sub(wanted));
-            let granted = shelf.free.split_off(left);
-            shelf.line.push_back(Waiter { ticket, wanted, granted, waker: waker.clone() });
+            state.last_ticket += 1;
+            let (ticket, left) = (state.last_ticket, state.free.len().saturating_sub(wanted));
+            let granted = state.free.split_off(left);
+            state.waiters.push_back(PoolWaiter { ticket, wanted, granted, waker: waker.clone() });
             ticket
         });
-        shelf.sweep();
-        let at = shelf.line.partition_point(|waiter| waiter.ticket < ticket);
-        if shelf.line[at].is_needy() {
-            shelf.line[at].waker.clone_from(waker);
+        state.reclaim_idle();
+        let at = state.waiters.partition_point(|waiter| waiter.ticket < ticket);
+        if state.waiters[at].needs_more() {
+            state.waiters[at].waker.clone_from(waker);
             return Ok(None);
         }
         self.ticket = None;
-        Ok(shelf.line.remove(at).map(|waiter| waiter.granted))
+        Ok(state.waiters.remove(at).map(|waiter| waiter.granted))
     }
 }
 
-impl Future for Request {
-    type Output = Result<Vec<Loan>>;
+impl Future for Acquire {
+    type Output = Result<Vec<PoolGuard>>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         loop {
-            if let Some(slots) = self.look(cx.waker())? {
-                return Poll::Ready(Ok(slots
+            if let Some(entries) = self.try_acquire(cx.waker())? {
+                return Poll::Ready(Ok(entries
                     .into_iter()
-                    .map(|slot| self.stock.lend(slot))
+                    .map(|entry| self.pool.guard(entry))
                     .collect()));
             }
-            let grown = self.stock.grow();
-            let shelf = &mut open(&self.stock.shelf);
+            let grown = self.pool.grow();
+            let state = &mut lock_state(&self.pool.state);
             match grown {
                 Ok(true) => continue,
                 // A lack of memory is worth waiting out only if enough buffers can come back.
-                Err(error) if error.kind() != ErrorKind::Memory || shelf.total < self.wanted => {
-                    // Others may have counted on this growth.
-                    shelf.wake_all();
+                Err(error) if error.kind() != ErrorKind::Memory || state.total < self.wanted => {
+                    // Other waiters may have counted on this growth.
+                    state.wake_all();
                     return Poll::Ready(Err(error));
                 }
-                _ => self.stock.watch_busy(shelf),
+                _ => self.pool.watch_busy(state),
             }
             return Poll::Pending;
         }
     }
 }
 
-impl Drop for Request {
+impl Drop for Acquire {
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
-        let shelf = &mut open(&self.stock.shelf);
-        let at = shelf.line.partition_point(|waiter| waiter.ticket < ticket);
-        let waiter = shelf.line.remove(at).expect("a ticket is in line");
-        waiter.granted.into_iter().for_each(|slot| shelf.offer(slot));
+        let state = &mut lock_state(&self.pool.state);
+        let at = state.waiters.partition_point(|waiter| waiter.ticket < ticket);
+        let waiter = state.waiters.remove(at).expect("a ticket has a waiter");
+        waiter.granted.into_iter().for_each(|entry| state.hand_out(entry));
     }
 }
 
-/// A buffer on loan. It goes back on drop.
-pub(crate) struct Loan {
-    /// Taken by `drop`.
-    slot: Option<Slot>,
-    pub stock: Arc<Stock>,
-    /// How many of its bytes count.
+/// A pool's buffer in use. It goes back to the pool on drop.
+pub(crate) struct PoolGuard {
+    /// The buffer. Only `drop` takes it out.
+    entry: Option<PoolEntry>,
+    pub pool: Arc<PoolInner>,
+    /// The number of bytes in use, from the buffer's start.
     pub len: usize,
 }
 
-impl Loan {
-    /// Whether its pool is closed, or ends with it.
+impl PoolGuard {
+    /// Returns true if a drop would free the memory: the pool is closed, or ends with this guard.
     pub fn is_freed_on_drop(&self) -> bool {
-        Arc::strong_count(&self.stock) == 1 || open(&self.stock.shelf).is_closed
+        Arc::strong_count(&self.pool) == 1 || lock_state(&self.pool.state).is_closed
     }
 
     pub fn memory(&self) -> &Memory {
-        &self.slot.as_ref().expect("only drop takes it").memory
+        &self.entry.as_ref().expect("only drop takes it").memory
     }
 
     pub fn memory_mut(&mut self) -> &mut Memory {
-        &mut self.slot.as_mut().expect("only drop takes it").memory
+        &mut self.entry.as_mut().expect("only drop takes it").memory
     }
 }
 
-impl Drop for Loan {
+impl Drop for PoolGuard {
     fn drop(&mut self) {
-        self.stock.take_back(self.slot.take().expect("only drop takes it"));
+        self.pool.release(self.entry.take().expect("only drop takes it"));
     }
 }

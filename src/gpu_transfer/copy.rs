@@ -1,8 +1,8 @@
-//! The service threads move a buffer's bytes, several chunks at a time.
+//! The pipelined copy of a buffer's bytes, which the two ranks' service threads do.
 //!
 //! ```text
-//! inside a host   source buffer -> target's berth ------------------------------> target buffer
-//! between hosts   source buffer -> source's berth -> put -> target's berth -----> target buffer
+//! inside a host   source buffer -> target's staging ----------------------------> target buffer
+//! between hosts   source buffer -> source's staging -> put -> target's staging -> target buffer
 //! ```
 
 use std::cell::RefCell;
@@ -11,34 +11,40 @@ use std::rc::Rc;
 
 use futures_channel::oneshot;
 
-use super::outgoing::Cargo;
-use super::staging::{BERTH_BYTES, MARGIN};
-use super::state::{Notice, Order, dismiss, dock};
+use super::outgoing::SentBuffer;
+use super::release::release;
+use super::staging::{MARGIN, STAGING_BYTES};
+use super::state::{FetchRequest, ReadyToSend, transfers};
 use crate::call::{Stateless, send_in, spawn_fallible};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::gpu::Loan;
+use crate::gpu::{PoolGuard, event};
 use crate::protocol::frame::StateKey;
 use crate::rma::Region;
 use crate::sys::sync::lock;
 use crate::worker::{Backpressure, Worker};
 
-/// How many chunks of one buffer are under way at once.
-const STRANDS: usize = 4;
-/// Below this, a chunk's calls cost more than its overlap saves.
+/// The number of chunks of one buffer that are under way at once.
+const PIPELINE_DEPTH: usize = 4;
+/// The smallest chunk. Below this size, a chunk's calls cost more than its overlap saves.
 const MIN_CHUNK: usize = 256 << 10;
 
-/// Fills `into` from a buffer in the dock of `rank`, and lets that one go.
-pub(super) async fn fetch(w: &Worker, rank: usize, notice: Notice, into: Loan) -> Result<Loan> {
-    // No reply could bring the result, since the lane from the service thread may be shut.
+/// Has this rank's service thread fill `into` from a buffer that `rank` has sent, and release that.
+pub(super) async fn fetch(
+    w: &Worker,
+    rank: usize,
+    rts: ReadyToSend,
+    into: PoolGuard,
+) -> Result<PoolGuard> {
+    // No reply could bring the result, since the lane from the service thread may be paused.
     let (done, outcome) = oneshot::channel();
-    let key = lock(&dock(w).orders).insert(Order { rank, notice, into, done });
-    // For the same reason, the order must pass any calls that wait for their replies to leave.
+    let key = lock(&transfers(w).fetches).insert(FetchRequest { rank, rts, into, done });
+    // For the same reason, the request must pass any calls that wait for their replies to leave.
     let service = w.service_of(w.rank());
     send_in::<Stateless, usize, _>(
         w,
         service,
         StateKey::URGENT,
-        carry_out,
+        on_fetch_request,
         key,
         Backpressure::Queue,
     );
@@ -47,84 +53,96 @@ pub(super) async fn fetch(w: &Worker, rank: usize, notice: Notice, into: Loan) -
     outcome.await.map_err(failed)?
 }
 
-fn carry_out(w: &Worker, _: &mut (), key: usize) {
-    let Order { rank, notice, into, done } = lock(&dock(w).orders).remove(key);
+/// Starts a task for the fetch request `key`. It runs on the target's service thread.
+fn on_fetch_request(w: &Worker, _: &mut (), key: usize) {
+    let FetchRequest { rank, rts, into, done } = lock(&transfers(w).fetches).remove(key);
     drop(w.spawn(async move |w| {
-        let outcome = pull(w, w.service_of(rank), notice, into).await;
-        dismiss(w, rank, notice.id);
+        let outcome = copy_buffer(w, w.service_of(rank), rts, into).await;
+        release(w, rank, rts.id);
         drop(done.send(outcome));
     }));
 }
 
-async fn pull(w: &Worker, source: usize, notice: Notice, mut into: Loan) -> Result<Loan> {
-    let Notice { id, len, was_busy, .. } = notice;
+/// Copies a whole buffer from the service thread `source`. Each pipeline slot is a task that copies
+/// every `PIPELINE_DEPTH`th chunk.
+async fn copy_buffer(
+    w: &Worker,
+    source: usize,
+    rts: ReadyToSend,
+    mut into: PoolGuard,
+) -> Result<PoolGuard> {
+    let ReadyToSend { id, len, was_busy, .. } = rts;
     if was_busy {
-        // Awaited apart, so that a long kernel holds neither a berth nor the copying stream.
-        w.call_async(source, finish_work, id).await?;
+        // The pending work is awaited first, so that a long kernel holds neither a staging buffer
+        // nor the copying stream.
+        w.call_async(source, wait_for_pending_work, id).await?;
     }
     into.len = len;
     let into = Rc::new(RefCell::new(into));
-    let chunk = len.div_ceil(STRANDS).next_multiple_of(4096).clamp(MIN_CHUNK, BERTH_BYTES);
-    let strand = |first: usize| {
+    let chunk = len.div_ceil(PIPELINE_DEPTH).next_multiple_of(4096).clamp(MIN_CHUNK, STAGING_BYTES);
+    let pipeline_slot = |first: usize| {
         let into = into.clone();
         spawn_fallible(w, async move |w| {
-            for start in (first..len).step_by(STRANDS * chunk) {
-                pull_chunk(w, (source, id), start..len.min(start + chunk), &into).await?;
+            for start in (first..len).step_by(PIPELINE_DEPTH * chunk) {
+                copy_chunk(w, (source, id), start..len.min(start + chunk), &into).await?;
             }
             Ok(())
         })
     };
-    let strands: Vec<_> = (0..len).step_by(chunk).take(STRANDS).map(strand).collect();
+    let pipeline: Vec<_> =
+        (0..len).step_by(chunk).take(PIPELINE_DEPTH).map(pipeline_slot).collect();
     let mut outcome = Ok(());
-    for strand in strands {
-        outcome = outcome.and(strand.await);
+    for task in pipeline {
+        outcome = outcome.and(task.await);
     }
-    outcome.map(|()| Rc::into_inner(into).expect("the strands have ended").into_inner())
+    outcome.map(|()| Rc::into_inner(into).expect("the pipeline's tasks have ended").into_inner())
 }
 
-async fn pull_chunk(
+/// Has the source fill a staging buffer of this rank with one chunk, and copies that into `into`.
+async fn copy_chunk(
     w: &Worker,
     (source, id): (usize, u64),
     part: Range<usize>,
-    into: &RefCell<Loan>,
+    into: &RefCell<PoolGuard>,
 ) -> Result<()> {
-    let staging = &dock(w).staging;
-    let berth = staging.inbound.take(w).await?;
-    w.call_async(source, fill, (id, part.clone(), berth.region)).await?;
-    let copy = staging.unload(w, berth.region, &mut into.borrow_mut(), part)?;
+    let staging = &transfers(w).staging;
+    let staged = staging.inbound.take(w).await?;
+    w.call_async(source, send_chunk, (id, part.clone(), staged.region)).await?;
+    let copy = staging.copy_out(w, staged.region, &mut into.borrow_mut(), part)?;
     if let Some(copy) = copy {
-        crate::gpu::event::wait_for(copy).await?;
+        event::wait_for(copy).await?;
     }
     Ok(())
 }
 
-/// On the source's service thread.
-async fn finish_work(w: &Worker, id: u64) -> Result<(), BoxError> {
-    let cargo = lock(&dock(w).outgoing).fetch(id)?;
+/// Waits for the GPU work on a sent buffer. It runs on the source's service thread.
+async fn wait_for_pending_work(w: &Worker, id: u64) -> Result<(), BoxError> {
+    let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
     let pending =
-        if let Cargo::InPool(loan) = cargo { loan.memory().pending() } else { Vec::new() };
+        if let SentBuffer::InPool(guard) = buffer { guard.memory().pending() } else { Vec::new() };
     for work in pending {
-        crate::gpu::event::wait_for(work).await?;
+        event::wait_for(work).await?;
     }
     Ok(())
 }
 
-/// On the source's service thread: brings a part of a buffer into the target's berth.
-async fn fill(
+/// Copies a part of a sent buffer into the target's staging buffer. It runs on the source's service
+/// thread.
+async fn send_chunk(
     w: &Worker,
-    (id, part, theirs): (u64, Range<usize>, Region<u8>),
+    (id, part, target): (u64, Range<usize>, Region<u8>),
 ) -> Result<(), BoxError> {
-    let (staging, len) = (&dock(w).staging, part.len());
-    let is_near = w.shared().local.position_of(w.rank_of(theirs.owner())).is_some();
-    let ours = if is_near { None } else { Some(staging.outbound.take(w).await?) };
-    let berth = ours.as_ref().map_or(theirs, |ours| ours.region);
-    let cargo = lock(&dock(w).outgoing).fetch(id)?;
-    let copy = staging.load(w, berth, cargo, part)?;
+    let (staging, len) = (&transfers(w).staging, part.len());
+    let is_same_host = w.shared().local.position_of(w.rank_of(target.owner())).is_some();
+    let outbound = if is_same_host { None } else { Some(staging.outbound.take(w).await?) };
+    let staged = outbound.as_ref().map_or(target, |outbound| outbound.region);
+    let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
+    let copy = staging.copy_in(w, staged, buffer, part)?;
     if let Some(copy) = copy {
-        crate::gpu::event::wait_for(copy).await?;
+        event::wait_for(copy).await?;
     }
-    if !is_near {
-        berth.copy_to(w, MARGIN..MARGIN + len, theirs).await?;
+    if !is_same_host {
+        staged.copy_to(w, MARGIN..MARGIN + len, target).await?;
     }
     Ok(())
 }

@@ -1,16 +1,19 @@
-//! Buffers of GPU pools as arguments and replies.
+//! Buffers of GPU pools as arguments and replies, moved by rendezvous.
 //!
-//! 1. The sender leaves the buffers in its rank's dock, and sends a notice just ahead of the call.
-//! 2. The notice shuts that lane at the target, which takes as many buffers from its own pool.
-//! 3. The two ranks' service threads move the bytes, in chunks.
-//! 4. The lane opens, and the call finds the buffers.
+//! 1. The sender keeps the buffers in its rank's transfer table, and sends a ready-to-send (RTS) for
+//!    each, in a prelude just ahead of the call.
+//! 2. The prelude pauses that lane at the target, which takes as many buffers from its own pool.
+//! 3. The two ranks' service threads copy the bytes, in chunks.
+//! 4. The lane resumes, and the call finds the buffers.
 //!
 //! So a full pool holds back one lane, and the data waits where it was. A service thread has no
-//! pool, so the lanes that step 3 uses are never shut. Only step 3 knows how the bytes travel.
+//! pool, so the lanes that step 3 uses are never paused. Only step 3 knows how the bytes travel.
 
 mod copy;
 mod outgoing;
 mod receive;
+mod release;
 mod send;
+mod spill;
 mod staging;
 mod state;

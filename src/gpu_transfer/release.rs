@@ -1,0 +1,45 @@
+//! Removing sent buffers from their sender's transfer table.
+
+use std::sync::Arc;
+
+use super::outgoing::{OutgoingBuffers, SentBuffer};
+use super::state::transfers;
+use crate::gpu::{PoolGuard, PoolInner};
+use crate::platform::blocking_pool::run_blocking;
+use crate::sys::sync::lock;
+use crate::worker::Worker;
+
+/// Tells `rank` to let its sent buffer `id` go back to its pool. A second release does nothing.
+pub(super) fn release(w: &Worker, rank: usize, id: u64) {
+    let release_here = |w: &Worker, id: u64| {
+        let guard = take_outgoing(w, &mut lock(&transfers(w).outgoing), id);
+        // Freeing may wait for every kernel on the GPU, which a service thread must not.
+        if let Some(guard) = guard.filter(PoolGuard::is_freed_on_drop) {
+            drop(w.spawn(async move |_| run_blocking(move || drop(guard)).await));
+        }
+    };
+    w.send(w.service_of(rank), release_here, id);
+    w.flush();
+}
+
+/// Takes sent buffers out of this rank's table, if all of them are idle and belong to `pool`.
+pub(super) fn take_all_outgoing(
+    w: &Worker,
+    ids: &[u64],
+    pool: &Arc<PoolInner>,
+) -> Option<Vec<PoolGuard>> {
+    let outgoing = &mut *lock(&transfers(w).outgoing);
+    let all_idle = ids.iter().all(|&id| outgoing.is_idle_in(id, pool));
+    all_idle.then(|| ids.iter().map(|&id| take_outgoing(w, outgoing, id)).collect())?
+}
+
+/// Removes a sent buffer, and wakes its sender, which may wait for room on the lane. Returns the
+/// buffer, unless it was spilled or a copy still holds it.
+fn take_outgoing(w: &Worker, outgoing: &mut OutgoingBuffers, id: u64) -> Option<PoolGuard> {
+    let (buffer, (sender, _)) = outgoing.remove(id)?;
+    w.shared().local.doorbell(sender).ring();
+    match buffer {
+        SentBuffer::InPool(guard) => Arc::into_inner(guard),
+        SentBuffer::Spilled(..) => None,
+    }
+}
