@@ -1,18 +1,25 @@
-//! The quiescent barrier: waves of counts until two in a row are equal and balanced.
+//! The barrier, which waits for quiescence, and `Team::sync`, which does not.
+//!
+//! The barrier uses Mattern's four-counter method: it sums the counts of started and finished work
+//! in waves, until two in a row are equal and balanced.
 
 use std::panic::Location;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::Team;
-use super::exchange::{Exchange, Operation, conclude};
-use super::guard::{CollectiveGuard, history};
+use super::guard::{CollectiveGuard, check_deferred};
+use super::history::history;
+use super::operation::Operation;
 use super::reduction::Reduce;
+use super::rounds::Rounds;
+use super::team::Team;
 use crate::error::Result;
 use crate::metrics::Awaited;
+use crate::platform::{backoff, clock};
 use crate::protocol::quiescence::{Tally, Verdict};
 use crate::rma::retire_abandoned_regions;
 use crate::worker::Worker;
 
+/// The longest pause between two waves.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 impl Worker {
@@ -24,41 +31,53 @@ impl Worker {
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         quiesce(self, Operation::Barrier, 0)?;
-        conclude(self, ())
+        check_deferred(self, ())
     }
 }
 
+impl Team {
+    /// Waits until every member has entered. Unlike [`Worker::barrier`], it waits for no calls.
+    #[track_caller]
+    pub fn sync(&self, w: &Worker) -> Result<()> {
+        Rounds::new(w, self, Operation::Sync, 0).run(&mut ())?;
+        check_deferred(w, ())
+    }
+}
+
+/// Waits until all workers have entered `operation` with the same `detail`, and no work is left.
 #[track_caller]
 pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<()> {
     let (everyone, site) = (Team::everyone(w), Location::caller());
     everyone.check_entry(w)?;
     retire_abandoned_regions(w);
-    let _guard = CollectiveGuard::enter(w, || everyone.meeting(operation, site));
-    let mut standstill = None;
+    let _guard = CollectiveGuard::enter(w, || everyone.collective_info(operation, site));
+    let (history, mut waiting_since) = (history(w), None);
     loop {
         // A wave is pointless while this worker still has work.
         w.serve_arrived();
         w.wait(Awaited::Tasks, || !w.has_tasks())?;
         let mut wave = Reduce::trusted(w.shared().tally(w.index()), None, Tally::plus);
-        Exchange::new(w, &everyone, operation, detail).run(&mut wave)?;
+        Rounds::new(w, &everyone, operation, detail).run(&mut wave)?;
         let total = wave.value.expect("without a root, every member keeps a value");
 
-        let mut detector = history(w).detector.get();
+        let mut detector = history.detector.get();
         let verdict = detector.judge(total);
-        history(w).detector.set(detector);
+        history.detector.set(detector);
         match verdict {
             Verdict::Quiet => {
                 w.shared().local.memory.collect_remote_frees();
                 return Ok(());
             }
-            Verdict::Moving => standstill = None,
-            Verdict::Waiting => pause(w, standstill.get_or_insert_with(Instant::now).elapsed())?,
+            Verdict::Moving => waiting_since = None,
+            Verdict::Waiting => {
+                pause(w, clock::since(*waiting_since.get_or_insert_with(clock::now)))?
+            }
         }
     }
 }
 
 /// Slows the waves down while some long handler runs.
 fn pause(w: &Worker, waited: Duration) -> Result<()> {
-    let until = Instant::now() + (waited / 8).min(MAX_PAUSE);
-    w.wait(Awaited::Time(until), || Instant::now() >= until)
+    let until = clock::now() + backoff::proportional(waited, Duration::ZERO..=MAX_PAUSE);
+    w.wait(Awaited::Time(until), || clock::now() >= until)
 }

@@ -10,8 +10,8 @@ use crate::worker::Worker;
 /// These are collective, but each worker gets a result of its own, so that those without a GPU can
 /// go on.
 impl Worker {
-    /// A GPU in this worker's NUMA zone or, if there is none, any. Workers that have the same ones
-    /// to choose from take them in turn.
+    /// Returns a GPU in this worker's NUMA zone or, if there is none, any. Workers that have the same
+    /// ones to choose from take them in turn.
     #[track_caller]
     pub fn nearest_gpu(&self) -> Result<Gpu> {
         let ours = Candidates::of_this_thread();
@@ -38,20 +38,21 @@ impl Worker {
     /// ```
     #[track_caller]
     pub fn device_pool(&self, config: PoolConfig) -> Result<DevicePool> {
-        self.receiving_pool(config)
+        receiving_pool(self, config)
     }
 
     /// As [`device_pool`](Self::device_pool), for pinned buffers.
     #[track_caller]
     pub fn pinned_pool(&self, config: PoolConfig) -> Result<PinnedPool> {
-        self.receiving_pool(config)
+        receiving_pool(self, config)
     }
+}
 
-    #[track_caller]
-    fn receiving_pool<K: Kind>(&self, config: PoolConfig) -> Result<Pool<K>> {
-        let pool = self.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
-        let pool = pool.and_then(|pool| self.receive_into(&pool).map(|()| pool));
-        self.all_reduce((), |(), ()| ())?;
-        pool
-    }
+/// Makes the pool that this worker receives into, and waits until all workers have tried to.
+#[track_caller]
+fn receiving_pool<K: Kind>(w: &Worker, config: PoolConfig) -> Result<Pool<K>> {
+    let pool = w.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
+    let pool = pool.and_then(|pool| w.receive_into(&pool).map(|()| pool));
+    w.all_reduce((), |(), ()| ())?;
+    pool
 }

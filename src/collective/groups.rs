@@ -4,9 +4,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::Pod;
 
-use super::Team;
-use super::exchange::{Exchange, Operation, conclude};
-use super::guard::history;
+use super::guard::check_deferred;
+use super::history::history;
+use super::operation::Operation;
+use super::rounds::Rounds;
+use super::team::Team;
 use crate::error::Result;
 use crate::multicast::{Group, GroupConfig};
 use crate::worker::Worker;
@@ -20,15 +22,15 @@ impl Worker {
         let mut hasher = DefaultHasher::new();
         config.hash(&mut hasher);
         let detail = hasher.finish();
-        Exchange::new(self, &everyone, Operation::NewGroup, detail).of::<T>().run(&mut ())?;
+        Rounds::new(self, &everyone, Operation::NewGroup, detail).with_type::<T>().run(&mut ())?;
 
         let id = history(self).groups.get();
-        let group = Group::new(self, config.check(id, self.ranks())?);
+        let group = Group::new(self, config.validate(id, self.ranks())?);
         history(self).groups.set(id + 1);
         if self.index() == 0 && group.members().contains(&self.rank()) {
             group.join(self)?;
         }
-        Exchange::new(self, &everyone, Operation::NewGroup, detail).of::<T>().run(&mut ())?;
-        conclude(self, group)
+        Rounds::new(self, &everyone, Operation::NewGroup, detail).with_type::<T>().run(&mut ())?;
+        check_deferred(self, group)
     }
 }

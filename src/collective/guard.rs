@@ -1,28 +1,10 @@
-//! Entering and leaving a collective, and what a worker remembers between collectives.
-
-use std::cell::Cell;
+//! Entering, leaving and failing a collective.
 
 use crate::call::Targets;
-use crate::error::{Error, WireError};
+use crate::error::{Error, Result, WireError};
 use crate::metrics::{CollectiveInfo, SpanGuard, SpanKind};
-use crate::protocol::quiescence::Detector;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
-
-/// What a worker keeps from one collective to the next, and from run to run.
-#[derive(Default)]
-pub(super) struct History {
-    pub detector: Cell<Detector>,
-    /// The count of this worker's splits into teams and its large broadcasts, which names them.
-    pub splits: Cell<u32>,
-    /// The count of the groups that the job has made.
-    pub groups: Cell<u64>,
-}
-
-#[inline]
-pub(super) fn history(w: &Worker) -> &History {
-    w.slot_extensions().get_or_default()
-}
 
 /// Marks a worker as inside a collective, until dropped. If all workers take part, the drop also
 /// begins the next epoch, so nothing that it waits for may be sent once another has left.
@@ -33,7 +15,7 @@ pub(super) struct CollectiveGuard<'a> {
 }
 
 impl<'a> CollectiveGuard<'a> {
-    /// Returns `None` inside another collective, of which this one is then a part.
+    /// Enters a collective. Returns `None` inside another one, of which this one is then a part.
     #[inline]
     pub fn enter(w: &'a Worker, info: impl FnOnce() -> CollectiveInfo) -> Option<Self> {
         let metrics = w.metrics();
@@ -62,9 +44,15 @@ impl Drop for CollectiveGuard<'_> {
 /// Makes every collective fail from now on, on all workers, and returns `error`.
 #[cold]
 pub(super) fn fail_collectives(w: &Worker, error: Error) -> Error {
-    let close = |w: &Worker, fault: WireError| w.close_mailbox(fault.into());
+    let close = |w: &Worker, error: WireError| w.close_mailbox(error.into());
     close(w, WireError::from(&error));
     w.send_all(Targets::Workers, close, WireError::from(&error));
     w.flush();
     error
+}
+
+/// Returns a collective's result, or the deferred error of an earlier `send`. Such an error never
+/// cuts a collective short. It shows at the end, unless the collective's result would be lost.
+pub(super) fn check_deferred<T>(w: &Worker, value: T) -> Result<T> {
+    w.take_deferred_unless_lost::<T>().map(|()| value)
 }

@@ -1,21 +1,40 @@
 //! Operations that all workers, or all members of a team, enter together.
 //!
-//! Each follows the same [butterfly](crate::protocol::butterfly) and says in every message what it
-//! is. So workers that enter different collectives still meet, and all learn of it.
+//! Each follows the same [recursive doubling](crate::protocol::butterfly), and names itself in every
+//! message. So workers that enter different collectives still exchange messages, and all learn of
+//! the mismatch.
+//!
+//! Each file uses only those before it in this order:
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `operation` | The kinds of collective |
+//! | `history` | What a worker keeps between collectives |
+//! | `team` | Who takes part |
+//! | `guard` | Entering, leaving and failing |
+//! | `rounds` | Running the rounds, and finding mismatches |
+//! | `reduction` | Reductions and scans |
+//! | `movement` | Gather, scatter and all-to-all |
+//! | `broadcast`, `barrier`, `split` | Those collectives |
+//! | `whole_job` | The collectives as methods of `Worker` |
+//! | `states`, `groups`, `gpu` | Making states, multicast groups and GPU pools |
 
 mod barrier;
 mod broadcast;
-mod exchange;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod groups;
 mod guard;
+mod history;
 mod movement;
+mod operation;
 mod reduction;
+mod rounds;
+mod split;
 mod states;
 mod team;
 mod whole_job;
 
 pub(crate) use barrier::quiesce;
-pub(crate) use exchange::Operation;
+pub(crate) use operation::Operation;
 pub use team::Team;

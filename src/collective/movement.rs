@@ -1,12 +1,14 @@
-//! Collectives that move values. Each is encoded once, and relayed as bytes.
+//! Collectives that move values. Each value is encoded once, and relayed as bytes.
 
 use std::any::type_name;
+use std::collections::BTreeMap;
 use std::panic::Location;
 
-use super::Team;
-use super::exchange::{Exchange, Operation, Plan, conclude};
-use super::guard::CollectiveGuard;
+use super::guard::{CollectiveGuard, check_deferred};
+use super::operation::Operation;
 use super::reduction::Reduce;
+use super::rounds::{Algorithm, Rounds};
+use super::team::Team;
 use crate::call::{Wire, cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::Awaited;
@@ -14,28 +16,29 @@ use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, Bytes, CodecError};
 use crate::worker::Worker;
 
-/// The parcels held here, each with the member that it is for.
+/// The algorithm of `scatter`. It holds packed values, each with the index of the member it is for.
 struct Scatter(Vec<(usize, Bytes)>);
 
-impl Plan for Scatter {
+impl Algorithm for Scatter {
     fn write(
         &mut self,
         butterfly: Butterfly,
         step: Step,
-        letter: &mut Vec<u8>,
+        message: &mut Vec<u8>,
     ) -> Result<(), CodecError> {
         let leaving: Vec<_> =
             self.0.extract_if(.., |(to, _)| butterfly.forwards(step, *to)).collect();
-        codec::encode(&leaving, letter)
+        codec::encode(&leaving, message)
     }
 
-    fn read(&mut self, _: Step, _: bool, letter: &[u8]) -> Result<(), CodecError> {
-        self.0.append(&mut codec::from_bytes(letter)?);
+    fn read(&mut self, _: Step, _: bool, message: &[u8]) -> Result<(), CodecError> {
+        self.0.append(&mut codec::from_bytes(message)?);
         Ok(())
     }
 }
 
-/// Also proves that the value can be decoded, while an error can still reach every member.
+/// Encodes `value`. It also checks that the value can be decoded, while an error can still reach
+/// every member.
 pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
     let mut bytes = Vec::new();
     let packed = codec::encode_checked(value, &mut bytes);
@@ -51,7 +54,8 @@ pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &[u8]) -> Result<T> {
     codec::from_bytes(bytes).map_err(|error| cannot_decode(w, type_name::<T>(), error))
 }
 
-pub(super) fn misuse(w: &Worker, what: &str) -> Error {
+/// Returns a usage error. `what` continues a sentence that begins with the worker's name.
+pub(super) fn usage_error(w: &Worker, what: &str) -> Error {
     Error::new(ErrorKind::Usage, format!("{} {what}", w.name()))
 }
 
@@ -60,32 +64,33 @@ impl Team {
     #[track_caller]
     pub fn gather<T: Wire>(&self, w: &Worker, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.member(root);
-        conclude(w, self.collect(w, Operation::Gather, Some(root), value)?)
+        check_deferred(w, self.gather_to(w, Operation::Gather, Some(root), value)?)
     }
 
     /// As [`Worker::all_gather`].
     #[track_caller]
     pub fn all_gather<T: Wire>(&self, w: &Worker, value: T) -> Result<Vec<T>> {
-        let values = self.collect(w, Operation::AllGather, None, value)?;
-        conclude(w, values.expect("without a root, every member gets the values"))
+        let values = self.gather_to(w, Operation::AllGather, None, value)?;
+        check_deferred(w, values.expect("without a root, every member gets the values"))
     }
 
+    /// Gathers the members' values at `root`, or at all of them.
     #[track_caller]
-    pub(super) fn collect<T: Wire>(
+    pub(super) fn gather_to<T: Wire>(
         &self,
         w: &Worker,
         operation: Operation,
         root: Option<usize>,
         value: T,
     ) -> Result<Option<Vec<T>>> {
-        let mut exchange = Exchange::new(w, self, operation, root.unwrap_or(0) as u64).of::<T>();
+        let mut rounds = Rounds::new(w, self, operation, root.unwrap_or(0) as u64).with_type::<T>();
         let join = |mut first: Bytes, second: Bytes| {
             first.0.extend(second.0);
             first
         };
-        let mut plan = Reduce::trusted(exchange.accept(pack_owned(w, value)), root, join);
-        exchange.run(&mut plan)?;
-        let Some(Bytes(all)) = plan.value else { return Ok(None) };
+        let mut algorithm = Reduce::trusted(rounds.unwrap_input(pack_owned(w, value)), root, join);
+        rounds.run(&mut algorithm)?;
+        let Some(Bytes(all)) = algorithm.value else { return Ok(None) };
         let mut rest = &all[..];
         let values: Result<_, _> = (0..self.size()).map(|_| codec::decode(&mut rest)).collect();
         values
@@ -97,16 +102,16 @@ impl Team {
     #[track_caller]
     pub fn scatter<T: Wire>(&self, w: &Worker, root: usize, values: Option<Vec<T>>) -> Result<T> {
         self.member(root);
-        let mut exchange = Exchange::new(w, self, Operation::Scatter, root as u64).of::<T>();
-        let mut plan = Scatter(Vec::new());
+        let mut rounds = Rounds::new(w, self, Operation::Scatter, root as u64).with_type::<T>();
+        let mut algorithm = Scatter(Vec::new());
         if self.index() == root {
-            let parcels =
-                exchange.accept(self.pack_for_each(w, "scatter", values.unwrap_or_default()));
-            plan.0.extend(parcels.into_iter().enumerate());
+            let packed =
+                rounds.unwrap_input(self.pack_for_each(w, "scatter", values.unwrap_or_default()));
+            algorithm.0.extend(packed.into_iter().enumerate());
         }
-        exchange.run(&mut plan)?;
-        let (_, Bytes(mine)) = plan.0.pop().expect("each member is left with its own parcel");
-        conclude(w, unpack(w, &mine)?)
+        rounds.run(&mut algorithm)?;
+        let (_, Bytes(mine)) = algorithm.0.pop().expect("each member is left with its own value");
+        check_deferred(w, unpack(w, &mine)?)
     }
 
     /// As [`Worker::all_to_all`].
@@ -114,36 +119,38 @@ impl Team {
     pub fn all_to_all<T: Wire>(&self, w: &Worker, values: Vec<T>) -> Result<Vec<T>> {
         self.check_entry(w)?;
         let site = Location::caller();
-        let _guard = CollectiveGuard::enter(w, || self.meeting(Operation::AllToAll, site));
-        // The butterfly only checks that all agree. Relaying the data would multiply its volume.
-        let mut exchange = Exchange::new(w, self, Operation::AllToAll, 0).of::<T>();
-        let mut parcels = exchange.accept(self.pack_for_each(w, "all_to_all", values));
-        exchange.run(&mut ())?;
+        let _guard = CollectiveGuard::enter(w, || self.collective_info(Operation::AllToAll, site));
+        // The rounds only check that all agree. Relaying the data would multiply its volume.
+        let mut rounds = Rounds::new(w, self, Operation::AllToAll, 0).with_type::<T>();
+        let mut packed = rounds.unwrap_input(self.pack_for_each(w, "all_to_all", values));
+        rounds.run(&mut ())?;
 
         let name = Operation::AllToAll.name();
         let others = (1..self.size()).map(|step| (self.index() + step) % self.size());
-        let mut missing = std::collections::HashMap::new();
+        // The map is ordered, so that a stall report names the lowest worker that is missing.
+        let mut missing = BTreeMap::new();
         for index in others {
-            let Bytes(parcel) = std::mem::take(&mut parcels[index]);
-            w.send_message(self.member(index), |letter| letter.extend(parcel));
+            let Bytes(bytes) = std::mem::take(&mut packed[index]);
+            w.send_message(self.member(index), |message| message.extend(bytes));
             missing.insert(self.member(index), index);
         }
         while let Some(&peer) = missing.keys().next() {
             let awaited = Awaited::Collective(name, Some(peer));
-            let (from, parcel) = w.recv_message(
+            let (from, bytes) = w.recv_message(
                 awaited,
                 |from| missing.contains_key(&from),
-                |from, letter| (from, letter.to_vec()),
+                |from, message| (from, message.to_vec()),
             )?;
-            parcels[missing.remove(&from).expect("it was missing")] = Bytes(parcel);
+            packed[missing.remove(&from).expect("it was missing")] = Bytes(bytes);
         }
         w.flush_messages(name)?;
-        conclude(
+        check_deferred(
             w,
-            parcels.into_iter().map(|Bytes(parcel)| unpack(w, &parcel)).collect::<Result<_>>()?,
+            packed.into_iter().map(|Bytes(bytes)| unpack(w, &bytes)).collect::<Result<_>>()?,
         )
     }
 
+    /// Packs `values`, which must hold one for each member.
     fn pack_for_each<T: Wire>(
         &self,
         w: &Worker,
@@ -156,10 +163,10 @@ impl Team {
                 values.len(),
                 self.size()
             );
-            return Err(misuse(w, &what));
+            return Err(usage_error(w, &what));
         }
         let mut values = values.into_iter();
-        let parcels: Result<_> = values.by_ref().map(|value| pack_owned(w, value)).collect();
-        parcels.inspect_err(|error| codec::discard(values, error))
+        let packed: Result<_> = values.by_ref().map(|value| pack_owned(w, value)).collect();
+        packed.inspect_err(|error| codec::discard(values, error))
     }
 }

@@ -4,8 +4,10 @@ use std::any::type_name;
 
 use bytemuck::Pod;
 
-use super::Team;
-use super::exchange::{Exchange, Operation, Plan, conclude};
+use super::guard::check_deferred;
+use super::operation::Operation;
+use super::rounds::{Algorithm, Rounds};
+use super::team::Team;
 use crate::call::{Wire, cannot_encode};
 use crate::error::Result;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
@@ -16,14 +18,14 @@ fn in_order<T>(f: impl Fn(T, T) -> T, ours: T, theirs: T, theirs_first: bool) ->
     if theirs_first { f(theirs, ours) } else { f(ours, theirs) }
 }
 
-/// Combines one value from each member, for all of them or for a root.
+/// The algorithm that combines one value from each member, for all of them or for a root.
 pub(super) struct Reduce<T, F> {
-    /// `None` once it has been passed towards the root.
+    /// The partial result, or `None` once it has been passed towards the root.
     pub value: Option<T>,
     root: Option<usize>,
     f: F,
-    /// The member's own value has yet to prove that it can be decoded. It does so before the first
-    /// message, from where an error still reaches every member.
+    /// True until this member's own value has been shown to decode. That is checked before the first
+    /// message, while an error can still reach every member.
     is_unchecked: bool,
 }
 
@@ -32,40 +34,40 @@ impl<T, F> Reduce<T, F> {
         Self { value: Some(value), root, f, is_unchecked: true }
     }
 
-    /// For a value of the runtime's own.
+    /// Starts a reduction of one of the runtime's own values, which needs no check that it decodes.
     pub fn trusted(value: T, root: Option<usize>, f: F) -> Self {
         Self { is_unchecked: false, ..Self::new(value, root, f) }
     }
 }
 
-/// Encodes `value`, and the first time also checks it.
+/// Encodes `value`, and the first time also checks that it can be decoded.
 fn encode<T: Wire>(
     value: &T,
     is_unchecked: &mut bool,
-    letter: &mut Vec<u8>,
+    message: &mut Vec<u8>,
 ) -> Result<(), CodecError> {
     if std::mem::take(is_unchecked) {
-        codec::encode_checked(value, letter)
+        codec::encode_checked(value, message)
     } else {
-        codec::encode(value, letter)
+        codec::encode(value, message)
     }
 }
 
-impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
+impl<T: Wire, F: Fn(T, T) -> T> Algorithm for Reduce<T, F> {
     fn write(
         &mut self,
         butterfly: Butterfly,
         step: Step,
-        letter: &mut Vec<u8>,
+        message: &mut Vec<u8>,
     ) -> Result<(), CodecError> {
         let leaves = self.root.is_none_or(|root| butterfly.forwards(step, root));
-        letter.push((leaves && self.value.is_some()).into());
-        let start = letter.len();
+        message.push((leaves && self.value.is_some()).into());
+        let start = message.len();
         if let Some(value) = self.value.as_ref().filter(|_| leaves || self.is_unchecked) {
-            encode(value, &mut self.is_unchecked, letter)?;
+            encode(value, &mut self.is_unchecked, message)?;
         }
         if !leaves {
-            letter.truncate(start);
+            message.truncate(start);
         }
         if leaves && self.root.is_some() {
             self.value = None;
@@ -77,10 +79,10 @@ impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
         &mut self,
         step: Step,
         peer_is_lower: bool,
-        mut letter: &[u8],
+        mut message: &[u8],
     ) -> Result<(), CodecError> {
-        if codec::decode(&mut letter)? {
-            let theirs = codec::from_bytes(letter)?;
+        if codec::decode(&mut message)? {
+            let theirs = codec::from_bytes(message)?;
             self.value = Some(match self.value.take() {
                 Some(ours) if step.stage != Stage::Unfold => {
                     in_order(&self.f, ours, theirs, peer_is_lower)
@@ -92,16 +94,17 @@ impl<T: Wire, F: Fn(T, T) -> T> Plan for Reduce<T, F> {
     }
 }
 
+/// The algorithm that combines the members' slices element by element, in place.
 struct ReduceSlice<'a, T, F>(&'a mut [T], F);
 
-impl<T: Pod, F: Fn(T, T) -> T> Plan for ReduceSlice<'_, T, F> {
-    fn write(&mut self, _: Butterfly, _: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
-        letter.extend_from_slice(bytemuck::cast_slice(self.0));
+impl<T: Pod, F: Fn(T, T) -> T> Algorithm for ReduceSlice<'_, T, F> {
+    fn write(&mut self, _: Butterfly, _: Step, message: &mut Vec<u8>) -> Result<(), CodecError> {
+        message.extend_from_slice(bytemuck::cast_slice(self.0));
         Ok(())
     }
 
-    fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError> {
-        let theirs = letter.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
+    fn read(&mut self, step: Step, peer_is_lower: bool, message: &[u8]) -> Result<(), CodecError> {
+        let theirs = message.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
         let pairs = self.0.iter_mut().zip(theirs);
         match (step.stage, peer_is_lower) {
             (Stage::Unfold, _) => pairs.for_each(|(ours, theirs)| *ours = theirs),
@@ -112,16 +115,17 @@ impl<T: Pod, F: Fn(T, T) -> T> Plan for ReduceSlice<'_, T, F> {
     }
 }
 
-/// Combines the values of the members before this one. A value that is needed twice is decoded
-/// twice, so `T` need not be `Clone`.
+/// The algorithm that combines the values of the members before this one. A value that is needed
+/// twice is decoded twice, so `T` need not be `Clone`.
 struct Scan<T, F> {
-    /// Of all the members heard of so far.
+    /// The combined values of all the members that this one has heard of so far.
     total: Option<T>,
-    /// Of those among them that come before this member and its folded neighbour.
+    /// The combined values of those members that come before this one and its folded neighbour.
     before: Option<T>,
+    /// The value of the neighbour that folded into this member, if one did.
     neighbour: Option<T>,
     f: F,
-    /// As for [`Reduce`].
+    /// True until this member's own value has been shown to decode, as in [`Reduce`].
     is_unchecked: bool,
 }
 
@@ -131,14 +135,14 @@ impl<T: Wire, F: Fn(T, T) -> T> Scan<T, F> {
     }
 }
 
-impl<T: Wire, F: Fn(T, T) -> T> Plan for Scan<T, F> {
-    fn write(&mut self, _: Butterfly, step: Step, letter: &mut Vec<u8>) -> Result<(), CodecError> {
+impl<T: Wire, F: Fn(T, T) -> T> Algorithm for Scan<T, F> {
+    fn write(&mut self, _: Butterfly, step: Step, message: &mut Vec<u8>) -> Result<(), CodecError> {
         let value = if step.stage == Stage::Unfold { &self.before } else { &self.total };
-        encode(value, &mut self.is_unchecked, letter)
+        encode(value, &mut self.is_unchecked, message)
     }
 
-    fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError> {
-        let theirs = || codec::from_bytes::<Option<T>>(letter);
+    fn read(&mut self, step: Step, peer_is_lower: bool, message: &[u8]) -> Result<(), CodecError> {
+        let theirs = || codec::from_bytes::<Option<T>>(message);
         let (total, before) = (self.total.take(), self.before.take());
         (self.total, self.before) = match step.stage {
             Stage::Fold => {
@@ -160,7 +164,7 @@ impl Team {
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         let value = self.reduce_to(w, Operation::AllReduce, None, value, f)?;
-        conclude(w, value.expect("without a root, every member keeps a value"))
+        check_deferred(w, value.expect("without a root, every member keeps a value"))
     }
 
     /// As [`Worker::reduce`].
@@ -173,7 +177,7 @@ impl Team {
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
         self.member(root);
-        conclude(w, self.reduce_to(w, Operation::Reduce, Some(root), value, f)?)
+        check_deferred(w, self.reduce_to(w, Operation::Reduce, Some(root), value, f)?)
     }
 
     /// Combines the members' values at `root`, or at all of them.
@@ -186,10 +190,12 @@ impl Team {
         value: T,
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
-        let mut plan = Reduce::new(value, root, f);
-        let exchange = Exchange::new(w, self, operation, root.unwrap_or(0) as u64).of::<T>();
-        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.value.take(), error))?;
-        Ok(plan.value)
+        let mut algorithm = Reduce::new(value, root, f);
+        let rounds = Rounds::new(w, self, operation, root.unwrap_or(0) as u64).with_type::<T>();
+        rounds
+            .run(&mut algorithm)
+            .inspect_err(|error| codec::discard(algorithm.value.take(), error))?;
+        Ok(algorithm.value)
     }
 
     /// As [`Worker::all_reduce_slice`].
@@ -200,9 +206,9 @@ impl Team {
         values: &mut [T],
         f: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let exchange = Exchange::new(w, self, Operation::AllReduceSlice, values.len() as u64);
-        exchange.of::<T>().run(&mut ReduceSlice(values, f))?;
-        conclude(w, ())
+        let rounds = Rounds::new(w, self, Operation::AllReduceSlice, values.len() as u64);
+        rounds.with_type::<T>().run(&mut ReduceSlice(values, f))?;
+        check_deferred(w, ())
     }
 
     /// As [`Worker::scan`].
@@ -211,8 +217,8 @@ impl Team {
         let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
         let copy = copy.map_err(|error| cannot_encode(w, type_name::<T>(), error));
         match self.scan_before(w, Operation::Scan, copy, &f) {
-            Ok(Some(before)) => conclude(w, f(before, value)),
-            Ok(None) => conclude(w, value),
+            Ok(Some(before)) => check_deferred(w, f(before, value)),
+            Ok(None) => check_deferred(w, value),
             Err(error) => {
                 codec::discard(value, &error);
                 Err(error)
@@ -228,9 +234,10 @@ impl Team {
         value: T,
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
-        conclude(w, self.scan_before(w, Operation::ExclusiveScan, Ok(value), f)?)
+        check_deferred(w, self.scan_before(w, Operation::ExclusiveScan, Ok(value), f)?)
     }
 
+    /// Combines the values of the members before this one. The first member gets `None`.
     #[track_caller]
     fn scan_before<T: Wire>(
         &self,
@@ -239,11 +246,13 @@ impl Team {
         value: Result<T>,
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
-        let mut exchange = Exchange::new(w, self, operation, 0).of::<T>();
-        let total = exchange.accept(value.map(Some));
-        let mut plan = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
-        exchange.run(&mut plan).inspect_err(|error| codec::discard(plan.total.take(), error))?;
-        let (before, neighbour) = (plan.before.take(), plan.neighbour.take());
-        Ok(plan.join(before, neighbour))
+        let mut rounds = Rounds::new(w, self, operation, 0).with_type::<T>();
+        let total = rounds.unwrap_input(value.map(Some));
+        let mut algorithm = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
+        rounds
+            .run(&mut algorithm)
+            .inspect_err(|error| codec::discard(algorithm.total.take(), error))?;
+        let (before, neighbour) = (algorithm.before.take(), algorithm.neighbour.take());
+        Ok(algorithm.join(before, neighbour))
     }
 }

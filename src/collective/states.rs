@@ -3,20 +3,40 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::Team;
 use super::barrier::quiesce;
-use super::exchange::{Exchange, Operation, conclude};
+use super::guard::check_deferred;
+use super::operation::Operation;
+use super::rounds::Rounds;
+use super::team::Team;
 use crate::call::State;
 use crate::error::Result;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
-/// Where a rank's first worker leaves a new `rank_state` for the other threads.
+/// The rank extension in which the first worker leaves a new `rank_state` for the other threads.
 #[derive(Default)]
-struct Offer(Mutex<Option<Weak<dyn Any + Send + Sync>>>);
+struct NewRankState(Mutex<Option<Weak<dyn Any + Send + Sync>>>);
 
-fn offer(w: &Worker) -> &Mutex<Option<Weak<dyn Any + Send + Sync>>> {
-    &w.shared().extensions.get_or_default::<Offer>().0
+fn new_rank_state(w: &Worker) -> &Mutex<Option<Weak<dyn Any + Send + Sync>>> {
+    &w.shared().extensions.get_or_default::<NewRankState>().0
+}
+
+/// Waits until all workers have entered `operation` with the type `T`.
+#[track_caller]
+fn synchronize<T: 'static>(w: &Worker, operation: Operation) -> Result<()> {
+    Rounds::new(w, &Team::everyone(w), operation, 0).with_type::<T>().run(&mut ())
+}
+
+/// Runs `f` on the rank's service thread, and waits for that. Only the rank's first worker does so.
+fn run_on_service<T: 'static>(
+    w: &Worker,
+    f: impl Fn(&Worker, State<T>) + Copy + Send + Sync + 'static,
+    state: State<T>,
+) -> Result<()> {
+    if w.index() != 0 {
+        return Ok(());
+    }
+    w.call::<State<T>, (), _>(w.service_of(w.rank()), f, state).wait_in_collective()
 }
 
 impl Worker {
@@ -33,8 +53,8 @@ impl Worker {
         self.check_may_wait()?;
         let state = State::reserve(self, false)?;
         state.install(self, make(state));
-        self.meet::<T>(Operation::NewState).inspect_err(|_| state.unreserve(self))?;
-        conclude(self, state)
+        synchronize::<T>(self, Operation::NewState).inspect_err(|_| state.unreserve(self))?;
+        check_deferred(self, state)
     }
 
     /// Collective. Makes one value in each rank, shared by its workers and its service thread.
@@ -56,40 +76,24 @@ impl Worker {
         self.check_may_wait()?;
         let _original = (self.index() == 0).then(|| {
             let value = Arc::new(make());
-            *lock(offer(self)) = Some(Arc::downgrade(&value) as Weak<dyn Any + Send + Sync>);
+            *lock(new_rank_state(self)) =
+                Some(Arc::downgrade(&value) as Weak<dyn Any + Send + Sync>);
             value
         });
-        self.meet::<T>(Operation::NewRankState)?;
+        synchronize::<T>(self, Operation::NewRankState)?;
 
         let state = State::reserve(self, true)?;
-        let accept = |w: &Worker, state: State<Arc<T>>| {
-            let offered = lock(offer(w)).as_ref().and_then(Weak::upgrade);
+        let install = |w: &Worker, state: State<Arc<T>>| {
+            let value = lock(new_rank_state(w)).as_ref().and_then(Weak::upgrade);
             state.install(
                 w,
-                offered.and_then(|value| value.downcast().ok()).expect("worker 0 holds its offer"),
+                value.and_then(|value| value.downcast().ok()).expect("worker 0 holds the value"),
             );
         };
-        accept(self, state);
-        self.tell_service(accept, state)?;
-        self.meet::<T>(Operation::NewRankState)?;
-        conclude(self, state)
-    }
-
-    #[track_caller]
-    fn meet<T: 'static>(&self, operation: Operation) -> Result<()> {
-        Exchange::new(self, &Team::everyone(self), operation, 0).of::<T>().run(&mut ())
-    }
-
-    /// On a rank's first worker, runs `f` on the service thread and waits for that.
-    fn tell_service<T: 'static>(
-        &self,
-        f: impl Fn(&Worker, State<T>) + Copy + Send + Sync + 'static,
-        state: State<T>,
-    ) -> Result<()> {
-        if self.index() != 0 {
-            return Ok(());
-        }
-        self.call::<State<T>, (), _>(self.service_of(self.rank()), f, state).wait_in_collective()
+        install(self, state);
+        run_on_service(self, install, state)?;
+        synchronize::<T>(self, Operation::NewRankState)?;
+        check_deferred(self, state)
     }
 }
 
@@ -101,18 +105,18 @@ impl<T: 'static> State<T> {
     /// returned in its place. To keep the value in any case, enter a barrier first.
     #[track_caller]
     pub fn into_inner(self, w: &Worker) -> Result<T> {
-        // All free the name or none does, or else their later states would have different names.
+        // All workers free the state's id or none does, or their later states would get different ids.
         let everyone = Team::everyone(w);
-        let mut agreement = Exchange::new(w, &everyone, Operation::IntoInner, self.bits());
-        agreement.accept(self.check(w));
+        let mut agreement = Rounds::new(w, &everyone, Operation::IntoInner, self.bits());
+        agreement.unwrap_input(self.check(w));
         agreement.run(&mut ())?;
         quiesce(w, Operation::IntoInner, self.bits())?;
         let shared = self.is_on_service(w);
         let value = self.retire(w).expect("it is there, and no borrow is open in a body");
         if shared {
-            // Afterwards the workers hold the only handles to the value.
-            w.tell_service(|w, state| drop(state.uninstall(w)), self)?;
-            w.meet::<T>(Operation::IntoInner)?;
+            // The service thread drops its handle, so that the workers hold the only ones.
+            run_on_service(w, |w, state| drop(state.uninstall(w)), self)?;
+            synchronize::<T>(w, Operation::IntoInner)?;
         }
         w.take_deferred().map(|()| value)
     }

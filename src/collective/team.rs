@@ -1,4 +1,4 @@
-//! Subsets of the workers.
+//! Teams: the ordered sets of workers among which a collective runs.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::Location;
@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::exchange::{Exchange, Operation, conclude};
-use super::guard::history;
+use super::operation::Operation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::CollectiveInfo;
 use crate::worker::Worker;
@@ -29,7 +28,7 @@ use crate::worker::Worker;
 pub struct Team {
     id: TeamId,
     job: u64,
-    /// `None` for all workers in order.
+    /// The members' worker ids, or `None` for all workers in order.
     members: Option<Arc<[usize]>>,
     size: usize,
     index: usize,
@@ -43,9 +42,9 @@ pub(super) struct TeamId(u64);
 impl TeamId {
     const EVERYONE: Self = Self(u64::MAX);
 
-    /// The high half stands for the list of members. The low half is the lowest member's count of
-    /// splits, which tells teams with equal lists apart.
-    fn new(members: &[usize], workers: usize, splits: u32) -> Self {
+    /// Makes a team's id. The high half is a hash of the list of members. The low half is the lowest
+    /// member's count of splits, which tells teams with equal lists apart.
+    pub fn new(members: &[usize], workers: usize, splits: u32) -> Self {
         // Two members exchange the same messages in either order.
         let members = if let &[a, b] = members { &[a.min(b), a.max(b)] } else { members };
         let mut hasher = DefaultHasher::new();
@@ -55,13 +54,14 @@ impl TeamId {
         Self(u64::from(list) << 32 | u64::from(splits))
     }
 
-    /// Whether the collectives of the two teams pair the same workers in the same rounds.
+    /// Returns true if the collectives of the two teams pair the same workers in the same rounds.
     pub fn has_rounds_of(self, other: Self) -> bool {
         self.0 >> 32 == other.0 >> 32
     }
 }
 
 impl Team {
+    /// Returns the team of all workers, in the order of their ids.
     pub(super) fn everyone(w: &Worker) -> Self {
         Self {
             id: TeamId::EVERYONE,
@@ -72,12 +72,17 @@ impl Team {
         }
     }
 
+    /// Returns a team of the same job, in which this worker is `members[index]`.
+    pub(super) fn subteam(&self, id: TeamId, members: Arc<[usize]>, index: usize) -> Self {
+        Self { id, job: self.job, size: members.len(), members: Some(members), index }
+    }
+
     /// The number of members.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// This worker's position among them.
+    /// This worker's position among the members.
     pub fn index(&self) -> usize {
         self.index
     }
@@ -92,36 +97,12 @@ impl Team {
         self.members.as_ref().map_or(index, |members| members[index])
     }
 
-    /// Waits until every member has entered. Unlike [`Worker::barrier`], it waits for no calls.
-    #[track_caller]
-    pub fn sync(&self, w: &Worker) -> Result<()> {
-        Exchange::new(w, self, Operation::Sync, 0).run(&mut ())?;
-        conclude(w, ())
-    }
-
-    /// As [`Worker::split`], among this team's members.
-    #[track_caller]
-    pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
-        let splits = history(w).splits.get();
-        let entries = self.collect(w, Operation::Split, None, (color, key, splits))?;
-        let entries = entries.expect("without a root, every member gets the values");
-        history(w).splits.set(splits.wrapping_add(1));
-        let mut chosen: Vec<_> =
-            (0..self.size).filter(|&index| entries[index].0 == color).collect();
-        chosen.sort_by_key(|&index| entries[index].1);
-        let index = chosen.iter().position(|&index| index == self.index).expect("its own color");
-        let members: Arc<[_]> = chosen.iter().map(|&index| self.member(index)).collect();
-        // No worker takes part in two splits with the same count, so the id is unique.
-        let lowest = chosen.iter().min_by_key(|&&index| self.member(index)).expect("it has one");
-        let id = TeamId::new(&members, w.size(), entries[*lowest].2);
-        conclude(w, Team { id, job: self.job, members: Some(members), size: chosen.len(), index })
-    }
-
     pub(super) fn id(&self) -> TeamId {
         self.id
     }
 
-    pub(super) fn meeting(
+    /// Describes a collective of this team for stall reports.
+    pub(super) fn collective_info(
         &self,
         operation: Operation,
         site: &'static Location<'static>,
@@ -135,18 +116,19 @@ impl Team {
         }
     }
 
-    /// Whether `w` can enter a collective of this team now.
+    /// Checks that `w` can enter a collective of this team now.
     #[inline]
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
         if self.job != w.shared().job || self.member(self.index) != w.id() {
-            return Err(self.refusal(w));
+            return Err(self.wrong_owner(w));
         }
         w.check_mailbox()
     }
 
+    /// Returns the error for a team that belongs to another worker or job.
     #[cold]
-    fn refusal(&self, w: &Worker) -> Error {
+    fn wrong_owner(&self, w: &Worker) -> Error {
         let which = if self.job == w.shared().job {
             format!("the Team that worker {} got from split", self.member(self.index))
         } else {

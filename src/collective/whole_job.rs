@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::Team;
+use super::team::Team;
 use crate::call::Wire;
 use crate::error::Result;
 use crate::worker::Worker;

@@ -1,4 +1,4 @@
-//! The rounds of one collective.
+//! Running the rounds of one collective, and checking that all members entered the same one.
 
 use std::any::{TypeId, type_name};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,6 +7,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use super::guard::{CollectiveGuard, fail_collectives};
+use super::operation::Operation;
 use super::team::{Team, TeamId};
 use crate::call::{cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result, WireError};
@@ -15,42 +16,7 @@ use crate::protocol::butterfly::{Butterfly, Step};
 use crate::protocol::codec::{self, CodecError};
 use crate::worker::Worker;
 
-macro_rules! operations {
-    ($($operation:ident $name:literal,)*) => {
-        #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-        pub(crate) enum Operation { $($operation,)* }
-
-        impl Operation {
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$operation => $name,)* }
-            }
-        }
-    };
-}
-
-operations! {
-    Barrier "barrier",
-    EndOfBody "the barrier at the end of the body",
-    Finish "Runtime::finish",
-    NewState "state",
-    NewRankState "rank_state",
-    IntoInner "into_inner",
-    NewGroup "group",
-    Sync "sync",
-    Split "split",
-    Broadcast "broadcast",
-    Reduce "reduce",
-    AllReduce "all_reduce",
-    AllReduceSlice "all_reduce_slice",
-    Scan "scan",
-    ExclusiveScan "exclusive_scan",
-    Gather "gather",
-    AllGather "all_gather",
-    Scatter "scatter",
-    AllToAll "all_to_all",
-}
-
-/// What all members must agree on.
+/// The description of a collective, on which all members must agree. Every message starts with it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Signature {
     operation: Operation,
@@ -60,21 +26,23 @@ pub(super) struct Signature {
     type_hash: u64,
 }
 
-/// What a collective adds to the messages of the butterfly, and makes of those that come.
-pub(super) trait Plan {
+/// The part that differs between collectives: the data that each round sends and receives.
+pub(super) trait Algorithm {
+    /// Appends the data for the step's peer to `message`.
     fn write(
         &mut self,
         butterfly: Butterfly,
         step: Step,
-        letter: &mut Vec<u8>,
+        message: &mut Vec<u8>,
     ) -> Result<(), CodecError>;
 
-    /// `peer_is_lower` tells whether the members that the peer stands for come before ours.
-    fn read(&mut self, step: Step, peer_is_lower: bool, letter: &[u8]) -> Result<(), CodecError>;
+    /// Takes in the peer's data. `peer_is_lower` is true if the members that the peer stands for
+    /// come before those that this one stands for.
+    fn read(&mut self, step: Step, peer_is_lower: bool, message: &[u8]) -> Result<(), CodecError>;
 }
 
-/// Nothing: the members only meet.
-impl Plan for () {
+/// The algorithm with no data, which only synchronizes the members.
+impl Algorithm for () {
     fn write(&mut self, _: Butterfly, _: Step, _: &mut Vec<u8>) -> Result<(), CodecError> {
         Ok(())
     }
@@ -85,57 +53,59 @@ impl Plan for () {
 }
 
 /// One member's pass through one collective.
-pub(super) struct Exchange<'a> {
+pub(super) struct Rounds<'a> {
     w: &'a Worker,
     team: &'a Team,
     signature: Signature,
     type_name: &'static str,
     site: &'static Location<'static>,
-    /// Once set, it travels in place of the data, and is the result.
-    fault: Option<Error>,
+    /// The first error of this member or a peer. It travels in place of the data, and is the result.
+    error: Option<Error>,
 }
 
-impl<'a> Exchange<'a> {
+impl<'a> Rounds<'a> {
     #[track_caller]
     pub fn new(w: &'a Worker, team: &'a Team, operation: Operation, detail: u64) -> Self {
         let signature = Signature { operation, team: team.id(), detail, type_hash: 0 };
-        Self { w, team, signature, type_name: "count", site: Location::caller(), fault: None }
+        Self { w, team, signature, type_name: "count", site: Location::caller(), error: None }
     }
 
-    /// The members must also agree on this type.
-    pub fn of<T: 'static>(mut self) -> Self {
+    /// Adds the type `T` to what the members must agree on.
+    pub fn with_type<T: 'static>(mut self) -> Self {
         let mut hasher = DefaultHasher::new();
         TypeId::of::<T>().hash(&mut hasher);
         (self.signature.type_hash, self.type_name) = (hasher.finish(), type_name::<T>());
         self
     }
 
-    /// Takes this member's input. If that is bad, the collective still runs, to tell the others.
-    pub fn accept<T: Default>(&mut self, input: Result<T>) -> T {
+    /// Unwraps this member's input. An error is kept and a default returned, since the collective
+    /// must still run to tell the others.
+    pub fn unwrap_input<T: Default>(&mut self, input: Result<T>) -> T {
         input.unwrap_or_else(|error| {
-            self.fault.get_or_insert(error);
+            self.error.get_or_insert(error);
             T::default()
         })
     }
 
-    pub fn run(mut self, plan: &mut dyn Plan) -> Result<()> {
+    /// Runs all the rounds.
+    pub fn run(mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
         let (w, team) = (self.w, self.team);
         team.check_entry(w)?;
         let name = self.signature.operation.name();
         let _guard =
-            CollectiveGuard::enter(w, || team.meeting(self.signature.operation, self.site));
+            CollectiveGuard::enter(w, || team.collective_info(self.signature.operation, self.site));
         let butterfly = Butterfly::new(team.size(), team.index());
         for step in butterfly.steps() {
             let peer = team.member(step.peer);
             if step.sends {
-                w.send_message(peer, |letter| {
-                    self.write(letter, |letter| plan.write(butterfly, step, letter))
+                w.send_message(peer, |message| {
+                    self.write(message, |message| algorithm.write(butterfly, step, message))
                 });
             }
             if step.receives {
-                let read = |_, letter: &[u8]| {
-                    self.read(peer, letter, |letter| {
-                        plan.read(step, step.peer < team.index(), letter)
+                let read = |_, message: &[u8]| {
+                    self.read(peer, message, |message| {
+                        algorithm.read(step, step.peer < team.index(), message)
                     })
                 };
                 w.recv_message(Awaited::Collective(name, Some(peer)), |from| from == peer, read)?
@@ -143,51 +113,52 @@ impl<'a> Exchange<'a> {
             }
         }
         w.flush_messages(name)?;
-        self.fault.map_or(Ok(()), Err)
+        self.error.map_or(Ok(()), Err)
     }
 
+    /// Writes one message: the header, and then the data unless there is an error.
     fn write(
         &mut self,
-        letter: &mut Vec<u8>,
+        message: &mut Vec<u8>,
         data: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     ) {
-        let heading = |fault: &Option<Error>, letter: &mut Vec<u8>| {
-            letter.clear();
-            codec::encode(&(self.signature, fault.as_ref().map(WireError::from)), letter)
+        let write_header = |error: &Option<Error>, message: &mut Vec<u8>| {
+            message.clear();
+            codec::encode(&(self.signature, error.as_ref().map(WireError::from)), message)
                 .expect("plain data");
         };
-        heading(&self.fault, letter);
-        if self.fault.is_none()
-            && let Err(error) = data(letter)
+        write_header(&self.error, message);
+        if self.error.is_none()
+            && let Err(error) = data(message)
         {
-            self.fault = Some(cannot_encode(self.w, self.type_name, error));
-            heading(&self.fault, letter);
+            self.error = Some(cannot_encode(self.w, self.type_name, error));
+            write_header(&self.error, message);
         }
     }
 
-    /// Fails only if the rounds cannot go on, because the peer is in those of other members. Letters
-    /// are then left over, which a later collective would take for its own.
+    /// Reads one message. It fails only if the rounds cannot go on, because the peer's team has other
+    /// members. Messages are then left over, which a later collective would take for its own.
     fn read(
         &mut self,
         peer: usize,
-        mut letter: &[u8],
+        mut message: &[u8],
         data: impl FnOnce(&[u8]) -> Result<(), CodecError>,
     ) -> Result<()> {
-        let (theirs, fault): (Signature, Option<WireError>) = codec::decode(&mut letter)
+        let (theirs, their_error): (Signature, Option<WireError>) = codec::decode(&mut message)
             .map_err(|error| cannot_decode(self.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
             let mismatch = self.mismatch(peer, theirs);
-            let message = format!(
+            let text = format!(
                 "{mismatch} The teams have different members, so no later collective can run."
             );
-            return Err(Error::new(ErrorKind::Mismatch, message));
+            return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        if self.fault.is_none() {
-            self.fault = match fault {
-                Some(fault) => Some(fault.into()),
+        if self.error.is_none() {
+            self.error = match their_error {
+                Some(error) => Some(error.into()),
                 None if theirs != self.signature => Some(self.mismatch(peer, theirs)),
                 None => {
-                    data(letter).err().map(|error| cannot_decode(self.w, self.type_name, error))
+                    data(message).err().map(|error| cannot_decode(self.w, self.type_name, error))
                 }
             };
         }
@@ -219,10 +190,4 @@ impl<'a> Exchange<'a> {
         );
         Error::new(ErrorKind::Mismatch, message)
     }
-}
-
-/// A collective is never cut short by an error under an earlier `send`. That shows at its end,
-/// unless the collective's result would be lost.
-pub(super) fn conclude<T>(w: &Worker, value: T) -> Result<T> {
-    w.take_deferred_unless_lost::<T>().map(|()| value)
 }
