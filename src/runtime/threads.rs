@@ -54,7 +54,7 @@ impl BackgroundThreads {
             serving();
             cleanup.drop_own_states();
         })?;
-        let watching = threads.main_function(watcher, watch::keep_watch);
+        let watching = threads.main_function(watcher, watch::run_watcher);
         threads.spawn("rankwire-watch", cpus, stack::min_bytes(), watching)?;
         Ok((threads, slots))
     }

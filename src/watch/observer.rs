@@ -1,4 +1,4 @@
-//! Finding stalls: the watcher looks at its rank's threads at intervals, and notes what has lasted.
+//! Finding stalls: the watcher samples its rank's threads at intervals, and notes what has lasted.
 //!
 //! No thread has to report its own stall, so it does not matter whether it sleeps, spins, runs other
 //! calls, or is stuck in the program's code.
@@ -9,22 +9,23 @@ use std::time::{Duration, Instant};
 use crate::config::Settings;
 use crate::lane::ThreadFlags;
 use crate::metrics::{Awaited, Running, ThreadMetrics};
+use crate::platform::clock;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
-const LOOKS_PER_PERIOD: u32 = 8;
+const SAMPLES_PER_PERIOD: u32 = 8;
 
-/// A value, and since when it has been seen.
-struct Lasting<T>(Option<(T, Instant)>);
+/// Tracks how long a sampled value has stayed the same. It holds the value and when it was first seen.
+struct AgeTracker<T>(Option<(T, Instant)>);
 
-impl<T> Default for Lasting<T> {
+impl<T> Default for AgeTracker<T> {
     fn default() -> Self {
         Self(None)
     }
 }
 
-impl<T: PartialEq> Lasting<T> {
-    /// Returns how long `value` has lasted, if there is one.
+impl<T: PartialEq> AgeTracker<T> {
+    /// Records a sample, and returns how long `value` has lasted, if there is one.
     fn update(&mut self, value: Option<T>, now: Instant) -> Option<Duration> {
         let old = self.0.take();
         self.0 = value.map(|value| old.filter(|(old, _)| *old == value).unwrap_or((value, now)));
@@ -38,7 +39,7 @@ pub(super) struct Ages {
     pub running: Option<Duration>,
     pub collective: Option<Duration>,
     pub wait: Option<Duration>,
-    /// It has polled all this time, with no call coming or going.
+    /// How long the thread has polled with no call coming or going.
     pub polling: Option<Duration>,
 }
 
@@ -48,20 +49,24 @@ impl Ages {
     }
 }
 
+/// What the earlier samples have shown of one thread.
 #[derive(Default)]
-struct History {
-    /// With the thread's count of finished work, which tells one run of a handler from the next.
-    running: Lasting<(Running, u64)>,
-    collective: Lasting<u64>,
+struct ThreadHistory {
+    /// What the thread runs, and its count of finished work, which tells one run of a handler from
+    /// the next.
+    running: AgeTracker<(Running, u64)>,
+    /// The thread's count of collectives, while it is inside one.
+    collective: AgeTracker<u64>,
+    /// The thread's count of polls at the last sample.
     polls: u64,
     /// The thread's progress, while its polls go on.
-    polling: Lasting<u64>,
+    polling: AgeTracker<u64>,
 }
 
 /// The rank as the watcher last saw it.
 #[derive(Clone, Default)]
 pub(super) struct Observation {
-    /// By thread index.
+    /// Each thread's ages, by its index.
     pub threads: Vec<Ages>,
     /// How long no call has run, and no collective has begun.
     pub quiet: Duration,
@@ -73,16 +78,13 @@ impl Observation {
     }
 }
 
+/// The state that lasts from sample to sample, as a run extension of the watcher.
 #[derive(Default)]
 struct Observer {
-    threads: Vec<History>,
-    progress: Lasting<u64>,
+    threads: Vec<ThreadHistory>,
+    progress: AgeTracker<u64>,
     last: Observation,
     last_request: Option<Instant>,
-}
-
-thread_local! {
-    static OBSERVER: RefCell<Observer> = RefCell::default();
 }
 
 /// How long something must last before the job is examined, and the time between examinations.
@@ -90,53 +92,58 @@ pub(super) fn period(settings: &Settings) -> Duration {
     settings.stall_limit.map_or(settings.stall_time, |limit| limit.min(settings.stall_time))
 }
 
-/// The time between two looks.
+/// The time between two samples.
 pub(super) fn interval(settings: &Settings) -> Duration {
-    period(settings) / LOOKS_PER_PERIOD
+    period(settings) / SAMPLES_PER_PERIOD
 }
 
-pub(super) fn last() -> Observation {
-    OBSERVER.with_borrow(|observer| observer.last.clone())
+fn observer(w: &Worker) -> &RefCell<Observer> {
+    w.run_extensions().get_or_default()
 }
 
-/// Looks at the rank. Returns true if something has lasted, and no inquiry was asked for lately.
-pub(super) fn wants_inquiry(w: &Worker) -> bool {
-    let (now, period) = (Instant::now(), period(&w.shared().settings));
-    OBSERVER.with_borrow_mut(|observer| {
-        observer.look(w, now);
-        let is_recent = |request: Instant| now - request < period;
-        let wants =
-            observer.last.longest() >= period && !observer.last_request.is_some_and(is_recent);
-        if wants {
-            observer.last_request = Some(now);
-        }
-        wants
-    })
+/// Returns the result of the last sample.
+pub(super) fn last(w: &Worker) -> Observation {
+    observer(w).borrow().last.clone()
+}
+
+/// Samples the rank. Returns true if something has lasted a period, and no stall query was requested
+/// within the last one.
+pub(super) fn needs_stall_query(w: &Worker) -> bool {
+    let (now, period) = (clock::now(), period(&w.shared().settings));
+    let mut observer = observer(w).borrow_mut();
+    observer.sample(w, now);
+    let is_recent = |request: Instant| now - request < period;
+    let needs_query =
+        observer.last.longest() >= period && !observer.last_request.is_some_and(is_recent);
+    if needs_query {
+        observer.last_request = Some(now);
+    }
+    needs_query
 }
 
 impl Observer {
-    fn look(&mut self, w: &Worker, now: Instant) {
-        let activities = &w.shared().metrics[..=w.workers()];
-        self.threads.resize_with(activities.len(), History::default);
-        let threads = self.threads.iter_mut().zip(activities).zip(&w.shared().flags);
+    fn sample(&mut self, w: &Worker, now: Instant) {
+        let all_metrics = &w.shared().metrics[..=w.workers()];
+        self.threads.resize_with(all_metrics.len(), ThreadHistory::default);
+        let threads = self.threads.iter_mut().zip(all_metrics).zip(&w.shared().flags);
         let threads = threads
-            .map(|((history, activity), flags)| history.update(activity, flags, now))
+            .map(|((history, metrics), flags)| history.update(metrics, flags, now))
             .collect();
-        let total = activities.iter().map(|activity| progress(activity)).fold(0, u64::wrapping_add);
+        let total = all_metrics.iter().map(|metrics| progress(metrics)).fold(0, u64::wrapping_add);
         let quiet = self.progress.update(Some(total), now).unwrap_or_default();
         self.last = Observation { threads, quiet };
     }
 }
 
-impl History {
-    fn update(&mut self, activity: &ThreadMetrics, flags: &ThreadFlags, now: Instant) -> Ages {
-        let finished = flags.tally().finished.wrapping_add(activity.steps.get());
-        let running = activity.status.running().map(|running| (running, finished));
-        let collective = activity.status.is_in_collective().then(|| activity.collectives.get());
+impl ThreadHistory {
+    fn update(&mut self, metrics: &ThreadMetrics, flags: &ThreadFlags, now: Instant) -> Ages {
+        let finished = flags.tally().finished.wrapping_add(metrics.steps.get());
+        let running = metrics.status.running().map(|running| (running, finished));
+        let collective = metrics.status.is_in_collective().then(|| metrics.collectives.get());
         let waiting =
-            lock(&activity.status.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
-        let has_polled = std::mem::replace(&mut self.polls, activity.polls.get()) != self.polls;
-        let traffic = || progress(activity).wrapping_add(activity.batches.get());
+            lock(&metrics.status.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
+        let has_polled = std::mem::replace(&mut self.polls, metrics.polls.get()) != self.polls;
+        let traffic = || progress(metrics).wrapping_add(metrics.batches.get());
         Ages {
             running: self.running.update(running, now),
             collective: self.collective.update(collective, now),
@@ -146,9 +153,10 @@ impl History {
     }
 }
 
-/// A number that changes whenever the thread runs a call, enters a collective, or starts an RDMA.
-fn progress(activity: &ThreadMetrics) -> u64 {
-    let ThreadMetrics { run, steps, collectives, bytes_by_rdma, keepalives, .. } = activity;
+/// Returns a number that changes whenever the thread runs a call, enters a collective, or starts an
+/// RDMA operation.
+fn progress(metrics: &ThreadMetrics) -> u64 {
+    let ThreadMetrics { run, steps, collectives, bytes_by_rdma, keepalives, .. } = metrics;
     let counts = run.iter().chain([steps, collectives, bytes_by_rdma]).map(|count| count.get());
     counts.fold(0, u64::wrapping_add).wrapping_sub(keepalives.get())
 }

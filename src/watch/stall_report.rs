@@ -3,37 +3,39 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::census::{Attendance, Census, Counts, Members, Status};
+use super::snapshot::{CallCounts, Participation, RankSnapshot, TeamMembers, ThreadSnapshot};
 use crate::protocol::shape::Shape;
 
-/// In each part of the report.
+/// The most lines in each part of a report, and the most ranges in a list.
 pub(super) const MAX_LINES: usize = 24;
 
-/// What an inquiry has found.
-pub(super) struct Findings {
+/// What a stall query has found.
+pub(super) struct JobSnapshot {
     /// The longest that any thread has been in one wait, collective, handler or loop of polls.
     pub longest: Duration,
     /// How long no call has run anywhere.
     pub quiet: Duration,
+    /// True if some call has run lately.
     pub calls_flow: bool,
-    /// `None` for each that did not answer.
-    pub ranks: Vec<Option<Census>>,
-    /// By sender and target.
-    pub lanes: BTreeMap<(usize, usize), Counts>,
+    /// Each rank's snapshot, or `None` if it did not answer.
+    pub ranks: Vec<Option<RankSnapshot>>,
+    /// The counts of the lanes that may have calls outstanding, by sender and target.
+    pub lanes: BTreeMap<(usize, usize), CallCounts>,
     /// Where handlers were sent from, by their ids.
     pub sites: BTreeMap<usize, String>,
 }
 
-pub(super) fn write(shape: Shape, findings: &Findings) -> String {
-    let Findings { longest, quiet, ranks, .. } = findings;
-    let threads: Vec<_> = ranks.iter().flatten().flat_map(|census| &census.threads).collect();
+/// Returns the text of a report.
+pub(super) fn write(shape: Shape, job: &JobSnapshot) -> String {
+    let JobSnapshot { longest, quiet, ranks, .. } = job;
+    let threads: Vec<_> = ranks.iter().flatten().flat_map(|snapshot| &snapshot.threads).collect();
     let parts = [
-        silent(ranks),
-        absent(shape, &threads),
-        doings(shape, findings, &threads),
-        uneven(shape, &findings.lanes),
+        silent_rank_lines(ranks),
+        absent_member_lines(shape, &threads),
+        thread_lines(shape, job, &threads),
+        lane_lines(shape, &job.lanes),
     ];
-    let mut report = if findings.calls_flow {
+    let mut report = if job.calls_flow {
         format!(
             "stall report: a wait has lasted {longest:.1?}. Calls still flow, so it may be rightful"
         )
@@ -50,63 +52,65 @@ pub(super) fn write(shape: Shape, findings: &Findings) -> String {
     report
 }
 
-fn silent(ranks: &[Option<Census>]) -> Vec<String> {
+/// Returns a line that lists the ranks that did not answer, if there are any.
+fn silent_rank_lines(ranks: &[Option<RankSnapshot>]) -> Vec<String> {
     let silent: Vec<_> = (0..ranks.len()).filter(|&rank| ranks[rank].is_none()).collect();
     let line =
         || format!("no answer from {}: stopped, swapping, or cut off", list("rank", &silent));
     (!silent.is_empty()).then(line).into_iter().collect()
 }
 
-/// For each collective that workers wait in, the members that are not in it.
-fn absent(shape: Shape, threads: &[&Status]) -> Vec<String> {
-    let mut meetings = BTreeMap::new();
+/// Returns a line for each collective that workers wait in, with the members that are not in it.
+fn absent_member_lines(shape: Shape, threads: &[&ThreadSnapshot]) -> Vec<String> {
+    let mut collectives = BTreeMap::new();
     for thread in threads {
-        match &thread.attendance {
-            Attendance::Inside { members: Members::ListedAbove, .. } => {}
-            Attendance::Inside { name, team, members } => {
-                meetings.insert((name, team), members);
+        match &thread.participation {
+            Participation::Inside { members: TeamMembers::ListedAbove, .. } => {}
+            Participation::Inside { name, team, members } => {
+                collectives.insert((name, team), members);
             }
             _ => {}
         }
     }
-    let line = |((name, team), members): ((&String, &u64), &Members)| {
-        let is_absent = |thread: &&&Status| {
+    let line = |((name, team), members): ((&String, &u64), &TeamMembers)| {
+        let is_absent = |thread: &&&ThreadSnapshot| {
             let is_member = match members {
-                Members::Listed(members) => members.contains(&thread.id),
+                TeamMembers::Listed(members) => members.contains(&thread.id),
                 _ => thread.id < shape.size(),
             };
             is_member
-                && match &thread.attendance {
-                    Attendance::InNoCollective => true,
-                    Attendance::Inside { name: theirs, team: on, .. } => {
+                && match &thread.participation {
+                    Participation::Outside => true,
+                    Participation::Inside { name: theirs, team: on, .. } => {
                         (theirs, on) != (name, team)
                     }
                 }
         };
         let absent: Vec<_> = threads.iter().filter(is_absent).map(|thread| thread.id).collect();
         let on = match members {
-            Members::Listed(members) => format!(" on the team of {}", list("worker", members)),
+            TeamMembers::Listed(members) => format!(" on the team of {}", list("worker", members)),
             _ => String::new(),
         };
         (!absent.is_empty()).then(|| format!("not entered {name}{on}: {}", list("worker", &absent)))
     };
-    meetings.into_iter().filter_map(line).collect()
+    collectives.into_iter().filter_map(line).collect()
 }
 
-/// Threads that do the same share a line. The rarest come first, as they are the likely cause.
-fn doings(shape: Shape, findings: &Findings, threads: &[&Status]) -> Vec<String> {
-    let mut groups = BTreeMap::<_, Vec<&Status>>::new();
+/// Returns lines that say what the threads do. Threads that do the same share a line. The rarest
+/// come first, as they are the likely cause.
+fn thread_lines(shape: Shape, job: &JobSnapshot, threads: &[&ThreadSnapshot]) -> Vec<String> {
+    let mut groups = BTreeMap::<_, Vec<&ThreadSnapshot>>::new();
     for thread in threads {
-        groups.entry((thread.id >= shape.size(), &thread.doing)).or_default().push(thread);
+        groups.entry((thread.id >= shape.size(), &thread.description)).or_default().push(thread);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
-    let only_waits = |thread: &Status| thread.waited.is_some() && thread.handler.is_none();
+    let only_waits = |thread: &ThreadSnapshot| thread.waited.is_some() && thread.handler.is_none();
     groups.sort_by_key(|(_, group)| (group.len(), only_waits(group[0]), group[0].id));
-    let line = |((are_services, doing), group): ((bool, &String), Vec<&Status>)| {
-        let rank_of = |thread: &&Status| shape.locate(thread.id).0;
+    let line = |((are_services, description), group): ((bool, &String), Vec<&ThreadSnapshot>)| {
+        let rank_of = |thread: &&ThreadSnapshot| shape.locate(thread.id).0;
         let who = match &group[..] {
             [only] => {
-                let host = findings.ranks[rank_of(only)].as_ref().map_or("", |census| &census.host);
+                let host = job.ranks[rank_of(only)].as_ref().map_or("", |snapshot| &snapshot.host);
                 format!("{} on {host}", shape.name(only.id))
             }
             _ if are_services => {
@@ -115,25 +119,26 @@ fn doings(shape: Shape, findings: &Findings, threads: &[&Status]) -> Vec<String>
             }
             _ => list("worker", &group.iter().map(|thread| thread.id).collect::<Vec<_>>()),
         };
-        let site = group[0].handler.and_then(|id| findings.sites.get(&id));
+        let site = group[0].handler.and_then(|id| job.sites.get(&id));
         let site = site.map_or(String::new(), |site| format!(", sent at {site}"));
         match group.iter().filter_map(|thread| thread.waited).max() {
-            Some(waited) => format!("{who}: {doing}{site} ({waited:.1?})"),
-            None => format!("{who}: {doing}{site}"),
+            Some(waited) => format!("{who}: {description}{site} ({waited:.1?})"),
+            None => format!("{who}: {description}{site}"),
         }
     };
     groups.into_iter().map(line).collect()
 }
 
-fn uneven(shape: Shape, lanes: &BTreeMap<(usize, usize), Counts>) -> Vec<String> {
-    let line = |(&(from, to), &Counts { sent, run }): (&(usize, usize), &Counts)| {
+/// Returns a line for each lane on which more calls were sent than have run.
+fn lane_lines(shape: Shape, lanes: &BTreeMap<(usize, usize), CallCounts>) -> Vec<String> {
+    let line = |(&(from, to), &CallCounts { sent, run }): (&(usize, usize), &CallCounts)| {
         let (from, to) = (shape.name(from), shape.name(to));
         (run < sent).then(|| format!("lane from {from} to {to}: {sent} calls sent, {run} run"))
     };
     lanes.iter().filter_map(line).collect()
 }
 
-/// Such as "workers 0-2, 7".
+/// Formats `numbers` as ranges, such as "workers 0-2, 7".
 fn list(noun: &str, numbers: &[usize]) -> String {
     let mut ranges = numbers.chunk_by(|a, b| a + 1 == *b).map(|range| match range {
         [first, .., last] => format!("{first}-{last}"),
@@ -149,43 +154,60 @@ fn list(noun: &str, numbers: &[usize]) -> String {
 mod tests {
     use super::*;
 
-    fn in_barrier(id: usize) -> Status {
-        let attendance =
-            Attendance::Inside { name: "barrier".to_owned(), team: 0, members: Members::Everyone };
+    fn in_barrier(id: usize) -> ThreadSnapshot {
+        let participation = Participation::Inside {
+            name: "barrier".to_owned(),
+            team: 0,
+            members: TeamMembers::Everyone,
+        };
         let waited = Some(Duration::from_secs(60 + id as u64 % 2));
-        Status { id, doing: "waiting in barrier".to_owned(), handler: None, waited, attendance }
+        ThreadSnapshot {
+            id,
+            description: "waiting in barrier".to_owned(),
+            handler: None,
+            waited,
+            participation,
+        }
     }
 
-    fn report(ranks: usize, status: impl Fn(usize) -> Status) -> String {
+    fn report(ranks: usize, thread: impl Fn(usize) -> ThreadSnapshot) -> String {
         let minute = Duration::from_secs(60);
-        let census = |rank: usize| Census {
+        let snapshot = |rank: usize| RankSnapshot {
             host: format!("node{rank}"),
-            threads: vec![status(2 * rank), status(2 * rank + 1)],
+            threads: vec![thread(2 * rank), thread(2 * rank + 1)],
             traffic: BTreeMap::new(),
             longest: minute,
             quiet: minute,
             stall_limit: None,
         };
-        let answers: Vec<_> = (0..ranks).map(|rank| (rank != 3).then(|| census(rank))).collect();
-        let lanes = [((0, 2), Counts { sent: 9, run: 4 }), ((2, 0), Counts { sent: 1, run: 1 })];
-        let findings = Findings {
+        let snapshots: Vec<_> =
+            (0..ranks).map(|rank| (rank != 3).then(|| snapshot(rank))).collect();
+        let lanes =
+            [((0, 2), CallCounts { sent: 9, run: 4 }), ((2, 0), CallCounts { sent: 1, run: 1 })];
+        let job = JobSnapshot {
             longest: minute,
             quiet: minute,
             calls_flow: false,
-            ranks: answers,
+            ranks: snapshots,
             lanes: lanes.into(),
             sites: BTreeMap::new(),
         };
-        write(Shape { ranks, workers: 2 }, &findings)
+        write(Shape { ranks, workers: 2 }, &job)
     }
 
-    fn elsewhere(id: usize, doing: String) -> Status {
-        Status { id, doing, handler: None, waited: None, attendance: Attendance::InNoCollective }
+    fn elsewhere(id: usize, description: String) -> ThreadSnapshot {
+        ThreadSnapshot {
+            id,
+            description,
+            handler: None,
+            waited: None,
+            participation: Participation::Outside,
+        }
     }
 
     #[test]
-    fn the_odd_one_out_comes_first() {
-        let status =
+    fn the_outlier_comes_first() {
+        let thread =
             |id| if id == 2 { elsewhere(id, "computing".to_owned()) } else { in_barrier(id) };
         let expected = "stall report: a wait has made no progress for 60.0s
   no answer from rank 3: stopped, swapping, or cut off
@@ -193,14 +215,14 @@ mod tests {
   worker 2 (rank 1) on node1: computing
   workers 0-1, 3-5: waiting in barrier (61.0s)
   lane from worker 0 (rank 0) to worker 2 (rank 1): 9 calls sent, 4 run";
-        assert_eq!(report(4, status), expected);
+        assert_eq!(report(4, thread), expected);
     }
 
     #[test]
     fn a_large_job_gets_a_short_report() {
-        let status =
+        let thread =
             |id| if id % 2 == 0 { elsewhere(id, format!("step {id}")) } else { in_barrier(id) };
-        let report = report(5000, status);
+        let report = report(5000, thread);
         assert!(report.len() < 3000 && report.contains("(4999 in all)"), "{report}");
     }
 }

@@ -1,4 +1,4 @@
-//! What a watcher can tell of its rank's threads without their help.
+//! Snapshots: what a watcher can tell of its rank's threads without their help.
 
 use std::collections::BTreeMap;
 use std::panic::Location;
@@ -13,12 +13,13 @@ use crate::sys::process::host_name;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
+/// One rank's answer to a stall query.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Census {
+pub(super) struct RankSnapshot {
     pub host: String,
-    pub threads: Vec<Status>,
-    /// By rank: all the calls sent to it, and all its calls that have run here.
-    pub traffic: BTreeMap<usize, Counts>,
+    pub threads: Vec<ThreadSnapshot>,
+    /// The totals for each peer rank: the calls sent to it, and its calls that have run here.
+    pub traffic: BTreeMap<usize, CallCounts>,
     /// The longest that any thread has been in one wait, collective, handler or loop of polls.
     pub longest: Duration,
     /// How long no call has run here, and no collective has begun.
@@ -26,63 +27,66 @@ pub(super) struct Census {
     pub stall_limit: Option<Duration>,
 }
 
+/// The counts of calls sent and of calls run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Counts {
+pub(super) struct CallCounts {
     pub sent: u64,
     pub run: u64,
 }
 
+/// What one thread is doing.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Status {
+pub(super) struct ThreadSnapshot {
     pub id: usize,
-    /// It completes "worker 3: ...".
-    pub doing: String,
-    /// The id of the handler that `doing` names.
+    /// The words that complete the line "worker 3: ...".
+    pub description: String,
+    /// The id of the handler that `description` names.
     pub handler: Option<usize>,
+    /// How long the thread has been doing this, if it can be a stall.
     pub waited: Option<Duration>,
-    pub attendance: Attendance,
+    pub participation: Participation,
 }
 
+/// The collective that a thread is in, if any.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Attendance {
-    InNoCollective,
-    /// Only the team's first member in the rank that is inside lists the members.
-    Inside {
-        name: String,
-        team: u64,
-        members: Members,
-    },
+pub(super) enum Participation {
+    Outside,
+    Inside { name: String, team: u64, members: TeamMembers },
 }
 
+/// The members of a collective's team.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Members {
+pub(super) enum TeamMembers {
     Everyone,
     Listed(Vec<usize>),
+    /// An earlier thread of the same snapshot lists the members.
     ListedAbove,
 }
 
-pub(super) fn take(w: &Worker) -> Census {
-    let (shape, seen, mut teams) = (w.shape(), observer::last(), Vec::new());
-    let mut traffic = BTreeMap::<_, Counts>::new();
+/// Takes a snapshot of this rank. Its ages are those of the observer's last sample.
+pub(super) fn take(w: &Worker) -> RankSnapshot {
+    let (shape, observation, mut teams) = (w.shape(), observer::last(w), Vec::new());
+    let mut traffic = BTreeMap::<_, CallCounts>::new();
     for ((_, peer), counts) in lanes(w) {
         let total = traffic.entry(shape.locate(peer).0).or_default();
         (total.sent, total.run) = (total.sent + counts.sent, total.run + counts.run);
     }
-    Census {
+    RankSnapshot {
         host: host_name(),
-        threads: (seen.threads.iter().enumerate())
-            .filter_map(|(index, &ages)| status(w, index, ages, &mut teams))
+        threads: (observation.threads.iter().enumerate())
+            .filter_map(|(index, &ages)| thread_snapshot(w, index, ages, &mut teams))
             .collect(),
         traffic,
-        longest: seen.longest(),
-        quiet: seen.quiet,
+        longest: observation.longest(),
+        quiet: observation.quiet,
         stall_limit: w.shared().settings.stall_limit,
     }
 }
 
-/// Where the program, in this rank, has sent each of these handlers from.
+/// Returns where this rank's program has sent each of `handlers` from. The library's own sites are
+/// left out.
 pub(super) fn sites(_: &Worker, handlers: Vec<usize>) -> Vec<(usize, String)> {
-    let sources = file!().strip_suffix("watch/census.rs").expect("that is this file");
+    let sources = file!().strip_suffix("watch/snapshot.rs").expect("that is this file");
     let site = |id| Handler::site(id).filter(|site| !site.file().starts_with(sources));
     handlers.into_iter().filter_map(|id| Some((id, file_and_line(site(id)?)))).collect()
 }
@@ -91,49 +95,56 @@ fn file_and_line(site: &Location<'_>) -> String {
     format!("{}:{}", site.file(), site.line())
 }
 
-/// For each of the rank's threads and each thread that it has dealt with: the two ids, and what the
-/// first has sent to the second and has run for it.
-pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), Counts)> {
+/// Returns the counts of this rank's used lanes. Each has the ids of a thread here and of its peer,
+/// and the calls that the thread has sent to the peer and has run for it.
+pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), CallCounts)> {
     let shape = w.shape();
     let of_thread = move |index: usize| {
-        let activity = &w.shared().metrics[index];
+        let metrics = &w.shared().metrics[index];
         (0..shape.callable()).map(move |peer| {
-            let counts = Counts { sent: activity.sent[peer].get(), run: activity.run[peer].get() };
+            let counts =
+                CallCounts { sent: metrics.sent[peer].get(), run: metrics.run[peer].get() };
             ((shape.id(w.rank(), index), peer), counts)
         })
     };
-    (0..=shape.workers).flat_map(of_thread).filter(|(_, counts)| *counts != Counts::default())
+    (0..=shape.workers).flat_map(of_thread).filter(|(_, counts)| *counts != CallCounts::default())
 }
 
-/// `None` for a service thread with nothing to do.
-fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<Status> {
-    let (shape, activity) = (w.shape(), &w.shared().metrics[index]);
-    let meeting =
-        lock(&activity.status.collective).clone().filter(|_| activity.status.is_in_collective());
-    let attendance = meeting.as_ref().map_or(Attendance::InNoCollective, |meeting| {
-        let members = match &meeting.members {
-            None => Members::Everyone,
-            Some(_) if teams.contains(&meeting.team) => Members::ListedAbove,
-            Some(members) => Members::Listed(members.to_vec()),
+/// Describes the thread `index`, or returns `None` for a service thread with nothing to do. `teams`
+/// holds the teams whose members the snapshot has listed so far.
+fn thread_snapshot(
+    w: &Worker,
+    index: usize,
+    ages: Ages,
+    teams: &mut Vec<u64>,
+) -> Option<ThreadSnapshot> {
+    let (shape, metrics) = (w.shape(), &w.shared().metrics[index]);
+    let collective =
+        lock(&metrics.status.collective).clone().filter(|_| metrics.status.is_in_collective());
+    let participation = collective.as_ref().map_or(Participation::Outside, |collective| {
+        let members = match &collective.members {
+            None => TeamMembers::Everyone,
+            Some(_) if teams.contains(&collective.team) => TeamMembers::ListedAbove,
+            Some(members) => TeamMembers::Listed(members.to_vec()),
         };
-        teams.push(meeting.team);
-        Attendance::Inside { name: meeting.name.to_owned(), team: meeting.team, members }
+        teams.push(collective.team);
+        Participation::Inside { name: collective.name.to_owned(), team: collective.team, members }
     });
     // A handler that has only just begun says less than the wait that it is run from.
-    let waiting = *lock(&activity.status.waiting);
+    let waiting = *lock(&metrics.status.waiting);
     let is_brief = ages.running.is_none_or(|age| age.is_zero());
     let is_waiting = ages.collective.or(ages.wait).is_some();
-    let running = activity.status.running().filter(|_| !(is_brief && is_waiting));
-    let (doing, handler, waited) = match (running, &meeting, waiting) {
+    let running = metrics.status.running().filter(|_| !(is_brief && is_waiting));
+    let (description, handler, waited) = match (running, &collective, waiting) {
         (Some(Running::Handler { id, caller }), ..) => {
-            let doing = format!("running {} for {}", Handler::name(id), shape.name(caller));
-            (doing, Some(id), ages.running)
+            let description = format!("running {} for {}", Handler::name(id), shape.name(caller));
+            (description, Some(id), ages.running)
         }
         (Some(Running::Task), ..) => ("running a local task".to_owned(), None, ages.running),
         (Some(Running::Callback), ..) => ("running a callback".to_owned(), None, ages.running),
-        (None, Some(meeting), _) => {
-            let (doing, handler) = describe_collective(meeting, waiting);
-            (doing, handler, ages.collective)
+        (None, Some(collective), _) => {
+            let (description, handler) = describe_collective(collective, waiting);
+            (description, handler, ages.collective)
         }
         (None, None, _) if ages.polling.is_some_and(|age| !age.is_zero()) => {
             ("polling, with no call coming or going".to_owned(), None, ages.polling)
@@ -143,22 +154,28 @@ fn status(w: &Worker, index: usize, ages: Ages, teams: &mut Vec<u64>) -> Option<
             (format!("waiting {what}"), handler, ages.wait)
         }
         (None, None, None) if index == shape.workers => return None,
-        (None, None, None) if !activity.status.is_entered() => {
+        (None, None, None) if !metrics.status.is_entered() => {
             ("not in Runtime::run or attach".to_owned(), None, None)
         }
         (None, None, None) => {
             ("in the program's own code, or busy with calls".to_owned(), None, None)
         }
     };
-    Some(Status { id: shape.id(w.rank(), index), doing, handler, waited, attendance })
+    Some(ThreadSnapshot {
+        id: shape.id(w.rank(), index),
+        description,
+        handler,
+        waited,
+        participation,
+    })
 }
 
-/// What a worker in a collective does, and the id of the handler that the words name.
+/// Returns the words for a worker in a collective, and the id of the handler that the words name.
 fn describe_collective(
-    meeting: &CollectiveInfo,
+    collective: &CollectiveInfo,
     waiting: Option<Waiting>,
 ) -> (String, Option<usize>) {
-    let site = meeting.site.map_or(String::new(), |site| format!(" at {}", file_and_line(site)));
+    let site = collective.site.map_or(String::new(), |site| format!(" at {}", file_and_line(site)));
     let (detail, handler) = match waiting {
         Some(waiting @ Waiting { awaited: Awaited::Tasks, .. }) => {
             let (tasks, handler) = describe_tasks(waiting);
@@ -169,7 +186,7 @@ fn describe_collective(
         }
         _ => (String::new(), None),
     };
-    (format!("waiting in {}{site}{detail}", meeting.name), handler)
+    (format!("waiting in {}{site}{detail}", collective.name), handler)
 }
 
 fn describe_tasks(Waiting { tasks, suspended, .. }: Waiting) -> (String, Option<usize>) {
@@ -177,6 +194,8 @@ fn describe_tasks(Waiting { tasks, suspended, .. }: Waiting) -> (String, Option<
     (format!("for {tasks} async handlers or tasks{one}"), suspended)
 }
 
+/// Returns the words that follow "waiting", and the id of the handler that they name. Returns `None`
+/// for an idle service thread.
 fn describe_wait(w: &Worker, waiting: Waiting) -> Option<(String, Option<usize>)> {
     let name = |id| w.shape().name(id);
     let what = match waiting.awaited {
