@@ -176,7 +176,7 @@ where
 /// What an argument of so many bytes counts for against the in-flight limit. The limits of all
 /// threads together then fit in what one service thread may keep.
 fn in_flight_cost(w: &Worker, bytes: usize) -> usize {
-    let share = MAX_RELAYED_BYTES.min(w.shared().settings.spill_limit / 2) / w.targets();
+    let share = MAX_RELAYED_BYTES.min(w.shared().settings.spill_limit / 2) / w.lane_count();
     (bytes + OVERHEAD_BYTES).saturating_mul(MAX_IN_FLIGHT_BYTES.div_ceil(share.max(1)))
 }
 

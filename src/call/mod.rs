@@ -16,6 +16,7 @@ mod state;
 mod task;
 mod trampoline;
 mod unicast;
+mod zst;
 
 pub(crate) use answer::handler_for_results;
 pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};

@@ -14,7 +14,7 @@ use crate::lane::{Attachments, DecodeContext};
 use crate::metrics::Awaited;
 use crate::platform::clock;
 use crate::protocol::codec::{self, CodecError};
-use crate::worker::{Context, Entry, Replies, Worker};
+use crate::worker::{Context, Replies, Worker, WorkerReplyEntry};
 
 /// A function that turns the bytes of an answer into its value.
 pub(crate) type Decode<R> = fn(&[u8], DecodeContext<'_>) -> Result<R, CodecError>;
@@ -35,7 +35,7 @@ pub(crate) fn decode_value<R: Value>(
 #[must_use = "the call runs anyway; use `send` if its result is not needed"]
 pub struct Reply<R> {
     replies: Rc<Replies>,
-    pub(crate) entry: Rc<Entry>,
+    pub(crate) entry: Rc<WorkerReplyEntry>,
     decode: Decode<R>,
 }
 

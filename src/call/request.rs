@@ -12,11 +12,12 @@ use super::arg::{Arg, Value, View, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
 use super::reply::{Decode, Reply, decode_value};
 use super::trampoline::Scope;
+use super::zst::zst_instance;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::lane::{Address, Encoder, Handler};
 use crate::protocol::codec::{self, CodecError};
 use crate::protocol::frame::{self, Run, StateKey};
-use crate::worker::{Backpressure, Context, Trampoline, Worker, handler_of, zst_instance};
+use crate::worker::{Backpressure, Context, Trampoline, Worker, handler_of};
 
 /// Calls the handler `f` in the scope `S`. Its error is the reply's.
 #[inline(always)]

@@ -6,11 +6,12 @@ use std::ops::ControlFlow;
 
 use super::arg::{Arg, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
+use super::zst::zst_instance;
 use crate::error::{Error, Result, WireError};
 use crate::lane::{Address, Handler};
 use crate::protocol::codec::{self, CodecError};
 use crate::protocol::frame::{Run, StateKey};
-use crate::worker::{Backpressure, Trampoline, Worker, handler_of, zst_instance};
+use crate::worker::{Backpressure, Trampoline, Worker, handler_of};
 
 /// What a handler gets besides its argument: a state, or nothing.
 pub(crate) trait Scope: 'static {

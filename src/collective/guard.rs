@@ -35,7 +35,7 @@ impl Drop for CollectiveGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         self.w.metrics().status.set_in_collective(false);
-        if self.ends_epoch && self.w.check_mailbox().is_ok() {
+        if self.ends_epoch && !self.w.is_mailbox_closed() {
             self.w.flags().set_epoch(self.w.flags().epoch() + 1);
         }
     }

@@ -14,42 +14,42 @@ use crate::sys::{sched, topology};
 pub struct SystemInfo {
     pub host: String,
     /// The NUMA zones with CPUs that the rank may use.
-    pub zones: Vec<Zone>,
-    pub ports: Vec<Port>,
+    pub zones: Vec<ZoneInfo>,
+    pub ports: Vec<PortInfo>,
     /// Why devices are missing from `ports`.
     pub device_faults: Vec<String>,
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<GpuInfo>,
     /// Why `gpus` is empty, if that is due to an error.
     pub gpu_fault: Option<String>,
-    pub limits: Limits,
+    pub limits: LimitsInfo,
     pub settings: Vec<Setting>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Zone {
+pub struct ZoneInfo {
     pub id: usize,
     pub cpus: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Port {
+pub struct PortInfo {
     pub device: String,
     pub port: u8,
     pub active: bool,
     pub zone: Option<usize>,
     pub mtu_bytes: usize,
-    pub gids: Vec<Gid>,
+    pub gids: Vec<GidInfo>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Gid {
+pub struct GidInfo {
     pub index: u8,
     pub address: String,
     pub kind: String,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Gpu {
+pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
     pub memory_bytes: usize,
@@ -57,7 +57,7 @@ pub struct Gpu {
 
 /// The resource limits of the process. `None` is no limit.
 #[derive(Serialize, Deserialize)]
-pub struct Limits {
+pub struct LimitsInfo {
     pub locked_memory_bytes: Option<u64>,
     pub address_space_bytes: Option<u64>,
     pub open_files: Option<u64>,
@@ -86,7 +86,7 @@ pub struct Thread {
 pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
     let mut cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
     cpus.sort_by_key(|cpu| (cpu.zone, cpu.id));
-    let zone = |cpus: &[topology::Cpu]| Zone {
+    let zone = |cpus: &[topology::Cpu]| ZoneInfo {
         id: cpus[0].zone,
         cpus: cpus.iter().map(|cpu| cpu.id).collect(),
     };
@@ -99,7 +99,7 @@ pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
         device_faults,
         gpu_fault: gpus.as_ref().err().map(ToString::to_string),
         gpus: gpus.unwrap_or_default(),
-        limits: Limits {
+        limits: LimitsInfo {
             locked_memory_bytes: getrlimit(Resource::Memlock).current,
             address_space_bytes: getrlimit(Resource::As).current,
             open_files: getrlimit(Resource::Nofile).current,
@@ -110,10 +110,10 @@ pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
 }
 
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-fn ports() -> (Vec<Port>, Vec<String>) {
+fn ports() -> (Vec<PortInfo>, Vec<String>) {
     use crate::sys::verbs::{self, GidKind};
 
-    let gid = |gid: &verbs::Gid| Gid {
+    let gid = |gid: &verbs::Gid| GidInfo {
         index: gid.index,
         address: std::net::Ipv6Addr::from(gid.raw).to_string(),
         kind: match gid.kind {
@@ -126,7 +126,7 @@ fn ports() -> (Vec<Port>, Vec<String>) {
     let (mut ports, mut faults) = (Vec::new(), Vec::new());
     for listed in verbs::list_ports() {
         match listed {
-            Ok(port) => ports.push(Port {
+            Ok(port) => ports.push(PortInfo {
                 port: port.number,
                 active: port.active,
                 zone: port.zone,
@@ -144,21 +144,21 @@ fn ports() -> (Vec<Port>, Vec<String>) {
 }
 
 #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
-fn ports() -> (Vec<Port>, Vec<String>) {
+fn ports() -> (Vec<PortInfo>, Vec<String>) {
     Default::default()
 }
 
 #[cfg(feature = "cuda")]
-fn gpus() -> Result<Vec<Gpu>, BoxError> {
+fn gpus() -> Result<Vec<GpuInfo>, BoxError> {
     let describe = |ordinal| {
         let gpu = crate::gpu::Gpu::new(ordinal)?;
-        Ok(Gpu { ordinal, name: gpu.name().to_owned(), memory_bytes: gpu.total_bytes() })
+        Ok(GpuInfo { ordinal, name: gpu.name().to_owned(), memory_bytes: gpu.total_bytes() })
     };
     (0..crate::gpu::Gpu::count()?).map(describe).collect()
 }
 
 #[cfg(not(feature = "cuda"))]
-fn gpus() -> Result<Vec<Gpu>, BoxError> {
+fn gpus() -> Result<Vec<GpuInfo>, BoxError> {
     Err("rankwire was built without the feature `cuda`".into())
 }
 

@@ -8,7 +8,7 @@ use crate::protocol::codec::{self, CodecError};
 use crate::protocol::multicast::Schedule;
 use crate::sync::spsc::{Pushed, Reader, Writer};
 use crate::sys::mapping::Mapping;
-use crate::transport::shm::{LaneMemory, Layout, Segment, SharedRing};
+use crate::transport::shm::{LaneMemory, Segment, SegmentLayout, SharedRing};
 
 /// The format of a queue's file.
 pub mod queue_layout {
@@ -49,7 +49,7 @@ impl Ring {
     /// Makes the two rings between two threads. The first has the first turn at their fast box.
     #[inline]
     pub fn pair(capacity: usize) -> std::io::Result<[Self; 2]> {
-        let layout = Layout::new(2, Some(capacity));
+        let layout = SegmentLayout::new(2, Some(capacity));
         let segment = Segment::new(Mapping::private(layout.bytes())?, layout);
         Ok([(0, 1), (1, 0)].map(|(from, to)| Self {
             writer: segment.writer(from, to),

@@ -23,23 +23,23 @@ pub(crate) struct FastPath {
 }
 
 impl FastPath {
-    /// Makes a fast path to the first `targets` lanes of `outbox`.
+    /// Makes a fast path to the first `lane_count` lanes of `outbox`.
     ///
     /// # Safety
     /// The result and its copies are used only while `outbox` lives, by the thread that has it.
-    pub unsafe fn new(outbox: &Owner<Outbox>, targets: usize) -> Self {
+    pub unsafe fn new(outbox: &Owner<Outbox>, lane_count: usize) -> Self {
         let lanes =
             outbox.enter(false, |outbox, _| outbox.lanes.as_non_null()).expect("nobody is inside");
-        assert!(targets <= lanes.len());
+        assert!(lane_count <= lanes.len());
         Self {
             outbox: outbox.as_ptr(),
-            lanes: NonNull::slice_from_raw_parts(lanes.cast(), targets),
+            lanes: NonNull::slice_from_raw_parts(lanes.cast(), lane_count),
         }
     }
 
     /// The number of threads that can be called. Their ids are the lowest.
     #[inline]
-    pub fn targets(&self) -> usize {
+    pub fn lane_count(&self) -> usize {
         self.lanes.len()
     }
 

@@ -26,4 +26,4 @@ pub(crate) use payload::{Attachments, PreludeItems};
 pub use payload::{DecodeContext, Encoder};
 pub(crate) use pool::VecPool;
 pub(crate) use reassembly::Reassembly;
-pub(crate) use sender::Budget;
+pub(crate) use sender::BacklogLimit;

@@ -9,10 +9,10 @@ use std::thread::Thread;
 
 use super::flags::ThreadFlags;
 use super::handler_ref::{Handler, HandlerTable};
-use super::sender::{BATCH_BYTES, Backlogs, Budget, LaneSender};
+use super::sender::{BATCH_BYTES, BacklogLimit, Backlogs, LaneSender};
 use super::table::{Lane, LaneTable, NO_RUN};
 use crate::memory::Allocator;
-use crate::metrics::{Counter, ThreadMetrics};
+use crate::metrics::{RelaxedCounter, ThreadMetrics};
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
 use crate::protocol::packet::Flags;
 use crate::sync::biased_lock::Signal;
@@ -172,7 +172,7 @@ impl Outbox {
     }
 
     /// Ends the lane's open frame, and sends it or queues it. A lane with a frame is listed.
-    pub fn seal(&mut self, to: usize, budget: Budget) {
+    pub fn seal(&mut self, to: usize, limit: BacklogLimit) {
         let keeps_frames = self.lanes.len() <= MAX_KEPT_FRAMES;
         let lane = &mut self.lanes[to];
         if lane.frame.is_empty() {
@@ -180,7 +180,7 @@ impl Outbox {
         }
         lane.close_run(&self.metrics.sent[to]);
         let sender = lane.sender.as_deref_mut().expect("`open_run` made it");
-        sender.send(&mut lane.frame, Flags::default(), budget, &mut self.backlogs);
+        sender.send(&mut lane.frame, Flags::default(), limit, &mut self.backlogs);
         (lane.tag, lane.full_at) = (NO_RUN, sender.first_stage());
         if !keeps_frames || lane.frame.capacity() > 2 * BATCH_BYTES {
             self.backlogs.pool.give(mem::take(&mut lane.frame));
@@ -189,9 +189,9 @@ impl Outbox {
 
     /// Sends a collective's message, behind the lane's calls, and leaves `message` empty.
     pub fn send_message(&mut self, to: usize, message: &mut Vec<u8>) {
-        self.seal(to, Budget::SpillLimit);
+        self.seal(to, BacklogLimit::SpillLimit);
         self.with_sender(to, |sender, totals| {
-            sender.send(message, Flags::COLLECTIVE, Budget::SpillLimit, totals)
+            sender.send(message, Flags::COLLECTIVE, BacklogLimit::SpillLimit, totals)
         });
     }
 
@@ -237,7 +237,7 @@ impl Outbox {
         let drained = self.is_blocked(to) && self.drain(to);
         let seals = !self.lanes[to].frame.is_empty() && !self.is_blocked(to);
         if seals {
-            self.seal(to, Budget::SpillLimit);
+            self.seal(to, BacklogLimit::SpillLimit);
         }
         drained | seals
     }
@@ -318,7 +318,7 @@ impl Lane {
     }
 
     #[inline]
-    fn close_run(&mut self, sent: &Counter) {
+    fn close_run(&mut self, sent: &RelaxedCounter) {
         frame::close_run(&mut self.frame, self.run_start as usize, self.run_calls);
         sent.add(self.run_calls.into());
     }

@@ -124,7 +124,7 @@ impl Attachments {
         self.prelude.replace(prelude);
     }
 
-    /// Exchanges all that the two outgoing.
+    /// Exchanges all that the two hold.
     pub fn swap(&self, other: &Self) {
         self.blocks.swap(&other.blocks);
         self.prelude.swap(&other.prelude);
@@ -165,7 +165,7 @@ pub struct DecodeContext<'a> {
 }
 
 /// Where the items of a slice or a buffer are.
-enum Items<'a> {
+enum SliceLocation<'a> {
     /// In the frame: their bytes, and their number.
     Inline(&'a [u8], usize),
     Block(Block),
@@ -173,17 +173,21 @@ enum Items<'a> {
 
 impl DecodeContext<'_> {
     #[inline]
-    fn find<'a, T: Pod>(self, input: &mut &'a [u8]) -> Result<Items<'a>, CodecError> {
+    fn find<'a, T: Pod>(self, input: &mut &'a [u8]) -> Result<SliceLocation<'a>, CodecError> {
         let word = u64::from_le_bytes(take_array(input)?);
         // Only a slice of zero-sized items can have a length with that bit.
         if word & ATTACHED != 0 && size_of::<T>() > 0 {
-            return self.attachments.take(word as u32).map(Items::Block).map_err(CodecError::wrap);
+            return self
+                .attachments
+                .take(word as u32)
+                .map(SliceLocation::Block)
+                .map_err(CodecError::wrap);
         }
         if align_of::<T>() > 1 {
             let [padding] = take_array(input)?;
             take(input, padding.into())?;
         }
-        Ok(Items::Inline(
+        Ok(SliceLocation::Inline(
             take(input, (word as usize).saturating_mul(size_of::<T>()))?,
             word as usize,
         ))
@@ -198,8 +202,8 @@ impl DecodeContext<'_> {
     ) -> Result<R, CodecError> {
         let found = self.find::<T>(input)?;
         let (bytes, len) = match &found {
-            Items::Inline(bytes, len) => (*bytes, *len),
-            Items::Block(block) => (&block[..], block.len() / size_of::<T>().max(1)),
+            SliceLocation::Inline(bytes, len) => (*bytes, *len),
+            SliceLocation::Block(block) => (&block[..], block.len() / size_of::<T>().max(1)),
         };
         let copy;
         let items = match bytemuck::try_cast_slice(bytes) {
@@ -214,9 +218,9 @@ impl DecodeContext<'_> {
 
     pub(crate) fn take_buffer<T: Pod>(self, input: &mut &[u8]) -> Result<Buffer<T>, CodecError> {
         let block = match self.find::<T>(input)? {
-            Items::Block(block) => Some(block),
-            Items::Inline([], _) => None,
-            Items::Inline(bytes, _) => {
+            SliceLocation::Block(block) => Some(block),
+            SliceLocation::Inline([], _) => None,
+            SliceLocation::Inline(bytes, _) => {
                 Some(self.allocator.copy_of(Purpose::Buffers, bytes).map_err(CodecError::wrap)?)
             }
         };

@@ -27,9 +27,9 @@ enum Content {
     Block(Block),
 }
 
-/// The budget that a frame counts against while it waits for a full lane.
+/// The limit that a frame counts against while it waits for a full lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Budget {
+pub(crate) enum BacklogLimit {
     SpillLimit,
     /// The budget for replies, past which the calls that ask for more are paused.
     Replies,
@@ -251,7 +251,7 @@ impl LaneSender {
         &mut self,
         frame: &mut Vec<u8>,
         flags: Flags,
-        budget: Budget,
+        limit: BacklogLimit,
         totals: &mut Backlogs,
     ) {
         let len = frame.len();
@@ -266,7 +266,7 @@ impl LaneSender {
             self.frames_departed += 1;
             frame.clear();
         } else {
-            self.queue(std::mem::take(frame), flags, budget, totals);
+            self.queue(std::mem::take(frame), flags, limit, totals);
         }
         self.frames_sealed += 1;
         totals.metrics.batches.add(1);
@@ -298,9 +298,9 @@ impl LaneSender {
     }
 
     #[inline(never)]
-    fn queue(&mut self, frame: Vec<u8>, flags: Flags, budget: Budget, totals: &mut Backlogs) {
+    fn queue(&mut self, frame: Vec<u8>, flags: Flags, limit: BacklogLimit, totals: &mut Backlogs) {
         let whole = self.outgoing.as_ref().and_then(|outgoing| outgoing.copy_if_large(&frame));
-        let under = |counted: Budget, bytes: usize| if budget == counted { bytes } else { 0 };
+        let under = |counted: BacklogLimit, bytes: usize| if limit == counted { bytes } else { 0 };
         let attached =
             self.outgoing.iter_mut().flat_map(|outgoing| outgoing.blocks.drain(..)).map(|block| {
                 // The memory limit bounds the program's own buffers, so they are no spill.
@@ -308,15 +308,21 @@ impl LaneSender {
                 let ThreadMetrics { bytes_moved, bytes_copied, .. } = &*totals.metrics;
                 if is_buffer { bytes_moved } else { bytes_copied }.add(block.len() as u64);
                 Queued {
-                    spill_bytes: if is_buffer { 0 } else { under(Budget::SpillLimit, block.len()) },
-                    reply_bytes: under(Budget::Replies, block.size()),
+                    spill_bytes: if is_buffer {
+                        0
+                    } else {
+                        under(BacklogLimit::SpillLimit, block.len())
+                    },
+                    reply_bytes: under(BacklogLimit::Replies, block.size()),
                     content: Content::Block(block),
                     flags: flags.with(Flags::MORE, true),
                     is_frame: false,
                 }
             });
-        let (spill_bytes, reply_bytes) =
-            (under(Budget::SpillLimit, frame.len()), under(Budget::Replies, frame.len()));
+        let (spill_bytes, reply_bytes) = (
+            under(BacklogLimit::SpillLimit, frame.len()),
+            under(BacklogLimit::Replies, frame.len()),
+        );
         let content = match whole {
             Some(block) => {
                 totals.pool.give(frame);

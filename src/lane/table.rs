@@ -35,7 +35,7 @@ pub(super) struct LaneTable(NonNull<[Lane]>);
 unsafe impl Send for LaneTable where Lane: Send {}
 
 impl LaneTable {
-    pub fn new(targets: usize) -> Self {
+    pub fn new(lane_count: usize) -> Self {
         let empty = |_| Lane {
             tag: NO_RUN,
             run_start: 0,
@@ -44,7 +44,7 @@ impl LaneTable {
             full_at: 0,
             sender: None,
         };
-        Self(Box::leak((0..targets).map(empty).collect::<Box<[_]>>()).into())
+        Self(Box::leak((0..lane_count).map(empty).collect::<Box<[_]>>()).into())
     }
 
     pub fn as_non_null(&self) -> NonNull<[Lane]> {

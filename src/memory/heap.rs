@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use super::free_list::FreeList;
 use super::layout::{DiscardEpoch, GRANULE};
-use super::limits::Limit;
+use super::limits::HeapLimit;
 use super::registration::{Backing, Registered};
 use super::zone::{Chunk, Trim, Zone};
 use crate::error::{Error, ErrorKind, Result};
@@ -33,7 +33,7 @@ pub(crate) enum Purpose {
 /// chunk, since that can take seconds and pollers free blocks too.
 pub(super) struct Heap {
     purpose: Purpose,
-    pub limit: Limit,
+    pub limit: HeapLimit,
     bounds: Range<usize>,
     space: Mutex<AddressSpace>,
     /// The NUMA node of each zone, where it is known.
@@ -52,7 +52,7 @@ impl Heap {
     pub fn new(
         purpose: Purpose,
         bounds: Range<usize>,
-        limit: Limit,
+        limit: HeapLimit,
         nodes: &[Option<usize>],
     ) -> Self {
         let mut free = FreeList::default();

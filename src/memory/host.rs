@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use super::discards::Discards;
 use super::heap::{Heap, Purpose};
 use super::layout::{GRANULE, HEADER_BYTES, Location};
-use super::limits::{LimitSource, Limits};
+use super::limits::{HeapLimits, LimitSource};
 use super::reclaim::Reclaimers;
 use super::registration::Backing;
 #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
@@ -51,7 +51,7 @@ impl HostMemory {
     /// zones.
     pub fn new(
         mapping: Mapping,
-        limits: &[Limits],
+        limits: &[HeapLimits],
         own: usize,
         nodes: &[Option<usize>],
     ) -> Arc<Self> {
@@ -59,7 +59,7 @@ impl HostMemory {
             .iter()
             .scan(0, |next, rank| Some(std::mem::replace(next, *next + rank.address_space())))
             .collect();
-        let Limits { buffers, bounce } = limits[own];
+        let HeapLimits { buffers, bounce } = limits[own];
         let first = starts[own] + HEADER_BYTES;
         let second = first + 2 * buffers.bytes;
         let heaps = [

@@ -28,12 +28,12 @@ impl LimitSource {
 
 /// The most that one heap may reserve.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Limit {
+pub(super) struct HeapLimit {
     pub bytes: usize,
     pub source: LimitSource,
 }
 
-impl Limit {
+impl HeapLimit {
     fn new(bytes: usize, source: LimitSource) -> Self {
         Self { bytes: bytes.next_multiple_of(GRANULE), source }
     }
@@ -41,12 +41,12 @@ impl Limit {
 
 /// The limits of one rank's heaps.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Limits {
-    pub(super) buffers: Limit,
-    pub(super) bounce: Limit,
+pub(crate) struct HeapLimits {
+    pub(super) buffers: HeapLimit,
+    pub(super) bounce: HeapLimit,
 }
 
-impl Limits {
+impl HeapLimits {
     /// Chooses the limits, given the setting for `buffers`. By default each is the host's memory,
     /// or less if the `ranks` that share a mapping would not fit the address space or the largest
     /// file.
@@ -68,8 +68,8 @@ impl Limits {
         .filter_map(|(bytes, source)| Some((bytes?, source)))
         .min_by_key(|&(bytes, _)| bytes)
         .expect("the host's memory is known");
-        let default = Limit::new(bytes, source);
-        let buffers = buffers.map_or(default, |bytes| Limit::new(bytes, LimitSource::Setting));
+        let default = HeapLimit::new(bytes, source);
+        let buffers = buffers.map_or(default, |bytes| HeapLimit::new(bytes, LimitSource::Setting));
         Self { buffers, bounce: default }
     }
 

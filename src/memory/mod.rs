@@ -31,7 +31,7 @@ pub(crate) use block::{Block, BlockDescriptor};
 pub use buffer::Buffer;
 pub(crate) use heap::Purpose;
 pub(crate) use host::HostMemory;
-pub(crate) use limits::Limits;
+pub(crate) use limits::HeapLimits;
 pub(crate) use recv_pool::{PacketBuffer, PacketBufferPool};
 pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};
 pub(crate) use registration::{Registered, RemoteKey};

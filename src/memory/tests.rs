@@ -14,7 +14,7 @@ use super::allocator::Allocator;
 use super::block::Block;
 use super::heap::Purpose;
 use super::host::HostMemory;
-use super::limits::Limits;
+use super::limits::HeapLimits;
 use super::region_table::RegionTable;
 use super::registration::{Registered, Registrar, RemoteKey};
 use crate::error::ErrorKind;
@@ -24,7 +24,7 @@ const LIMIT: usize = 16 << 20;
 
 /// Makes two ranks of one host, each with two zones.
 fn ranks() -> [Arc<HostMemory>; 2] {
-    let limits = [Limits::new(Some(LIMIT), 1 << 20); 2];
+    let limits = [HeapLimits::new(Some(LIMIT), 1 << 20); 2];
     let bytes = 2 * limits[0].address_space();
     let file = memory_file(bytes).unwrap();
     [0, 1].map(|own| {
@@ -141,7 +141,7 @@ fn a_zone_starts_small_and_then_grows_by_large_chunks() {
 
 #[test]
 fn threads_that_start_at_once_share_the_only_chunk_that_the_limit_allows() {
-    let limits = [Limits::new(Some(2 << 20), 1 << 20)];
+    let limits = [HeapLimits::new(Some(2 << 20), 1 << 20)];
     for _ in 0..200 {
         let mapping = Mapping::private(limits[0].address_space()).unwrap();
         let allocator = Allocator::new(&HostMemory::new(mapping, &limits, 0, &[None]), 0);
@@ -207,7 +207,7 @@ const MIB: usize = 1 << 20;
 
 /// Makes a single rank, whose buffers may take 1 GiB.
 fn single_rank() -> Allocator {
-    let limits = [Limits::new(Some(1 << 30), 1)];
+    let limits = [HeapLimits::new(Some(1 << 30), 1)];
     let mapping = Mapping::private(limits[0].address_space()).unwrap();
     Allocator::new(&HostMemory::new(mapping, &limits, 0, &[None]), 0)
 }

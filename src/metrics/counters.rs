@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// A number that one thread at a time adds to, and any may read. Relaxed: it guards nothing.
 #[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
+pub(crate) struct RelaxedCounter(AtomicU64);
 
-impl Counter {
+impl RelaxedCounter {
     #[inline]
     pub fn add(&self, amount: u64) {
         self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);

@@ -1,12 +1,11 @@
-//! What each thread publishes about itself: counters, what it is doing now, and a timeline. Nothing
-//! here affects how a call is delivered.
+//! What each thread publishes about itself: counters, what it is doing now, and a timeline.
 
 mod counters;
 mod status;
 mod thread;
 mod trace;
 
-pub(crate) use counters::Counter;
+pub(crate) use counters::RelaxedCounter;
 pub(crate) use status::{Awaited, CollectiveInfo, Running, Waiting};
 pub(crate) use thread::ThreadMetrics;
-pub(crate) use trace::{Event, SpanGuard, SpanKind, Tracer};
+pub(crate) use trace::{SpanGuard, SpanKind, TimelineEvent, Tracer};

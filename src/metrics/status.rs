@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-/// What a wait is for. A wait that `has_value` would lose its result if it ended with the error of
-/// another call.
+/// What a wait is for. It also decides how long the wait sleeps, and whether the error of an earlier
+/// `send` ends it: one that `has_value` would lose its result by that.
 #[derive(Clone, Copy)]
 pub(crate) enum Awaited {
     /// A reply from the thread `from`, or else from a local task or countdown.
@@ -63,10 +63,12 @@ pub(crate) struct CollectiveInfo {
     pub site: Option<&'static Location<'static>>,
 }
 
-/// What one thread is doing. The atomics are Relaxed: only the watcher reads them, as hints.
+/// What one thread is doing. The atomics are Relaxed: the thread alone writes them, and the watcher
+/// reads them as hints.
 #[derive(Default)]
 pub(crate) struct Status {
     is_entered: AtomicBool,
+    /// The thread itself also reads this, to tell a collective from a part of one.
     is_in_collective: AtomicBool,
     /// A packed `Option<Running>`. A handler has its id plus one in the high half, and its caller in
     /// the low half.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::counters::Counter;
+use super::counters::RelaxedCounter;
 use super::status::Status;
 use super::trace::Timeline;
 
@@ -13,31 +13,31 @@ use super::trace::Timeline;
 pub(crate) struct ThreadMetrics {
     pub status: CachePadded<Status>,
     /// Calls and replies in closed runs, by the target's id.
-    pub sent: Box<[Counter]>,
+    pub sent: Box<[RelaxedCounter]>,
     /// Calls and replies that have run, by the sender's id.
-    pub run: Box<[Counter]>,
-    pub batches: Counter,
-    pub bytes_copied: Counter,
-    pub bytes_moved: Counter,
-    pub bytes_by_rdma: Counter,
-    pub lane_waits: Counter,
-    pub sleeps: Counter,
-    pub nanoseconds_asleep: Counter,
+    pub run: Box<[RelaxedCounter]>,
+    pub batches: RelaxedCounter,
+    pub bytes_copied: RelaxedCounter,
+    pub bytes_moved: RelaxedCounter,
+    pub bytes_by_rdma: RelaxedCounter,
+    pub lane_waits: RelaxedCounter,
+    pub sleeps: RelaxedCounter,
+    pub nanoseconds_asleep: RelaxedCounter,
     /// Calls of `poll`, and turns taken for another executor.
-    pub polls: Counter,
+    pub polls: RelaxedCounter,
     /// One-way calls, counted as each ends, and only under a stall limit. `run` counts whole runs.
-    pub steps: Counter,
+    pub steps: RelaxedCounter,
     /// Calls that have run only to test a link, and so are no sign of progress.
-    pub keepalives: Counter,
+    pub keepalives: RelaxedCounter,
     /// Collectives entered.
-    pub collectives: Counter,
+    pub collectives: RelaxedCounter,
     pub timeline: Arc<Timeline>,
 }
 
 impl ThreadMetrics {
     /// `threads` is the number of threads in the job.
     pub fn new(threads: usize) -> Arc<Self> {
-        let by_thread = || (0..threads).map(|_| Counter::default()).collect();
+        let by_thread = || (0..threads).map(|_| RelaxedCounter::default()).collect();
         Arc::new(Self { sent: by_thread(), run: by_thread(), ..Self::default() })
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use tracing::span::EnteredSpan;
 use tracing::{Dispatch, Level, dispatcher};
 
-use super::counters::Counter;
+use super::counters::RelaxedCounter;
 use crate::log;
 use crate::platform::clock;
 use crate::sys::sync::lock;
@@ -33,7 +33,7 @@ pub(crate) enum SpanKind {
 }
 
 /// A span that has ended.
-pub(crate) struct Event {
+pub(crate) struct TimelineEvent {
     pub kind: SpanKind,
     pub start: Instant,
     pub end: Instant,
@@ -42,9 +42,9 @@ pub(crate) struct Event {
 /// The events of one thread.
 #[derive(Default)]
 pub(crate) struct Timeline {
-    pub events: Mutex<Vec<Event>>,
+    pub events: Mutex<Vec<TimelineEvent>>,
     /// The events that came after `MAX_EVENTS`.
-    pub dropped: Counter,
+    pub dropped: RelaxedCounter,
 }
 
 /// Where one thread's spans go. It is chosen when a body starts.
@@ -116,7 +116,11 @@ impl Drop for SpanGuard<'_> {
         if let Some(timeline) = &self.tracer.timeline {
             let mut events = lock(&timeline.events);
             if events.len() < MAX_EVENTS {
-                events.push(Event { kind: self.kind, start: self.start, end: clock::now() });
+                events.push(TimelineEvent {
+                    kind: self.kind,
+                    start: self.start,
+                    end: clock::now(),
+                });
             } else {
                 timeline.dropped.add(1);
             }

@@ -27,19 +27,19 @@ pub(crate) struct BlockingPool {
     /// The helpers' CPUs. If the list is empty, each has the CPUs of the thread that started it.
     cpus: Vec<usize>,
     stack_bytes: usize,
-    queue: Mutex<Queue>,
+    queue: Mutex<WorkQueue>,
     work_added: Condvar,
 }
 
 /// The work that waits for a helper, and the counts of all helpers and of the busy ones.
 #[derive(Default)]
-struct Queue {
+struct WorkQueue {
     waiting: VecDeque<Work>,
     threads: usize,
     busy: usize,
 }
 
-impl Queue {
+impl WorkQueue {
     fn has_free_thread(&self) -> bool {
         self.busy + self.waiting.len() < self.threads
     }
@@ -112,7 +112,7 @@ impl BlockingPool {
     }
 
     /// Starts a helper if none is free for more work. Fails only if the pool has no helper at all.
-    fn grow(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
+    fn grow(self: &Arc<Self>, queue: &mut WorkQueue) -> Result<()> {
         if !queue.has_free_thread() && queue.threads < MAX_HELPERS {
             let pool = self.clone();
             match thread::spawn("rankwire-helper", self.stack_bytes, move || pool.run_helper()) {
@@ -127,7 +127,7 @@ impl BlockingPool {
     /// Queues `work`, and returns a future of its result.
     fn submit<R: Send + 'static, F: FnOnce() -> R + Send + 'static>(
         &self,
-        queue: &mut Queue,
+        queue: &mut WorkQueue,
         work: F,
     ) -> impl Future<Output = R> + use<R, F> {
         let (sender, receiver) = oneshot::channel();
@@ -139,7 +139,7 @@ impl BlockingPool {
         }
     }
 
-    fn add(&self, queue: &mut Queue, work: Work) {
+    fn add(&self, queue: &mut WorkQueue, work: Work) {
         queue.waiting.push_back(work);
         self.work_added.notify_one();
     }
@@ -151,7 +151,7 @@ impl BlockingPool {
         let _entered = self.enter();
         let mut queue = lock(&self.queue);
         loop {
-            let is_idle = |queue: &mut Queue| queue.waiting.is_empty();
+            let is_idle = |queue: &mut WorkQueue| queue.waiting.is_empty();
             let waited = self.work_added.wait_timeout_while(queue, MAX_IDLE_TIME, is_idle);
             queue = waited.unwrap_or_else(PoisonError::into_inner).0;
             let Some(work) = queue.waiting.pop_front() else { break };

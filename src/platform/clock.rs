@@ -28,6 +28,7 @@ impl StallTimer {
     }
 
     /// The time until the next report is due.
+    #[cfg(any(feature = "mpi", feature = "cuda"))]
     pub fn remaining(&self) -> Duration {
         self.next_report.saturating_sub(since(self.start))
     }

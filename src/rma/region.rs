@@ -251,7 +251,7 @@ impl<T: Pod> Region<T> {
     #[inline]
     pub(super) fn shared_access(self, w: &Worker) -> Result<Option<Access<'_>>> {
         let local = &w.shared().local;
-        if self.owner >= w.targets() {
+        if self.owner >= w.lane_count() {
             return Err(self.closed_error());
         }
         let position = local.position_of(w.shape().locate(self.owner).0);

@@ -12,7 +12,7 @@ use super::report::timeline::TimelineFile;
 use crate::config::{Config, Idle, Settings, Transport};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{HostMemory, Limits};
+use crate::memory::{HeapLimits, HostMemory};
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, random};
@@ -20,7 +20,7 @@ use crate::protocol::shape::Shape;
 use crate::sys::fd_passing::{FdReceiver, FdSender};
 use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
 use crate::sys::{stack, topology};
-use crate::transport::shm::{Layout, Segment};
+use crate::transport::shm::{Segment, SegmentLayout};
 use crate::transport::{self, Fabric, LocalRank};
 use crate::units::Size;
 use crate::worker::Rank;
@@ -64,8 +64,9 @@ pub(super) fn connect(
     };
     let neighbours = transport::neighbours(&hosts, bootstrap.rank());
     let shape = Shape { ranks: bootstrap.ranks(), workers: settings.workers };
-    let layout = Layout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
-    let all_limits = bootstrap.all_gather(Limits::new(settings.memory_limit, neighbours.len()));
+    let layout =
+        SegmentLayout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
+    let all_limits = bootstrap.all_gather(HeapLimits::new(settings.memory_limit, neighbours.len()));
     let limits: Vec<_> = neighbours.iter().map(|&rank| all_limits[rank]).collect();
     let sizes = [
         layout.bytes().next_multiple_of(HUGE_PAGE),
@@ -207,9 +208,9 @@ fn share_file(
     };
     let offer = gives.then(|| Ok((FdSender::listen(&name)?, memory_file(bytes)?)));
     let offer = bootstrap.agree(offer.transpose().map_err(explain))?;
-    let taker =
+    let receiver =
         bootstrap.agree(takes.then(|| FdReceiver::connect(&name)).transpose().map_err(explain))?;
-    let given = offer.map(|(giver, file)| giver.give(file.as_fd()).map(|()| file));
+    let given = offer.map(|(sender, file)| sender.give(file.as_fd()).map(|()| file));
     let given = bootstrap.agree(given.transpose().map_err(explain))?;
-    Ok(bootstrap.agree(taker.map(FdReceiver::take).transpose().map_err(explain))?.or(given))
+    Ok(bootstrap.agree(receiver.map(FdReceiver::take).transpose().map_err(explain))?.or(given))
 }

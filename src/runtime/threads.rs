@@ -90,7 +90,8 @@ fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
     move |why| rank.fail(shape.id(rank.local.rank, shape.workers), why.into())
 }
 
-/// The service thread's body. After a link has failed, it gives the workers time to report that.
+/// The service thread's body. It has nobody to return an error to, so one ends the job.
+/// After a link has failed, it gives the workers time to report that.
 fn serve(w: &Worker, stop: &StopFlag) -> Result<()> {
     w.wait(Awaited::Calls, || stop.is_set()).inspect_err(|error| {
         if error.kind() == ErrorKind::Transport {

@@ -246,7 +246,7 @@ pub(crate) struct Request {
     bytes: ManuallyDrop<Vec<u8>>,
 }
 
-// SAFETY: a request is a plain handle, and transfers exist only under `MPI_THREAD_MULTIPLE`.
+// SAFETY: a request is a plain handle, and requests exist only under `MPI_THREAD_MULTIPLE`.
 unsafe impl Send for Request {}
 
 impl Request {

@@ -18,7 +18,7 @@ pub(crate) struct Fabric {
     pub local: Arc<LocalRank>,
     /// `None` if shared memory reaches every rank.
     mux: Option<Arc<Mux>>,
-    /// The thread id of each slot of the segment.
+    /// The thread id of each local id.
     ids: Arc<[usize]>,
 }
 
@@ -45,8 +45,8 @@ impl Fabric {
         let (rank, their_index) = shape.locate(to);
         match self.local.position_of(rank) {
             Some(position) => {
-                let slot = position * shape.threads_per_rank() + their_index;
-                Box::new(RingLink::new(segment, first_local_id + index, slot, memory))
+                let local_id = position * shape.threads_per_rank() + their_index;
+                Box::new(RingLink::new(segment, first_local_id + index, local_id, memory))
             }
             None => {
                 let mux = self.mux.as_ref().expect("start-up found a path to every rank");

@@ -22,8 +22,9 @@ pub(crate) trait Link: Send {
 
     fn zero_copy(&self) -> ZeroCopy;
 
-    /// Sends a block that `zero_copy` allows, or returns it if the lane is full. The block takes the
-    /// room of its whole memory, up to one packet's, which bounds the blocks in flight.
+    /// Sends a block of this rank's mapping that `zero_copy` allows, or returns it if the lane is full.
+    /// The block takes the room of its whole memory, up to one packet's, which bounds the blocks
+    /// in flight.
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
 }
 

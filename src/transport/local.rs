@@ -21,7 +21,7 @@ pub(crate) struct LocalRank {
     pub hosts: Vec<usize>,
     /// The ranks that share the segment, in order.
     pub(super) neighbours: Vec<usize>,
-    /// The segment's slot for this rank's thread 0.
+    /// The local id of this rank's thread 0.
     pub(super) first_local_id: usize,
     failure: OnceLock<Error>,
 }

@@ -66,23 +66,23 @@ impl Provider for MpiProvider {
 }
 
 struct MpiDriver {
-    shared: Arc<Shared>,
+    shared: Arc<DriverState>,
     poller: Thread,
     threads: Mutex<ThreadGroup>,
 }
 
 /// What the driver shares with its poller.
-struct Shared {
+struct DriverState {
     demux: Arc<Demux>,
     /// This lock also orders our MPI calls, and so the messages of a lane that two threads send in turn.
-    requests: Mutex<Requests>,
+    requests: Mutex<PendingRequests>,
     /// Tells the poller to go back to its shortest pause. Relaxed: it guards nothing, and unparking
     /// orders it.
     reset_backoff: AtomicBool,
 }
 
 /// The driver's MPI requests that have not completed.
-struct Requests {
+struct PendingRequests {
     /// The communicator, until the driver stops.
     comm: Option<Arc<Comm>>,
     /// The sends. Only the lanes' credit bounds their number.
@@ -98,9 +98,13 @@ impl MpiDriver {
     fn start(comm: Arc<Comm>, demux: Arc<Demux>, cpus: &[usize]) -> Result<Self> {
         let receives =
             (0..POSTED_RECEIVES).map(|_| comm.start_receive(vec![0; MESSAGE_BYTES])).collect();
-        let requests =
-            Requests { comm: Some(comm), sends: VecDeque::new(), receives, spare: Vec::new() };
-        let shared = Arc::new(Shared {
+        let requests = PendingRequests {
+            comm: Some(comm),
+            sends: VecDeque::new(),
+            receives,
+            spare: Vec::new(),
+        };
+        let shared = Arc::new(DriverState {
             demux: demux.clone(),
             requests: Mutex::new(requests),
             reset_backoff: AtomicBool::new(false),
@@ -118,7 +122,7 @@ impl MpiDriver {
     }
 }
 
-impl Shared {
+impl DriverState {
     /// The poller's main function.
     fn run_poller(&self, stop: &StopFlag) {
         let mut backoff = Exponential::new(MIN_PAUSE..=MAX_PAUSE, PAUSE_FACTOR);
@@ -134,7 +138,7 @@ impl Shared {
     }
 }
 
-impl Requests {
+impl PendingRequests {
     /// Handles the requests that have completed. Returns true if a message came.
     fn progress(&mut self, demux: &Demux) -> bool {
         let Some(comm) = &self.comm else { return false };

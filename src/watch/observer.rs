@@ -80,7 +80,7 @@ impl Observation {
 
 /// The state that lasts from sample to sample, as a run extension of the watcher.
 #[derive(Default)]
-struct Observer {
+struct StallDetector {
     threads: Vec<ThreadHistory>,
     progress: AgeTracker<u64>,
     last: Observation,
@@ -97,7 +97,7 @@ pub(super) fn interval(settings: &Settings) -> Duration {
     period(settings) / SAMPLES_PER_PERIOD
 }
 
-fn observer(w: &Worker) -> &RefCell<Observer> {
+fn observer(w: &Worker) -> &RefCell<StallDetector> {
     w.run_extensions().get_or_default()
 }
 
@@ -121,7 +121,7 @@ pub(super) fn needs_stall_query(w: &Worker) -> bool {
     needs_query
 }
 
-impl Observer {
+impl StallDetector {
     fn sample(&mut self, w: &Worker, now: Instant) {
         let all_metrics = &w.shared().metrics[..=w.workers()];
         self.threads.resize_with(all_metrics.len(), ThreadHistory::default);

@@ -32,8 +32,8 @@ use crate::transport::Inbox;
 ///
 /// A handler is a `fn`, or a closure that captures nothing. It runs on its target, while that
 /// thread is inside the runtime (waiting, polling or sending), and never inside another handler or
-/// a [`State::with`]. Calls from one thread to another start once each, in the order sent. A
-/// handler may send, but not wait: see [`call_async`](Self::call_async).
+/// a [`State::with`](crate::State::with). Calls from one thread to another start once each, in the
+/// order sent. A handler may send, but not wait: see [`call_async`](Self::call_async).
 ///
 /// Types cannot tell a zero-sized token that proves something about one process, such as that its
 /// CPU has some instruction, from nothing. A handler must not capture one.
@@ -113,7 +113,7 @@ pub(super) struct LocalCompletion {
 }
 
 /// The state of one of a worker's replies.
-pub(crate) type Entry = ReplyEntry<Worker, Attachments>;
+pub(crate) type WorkerReplyEntry = ReplyEntry<Worker, Attachments>;
 
 /// A worker's reply table, with what it takes to decode a reply. It may outlive the worker.
 pub(crate) struct Replies {
@@ -187,7 +187,7 @@ impl Worker {
 
     /// This rank's position among the ranks on its host.
     pub fn local_rank(&self) -> usize {
-        self.core.rank.local_rank
+        self.core.rank.position_on_host
     }
 
     /// In a handler, the id of the thread that made the call. In a body, this worker's own.
@@ -303,15 +303,15 @@ impl Worker {
 
     /// The number of threads that this one can call. Their ids are the lowest.
     #[inline]
-    pub(crate) fn targets(&self) -> usize {
-        self.fast_path.targets()
+    pub(crate) fn lane_count(&self) -> usize {
+        self.fast_path.lane_count()
     }
 
     /// Panics unless this thread can call the thread `id`.
     #[inline]
     #[track_caller]
     pub(crate) fn check_id(&self, id: usize) {
-        if id >= self.targets() {
+        if id >= self.lane_count() {
             self.no_such_id(id);
         }
     }

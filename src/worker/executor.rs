@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Wake;
 
-use super::core::{Context, Entry, LocalCompletion, Worker};
+use super::core::{Context, LocalCompletion, Worker, WorkerReplyEntry};
 use crate::exec::{Continuation, Outcome, TaskWaker};
 use crate::lane::Attachments;
 use crate::metrics::Running;
@@ -60,7 +60,11 @@ impl Worker {
     }
 
     /// Makes `callback` run once `entry` has completed. A barrier waits for that.
-    pub(crate) fn add_callback(&self, entry: &Entry, callback: Box<dyn FnOnce(&Worker)>) {
+    pub(crate) fn add_callback(
+        &self,
+        entry: &WorkerReplyEntry,
+        callback: Box<dyn FnOnce(&Worker)>,
+    ) {
         self.flags().start_work();
         self.replies().set_continuation(entry, Continuation::Callback(callback));
     }
@@ -83,7 +87,7 @@ impl Worker {
 
     /// Promises that this worker will answer `entry` itself, with `fulfil`. A barrier waits for that.
     #[inline]
-    pub(crate) fn promise(&self, entry: &Entry) {
+    pub(crate) fn promise(&self, entry: &WorkerReplyEntry) {
         entry.expect_answer();
         self.flags().start_work();
     }

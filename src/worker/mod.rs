@@ -37,12 +37,12 @@ mod stats;
 mod thread_states;
 
 pub use self::core::Worker;
-pub(crate) use self::core::{Context, Entry, Replies, WorkerSlot};
+pub(crate) use self::core::{Context, Replies, WorkerReplyEntry, WorkerSlot};
 
 pub(crate) use flusher::Flusher;
 pub(crate) use rank::{Rank, exit_with};
 pub(crate) use receive::DamagedFrames;
-pub(crate) use registry::{Trampoline, handler_of, zst_instance};
+pub(crate) use registry::{Trampoline, handler_of};
 pub(crate) use send::Backpressure;
 pub use stats::Stats;
 pub(crate) use thread_states::StateCleanup;

@@ -47,6 +47,11 @@ impl Worker {
         self.core.mailbox.borrow_mut().close(error);
     }
 
+    #[inline]
+    pub(crate) fn is_mailbox_closed(&self) -> bool {
+        self.core.mailbox.borrow().failure().is_some()
+    }
+
     /// Returns the error that the mailbox was closed with, if it was.
     #[inline]
     pub(crate) fn check_mailbox(&self) -> Result<()> {

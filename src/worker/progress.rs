@@ -74,7 +74,7 @@ impl Worker {
         }
         let (idle, published) = (&mut IdleBackoff::default(), &mut None);
         let local = &*self.shared().local;
-        let outcome = doorbell::wait(&mut Wait {
+        let outcome = doorbell::wait(&mut WorkerWait {
             w: self,
             local,
             awaited,
@@ -191,7 +191,7 @@ fn repeat_while_busy(start: Instant, mut round: impl FnMut() -> bool) {
 }
 
 /// One wait of a worker. What cold code changes is borrowed, so that the rest can stay in registers.
-struct Wait<'a, 'w> {
+struct WorkerWait<'a, 'w> {
     w: &'w Worker,
     local: &'w LocalRank,
     awaited: Awaited,
@@ -217,7 +217,7 @@ impl Drop for Published<'_> {
     }
 }
 
-impl Waiter for Wait<'_, '_> {
+impl Waiter for WorkerWait<'_, '_> {
     type Output = Result<()>;
 
     #[inline]
@@ -270,7 +270,7 @@ impl Waiter for Wait<'_, '_> {
     }
 }
 
-impl Wait<'_, '_> {
+impl WorkerWait<'_, '_> {
     /// Publishes the wait, once in each idle period.
     #[inline(always)]
     fn publish_once(&mut self) {

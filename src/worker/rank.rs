@@ -23,7 +23,7 @@ pub(crate) struct Rank {
     pub fabric: Arc<Fabric>,
     pub settings: Settings,
     /// The rank's position among those of its host.
-    pub local_rank: usize,
+    pub position_on_host: usize,
     /// A number that tells the runtimes of one process apart.
     pub serial: u64,
     /// A random number that all ranks share. It tells this job's handles from another's.
@@ -52,7 +52,7 @@ impl Rank {
     pub fn new(
         fabric: Arc<Fabric>,
         settings: Settings,
-        local_rank: usize,
+        position_on_host: usize,
         job: u64,
         timeline_start: Option<Instant>,
         abort: Option<Abort>,
@@ -69,7 +69,7 @@ impl Rank {
             local,
             fabric,
             settings,
-            local_rank,
+            position_on_host,
             abort,
             panic: Mutex::default(),
         })

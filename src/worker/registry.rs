@@ -51,23 +51,8 @@ pub(crate) fn handler_of<T: Trampoline>() -> Handler {
 /// Calls the trampoline of `entry`.
 #[inline(always)]
 pub(super) fn call_trampoline(entry: &HandlerEntry, w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
-    type Signature = fn(&Worker, &Run<'_>) -> ControlFlow<()>;
+    type RunFn = fn(&Worker, &Run<'_>) -> ControlFlow<()>;
     // SAFETY: only `handler_of` makes entries, and it puts a `Trampoline::run` there.
-    let trampoline = unsafe { std::mem::transmute::<unsafe fn(), Signature>(entry.trampoline) };
+    let trampoline = unsafe { std::mem::transmute::<unsafe fn(), RunFn>(entry.trampoline) };
     trampoline(w, run)
-}
-
-/// Makes the value of a handler that captures nothing, on the rank that runs it.
-#[inline(always)]
-pub(crate) fn zst_instance<F: Copy + Send + Sync + 'static>() -> F {
-    const {
-        assert!(
-            size_of::<F>() == 0,
-            "a handler must capture nothing and cannot be a function pointer, since it runs in \
-             another process: pass the values as its argument, or keep them in a State"
-        );
-    }
-    // SAFETY: `F` has no bytes. Its trampoline is called only after a thread of this same build
-    // held an `F`, and that value may be copied, sent to any thread and kept for ever.
-    unsafe { std::ptr::dangling::<F>().read() }
 }

@@ -2,7 +2,7 @@
 
 use super::core::Worker;
 use crate::error::{BoxError, Result};
-use crate::lane::{Address, Budget, Encoder, Outbox};
+use crate::lane::{Address, BacklogLimit, Encoder, Outbox};
 use crate::metrics::{Awaited, SpanKind};
 use crate::protocol::codec::CodecError;
 use crate::protocol::frame;
@@ -51,7 +51,7 @@ impl Worker {
     pub fn catch_up(&self) -> Result<()> {
         self.check_may_wait()?;
         self.poll();
-        for to in (0..self.targets()).take_while(|_| self.has_backlog()) {
+        for to in (0..self.lane_count()).take_while(|_| self.has_backlog()) {
             let is_clear = || !self.with_outbox(|outbox| outbox.is_full(to));
             if !is_clear() {
                 self.wait(Awaited::Lane(to), is_clear)?;
@@ -99,12 +99,12 @@ impl Worker {
         if self.with_outbox(|outbox| outbox.extend(to)) {
             return;
         }
-        let budget = match backpressure {
-            Backpressure::Wait | Backpressure::Queue => Budget::SpillLimit,
-            Backpressure::Reply => Budget::Replies,
-            Backpressure::Relay => Budget::InFlight,
+        let limit = match backpressure {
+            Backpressure::Wait | Backpressure::Queue => BacklogLimit::SpillLimit,
+            Backpressure::Reply => BacklogLimit::Replies,
+            Backpressure::Relay => BacklogLimit::InFlight,
         };
-        self.with_outbox(|outbox| outbox.seal(to, budget));
+        self.with_outbox(|outbox| outbox.seal(to, limit));
         // A watcher must not wait for the very rank that it reports on.
         let is_watcher = self.index() == self.shape().watcher_index();
         if backpressure == Backpressure::Wait && self.may_wait() && !is_watcher {
@@ -170,7 +170,7 @@ impl Worker {
     #[allow(dead_code, reason = "only some features send preludes")]
     pub(crate) fn seal_prelude(&self, to: usize) {
         self.with_outbox(|outbox| {
-            outbox.seal(to, Budget::SpillLimit);
+            outbox.seal(to, BacklogLimit::SpillLimit);
             outbox.cut_short(to);
         });
     }

@@ -80,13 +80,14 @@ impl WorkerSlot {
     }
 
     fn into_worker(self, rank: &Arc<Rank>, id: usize) -> Worker {
-        let targets = if self.is_watcher() { self.shape.threads() } else { self.shape.callable() };
+        let lane_count =
+            if self.is_watcher() { self.shape.threads() } else { self.shape.callable() };
         let timeline = rank.timeline_start.map(|_| self.metrics.timeline.clone());
         let tracer = || Tracer::new(rank.local.rank, id, timeline, Handler::name);
         Worker::from_core(Rc::new_cyclic(|core| Core {
             // SAFETY: the core owns the outbox and stays on this thread. The only copies of the
             // fast path are in `Worker`s, which keep the core alive.
-            fast_path: unsafe { FastPath::new(&self.outbox, targets) },
+            fast_path: unsafe { FastPath::new(&self.outbox, lane_count) },
             handlers: HandlerTable::get(),
             tracer: (!self.is_watcher()).then(tracer).flatten(),
             rank: rank.clone(),

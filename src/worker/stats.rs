@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::core::Worker;
 use super::rank::Rank;
 use crate::memory::Purpose;
-use crate::metrics::Counter;
+use crate::metrics::RelaxedCounter;
 
 /// What a thread has done since the job began, from [`Worker::stats`].
 ///
@@ -64,7 +64,7 @@ impl Rank {
     /// The counters of the thread `index`.
     pub fn stats(&self, index: usize) -> Stats {
         let metrics = &self.metrics[index];
-        let total = |counters: &[Counter]| counters.iter().map(Counter::get).sum();
+        let total = |counters: &[RelaxedCounter]| counters.iter().map(RelaxedCounter::get).sum();
         let device = self.fabric.device_counters();
         Stats {
             calls_sent: total(&metrics.sent),

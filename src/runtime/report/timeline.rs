@@ -9,7 +9,7 @@ use std::time::Instant;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Handler;
 use crate::log::report;
-use crate::metrics::{Event, SpanKind};
+use crate::metrics::{SpanKind, TimelineEvent};
 use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::shape::Shape;
 use crate::sys::process::host_name;
@@ -90,7 +90,7 @@ fn write_event(
     shape: Shape,
     [pid, tid]: [usize; 2],
     start: Instant,
-    event: &Event,
+    event: &TimelineEvent,
 ) {
     let (category, name, args) = match event.kind {
         SpanKind::Body => ("body", "body", String::new()),

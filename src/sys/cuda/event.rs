@@ -12,17 +12,17 @@ use crate::error::Result;
 /// An event that completes when all the work that a stream held at its recording is done. It is
 /// never recorded again.
 #[derive(Clone)]
-pub(crate) struct Event(Arc<Handle>);
+pub(crate) struct Event(Arc<RawEvent>);
 
-struct Handle {
+struct RawEvent {
     event: sys::CUevent,
     context: Arc<CudaContext>,
 }
 
 // SAFETY: the driver lets any threads use an event at once.
-unsafe impl Send for Handle {}
+unsafe impl Send for RawEvent {}
 // SAFETY: as above.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for RawEvent {}
 
 impl Event {
     pub fn after(stream: &CudaStream) -> Result<Self> {
@@ -33,7 +33,7 @@ impl Event {
             let mut event = std::ptr::null_mut();
             // SAFETY: the pointer is to a local.
             unsafe { sys::cuEventCreate(&raw mut event, flags) }.result()?;
-            let handle = Handle { event, context: stream.context().clone() };
+            let handle = RawEvent { event, context: stream.context().clone() };
             // SAFETY: the event and the stream are alive, and of one context.
             unsafe { result::event::record(event, stream.cu_stream()) }?;
             Ok(Self(Arc::new(handle)))
@@ -67,7 +67,7 @@ impl Event {
     }
 }
 
-impl Drop for Handle {
+impl Drop for RawEvent {
     fn drop(&mut self) {
         // SAFETY: the event is not used again. The driver keeps what a stream still needs.
         let _ = with_context(&self.context, || unsafe { result::event::destroy(self.event) });

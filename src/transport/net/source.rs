@@ -34,13 +34,13 @@ enum Item {
 
 /// The network lanes into one thread.
 pub(crate) struct NetworkSource {
-    reader: Reader,
+    state: SourceState,
     /// The items that wait for a read, for admission or for their turn, by the sender's id.
     held: HashMap<usize, VecDeque<Item>>,
 }
 
 /// The part of a source that handles one item at a time.
-struct Reader {
+struct SourceState {
     mux: Arc<Mux>,
     index: usize,
     allocator: Allocator,
@@ -53,37 +53,37 @@ impl NetworkSource {
     pub fn new(mux: &Arc<Mux>, index: usize) -> Self {
         let local = &mux.demux.local;
         let (allocator, waker) = (local.allocator(index), local.waker(index));
-        let reader =
-            Reader { mux: mux.clone(), index, allocator, waker, pending_credit: Vec::new() };
-        Self { reader, held: HashMap::new() }
+        let state =
+            SourceState { mux: mux.clone(), index, allocator, waker, pending_credit: Vec::new() };
+        Self { state, held: HashMap::new() }
     }
 }
 
 impl<S: Sink> Source<S> for NetworkSource {
     fn progress(&self) {
-        self.reader.mux.progress();
+        self.state.mux.progress();
     }
 
     fn prepare_to_sleep(&mut self) {
-        self.reader.mux.prepare_to_sleep();
+        self.state.mux.prepare_to_sleep();
     }
 
     fn poll(&mut self, sink: &S) -> bool {
-        let Self { reader, held } = self;
-        reader.pending_credit.retain(|&peer| !reader.mux.return_credit(reader.index, peer));
+        let Self { state, held } = self;
+        state.pending_credit.retain(|&peer| !state.mux.return_credit(state.index, peer));
         let (mut changed, mut bytes) = (false, 0);
         for _ in 0..PACKETS_PER_POLL {
-            let Some(packet) = reader.mux.demux.pop(reader.index) else { break };
+            let Some(packet) = state.mux.demux.pop(state.index) else { break };
             changed = true;
             let from = packet.from;
             let must_wait = bytes >= BYTES_PER_POLL || held.contains_key(&from);
             bytes += packet.bytes().len();
-            let item = reader.accept(packet);
-            let waiting = if must_wait { Some(item) } else { reader.offer(from, item, sink) };
+            let item = state.accept(packet);
+            let waiting = if must_wait { Some(item) } else { state.offer(from, item, sink) };
             waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
         }
         held.retain(|&from, items| {
-            match items.pop_front().and_then(|item| reader.offer(from, item, sink)) {
+            match items.pop_front().and_then(|item| state.offer(from, item, sink)) {
                 Some(item) => items.push_front(item),
                 None => changed = true,
             }
@@ -93,7 +93,7 @@ impl<S: Sink> Source<S> for NetworkSource {
     }
 }
 
-impl Reader {
+impl SourceState {
     /// Makes an item of a packet. For a rendezvous request, it starts the read if memory allows.
     fn accept(&self, packet: ReceivedPacket) -> Item {
         let (from, flags) = (packet.from, packet.flags);

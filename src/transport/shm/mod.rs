@@ -6,4 +6,4 @@ mod models;
 mod segment;
 
 pub(crate) use lanes::{RingLink, RingSource};
-pub(crate) use segment::{LaneMemory, Layout, Segment, SharedRing};
+pub(crate) use segment::{LaneMemory, Segment, SegmentLayout, SharedRing};

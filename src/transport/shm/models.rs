@@ -12,7 +12,7 @@ use loom::thread;
 use super::lanes::{RingLink, RingSource};
 use super::segment::LaneMemory;
 use crate::error::Result;
-use crate::memory::{Block, HostMemory, Limits};
+use crate::memory::{Block, HeapLimits, HostMemory};
 use crate::protocol::packet::Flags;
 use crate::sync::doorbell::{Doorbell, Found};
 use crate::sync::fastbox::{self, MAX_BYTES};
@@ -24,7 +24,7 @@ use crate::transport::link::{Link, Sink, Source};
 
 /// The memory for blocks, which every lane needs and no model uses.
 static HOST_MEMORY: LazyLock<Arc<HostMemory>> = LazyLock::new(|| {
-    let limits = [Limits::new(Some(2 << 20), 1)];
+    let limits = [HeapLimits::new(Some(2 << 20), 1)];
     HostMemory::new(Mapping::private(limits[0].address_space()).unwrap(), &limits, 0, &[None])
 });
 

@@ -27,7 +27,7 @@ const OPEN_ENDS: usize = LINE_PAIR + 4;
 
 /// The sizes and offsets of a segment's parts. They are the same on every rank that shares it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct SegmentLayout {
     threads: usize,
     ring_bytes: usize,
     /// The offset in an inbox of the fast boxes' received turns.
@@ -38,7 +38,7 @@ pub(crate) struct Layout {
     inbox_bytes: usize,
 }
 
-impl Layout {
+impl SegmentLayout {
     /// Lays out a segment. By default, the rings into one thread share 4 MiB, within limits.
     pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
         let page = rustix::param::page_size();
@@ -81,13 +81,13 @@ pub(crate) trait LaneMemory: Send + Sync {
 /// share the segment.
 pub(crate) struct Segment {
     memory: Mapping,
-    layout: Layout,
+    layout: SegmentLayout,
 }
 
 impl Segment {
     /// Makes a segment in `memory`, which must be fresh, or else shared only with other segments of
     /// this layout.
-    pub fn new(memory: Mapping, layout: Layout) -> Arc<Self> {
+    pub fn new(memory: Mapping, layout: SegmentLayout) -> Arc<Self> {
         Arc::new(Self { memory, layout })
     }
 
@@ -104,7 +104,7 @@ impl Segment {
     }
 
     fn open_end(self: &Arc<Self>, from: usize, to: usize, end: End) -> SharedRing {
-        let Layout { threads, ring_bytes, turns, fastboxes, control_bytes, inbox_bytes } =
+        let SegmentLayout { threads, ring_bytes, turns, fastboxes, control_bytes, inbox_bytes } =
             self.layout;
         assert!(from < threads && to < threads);
         let offset = to * inbox_bytes + control_bytes + from * (RING_PREFIX + ring_bytes);
@@ -244,7 +244,7 @@ mod tests {
     /// The payloads are made of would-be headers, for the very packets that later start on their lines.
     #[test]
     fn old_payload_never_passes_for_a_header() {
-        let layout = Layout::new(1, Some(4096));
+        let layout = SegmentLayout::new(1, Some(4096));
         let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
         let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
         let mut random = fastrand::Rng::with_seed(1);
@@ -268,7 +268,7 @@ mod tests {
     /// any length.
     #[test]
     fn two_threads_lanes_keep_their_order_whichever_way_each_packet_takes() {
-        let layout = Layout::new(2, Some(4096));
+        let layout = SegmentLayout::new(2, Some(4096));
         let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
         let mut lanes = [(0, 1), (1, 0)]
             .map(|(from, to)| (segment.writer(from, to), segment.reader(from, to), 0u32, 0u32));

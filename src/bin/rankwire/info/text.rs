@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwire::internals::{Limits, Port, Setting, Size, Thread};
+use rankwire::internals::{LimitsInfo, PortInfo, Setting, Size, Thread};
 
 use super::{Rank, Report};
 
@@ -66,7 +66,7 @@ fn thread(Thread { name, cpus, zone }: &Thread) -> String {
     }
 }
 
-fn port(Port { device, port, active, zone, mtu_bytes, gids }: &Port) -> Vec<String> {
+fn port(PortInfo { device, port, active, zone, mtu_bytes, gids }: &PortInfo) -> Vec<String> {
     let state = if *active { "active" } else { "down" };
     let zone = zone.map_or("unknown".to_owned(), |zone| zone.to_string());
     let gids = gids.iter().map(|gid| format!("  GID {} {} ({})", gid.index, gid.address, gid.kind));
@@ -76,7 +76,7 @@ fn port(Port { device, port, active, zone, mtu_bytes, gids }: &Port) -> Vec<Stri
         .collect()
 }
 
-fn limits(limits: &Limits) -> String {
+fn limits(limits: &LimitsInfo) -> String {
     let bytes = |limit: Option<u64>| limit.map(|bytes| Size(bytes as usize).to_string());
     let count = |limit: Option<u64>| limit.map(|count| count.to_string());
     [
