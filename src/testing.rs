@@ -209,7 +209,8 @@ fn wait_for(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>
     }
 }
 
-/// Runs `main` as one rank, and exits: the rest of the test belongs to the process that started the job.
+/// Runs `main` as one rank, and exits: the rest of the test belongs to the process that started the
+/// job.
 fn run_as_rank(main: impl FnOnce() -> Result<(), BoxError>) -> ! {
     println!("{STARTED}");
     let code = match panic::catch_unwind(panic::AssertUnwindSafe(main)) {

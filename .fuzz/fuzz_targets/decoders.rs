@@ -1,4 +1,4 @@
-//! Feeds any bytes to the decoders of frames, network messages and queue headers.
+//! Feeds any bytes to a worker as a frame, and to the decoders of network messages and queue headers.
 #![no_main]
 
 use std::mem::ManuallyDrop;

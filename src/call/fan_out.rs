@@ -117,8 +117,8 @@ pub(super) fn count_spill(w: &Worker, origin: usize, len: usize) -> SpillGuard<'
     if fan_out.spill_bytes - fan_out.max_spill_bytes > limit {
         let message = format!(
             "{} of calls to many, the last from {}, wait for their targets, and the spill limit \
-                 is {}. Handlers and tasks never wait for them: send from the body, await each \
-                 call_all, or raise RANKWIRE_SPILL_LIMIT.",
+             is {}. Handlers and tasks never wait for them: send from the body, await each \
+             call_all, or raise RANKWIRE_SPILL_LIMIT.",
             Size(fan_out.spill_bytes),
             w.shape().name(origin),
             Size(limit),

@@ -31,7 +31,8 @@ use crate::worker::{Backpressure, Context, Worker};
 const MAX_RELAYED_BYTES: usize = 128 << 20;
 /// About what a service thread needs for a call, besides its argument and results.
 const OVERHEAD_BYTES: usize = 2 << 10;
-/// The size that is assumed for the results of a call to many, if they have no fixed size and none has come yet.
+/// The size that is assumed for the results of a call to many, if they have no fixed size and none
+/// has come yet.
 const UNKNOWN_RESULT_BYTES: usize = 256 << 10;
 
 /// The threads that a call to many goes to. The sender is not left out.
@@ -184,7 +185,7 @@ fn in_flight_cost(w: &Worker, bytes: usize) -> usize {
 #[derive(Serialize, Deserialize)]
 struct RelayedResults {
     count: usize,
-    /// How many of them come from rank 0 and on, and so belong in front.
+    /// How many of the results come from rank 0 and on, and so belong in front.
     wrapped: usize,
     values: Bytes,
 }

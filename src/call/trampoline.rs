@@ -131,7 +131,8 @@ where
         Self::run_some(w, data, run.calls, run.count, 0).map(drop)
     }
 
-    /// Runs the calls one at a time and counts each, so that a batch of slow ones is not taken for one stuck handler.
+    /// Runs the calls one at a time and counts each, so that a batch of slow ones is not taken for
+    /// one stuck handler.
     #[cold]
     #[inline(never)]
     fn run_in_steps(w: &Worker, data: &mut S::Data, run: &Run<'_>) -> Result<(), Undecoded> {

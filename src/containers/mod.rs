@@ -11,10 +11,10 @@
 //! # Ok(()) }).unwrap();
 //! ```
 //!
-//! Each item lives on one worker, its owner, and an operation on it is a call to that worker. So one
-//! worker's operations on an item run in order, and a [`barrier`](crate::Worker::barrier) completes those
-//! of all workers. A container is a `Copy` handle, which a call can carry. It is valid in its own
-//! job only: in a later one, its use is an error.
+//! Each item lives on one worker, its owner, and an operation on it is a call to that worker. So
+//! one worker's operations on an item run in order, and a [`barrier`](crate::Worker::barrier)
+//! completes those of all workers. A container is a `Copy` handle, which a call can carry. It is
+//! valid in its own job only: in a later one, its use is an error.
 
 mod array;
 mod batched_get;

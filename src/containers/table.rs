@@ -56,8 +56,8 @@ impl<K: Hash + Eq, V> Table<K, V> {
         self.shards.into_iter().chain(self.deferred).flatten()
     }
 
-    /// Reads what lookups of up to `PREFETCH_KEYS` keys will read: first the tags, then the entries. The
-    /// loops that wait for memory do little else, so that many cache misses overlap.
+    /// Reads what lookups of up to `PREFETCH_KEYS` keys will read: first the tags, then the
+    /// entries. The loops that wait for memory do little else, so that many cache misses overlap.
     #[inline]
     pub fn prefetch(&self, keys: &[K]) {
         let Some(first) = keys.first() else { return };

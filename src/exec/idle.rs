@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use crate::platform::{clock, parking};
 
 const POLLS_PER_CLOCK_READING: u64 = 64;
-/// The polls before the processor's pause is used. It takes longer than a poll, and a reply may be near.
+/// The polls before the processor's pause is used. It takes longer than a poll, and a reply may be
+/// near.
 const POLLS_WITHOUT_PAUSE: u64 = 64;
 /// The idle time after which a wait is published. The lock that this takes then delays nothing.
 const LONG_IDLE_TIME: Duration = Duration::from_micros(50);

@@ -119,23 +119,14 @@ pub(crate) struct ReplyTable<C, A> {
 
 impl<C, A> ReplyTable<C, A> {
     pub fn new() -> Self {
-        let (
-            entries,
-            free,
-            deadlines,
-            callbacks,
-            has_timers_or_callbacks,
-            in_flight,
-            last_measured,
-        ) = Default::default();
         Self {
-            entries,
-            free,
-            deadlines,
-            callbacks,
-            has_timers_or_callbacks,
-            in_flight,
-            last_measured,
+            entries: RefCell::default(),
+            free: RefCell::default(),
+            deadlines: RefCell::default(),
+            callbacks: RefCell::default(),
+            has_timers_or_callbacks: Cell::default(),
+            in_flight: Cell::default(),
+            last_measured: Cell::default(),
         }
     }
 
@@ -257,11 +248,9 @@ impl<C, A> ReplyTable<C, A> {
         entry.has_extras.set(true);
         entry.outcome.set(Some(outcome));
         self.clear_deadline(entry);
-        entry
-            .continuation
-            .take()
-            .into_iter()
-            .for_each(|continuation| self.notify(entry, continuation));
+        if let Some(continuation) = entry.continuation.take() {
+            self.notify(entry, continuation);
+        }
     }
 
     fn notify(&self, entry: &ReplyEntry<C, A>, continuation: Continuation<C>) {

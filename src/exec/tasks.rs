@@ -96,7 +96,8 @@ impl Tasks {
         self.len.get()
     }
 
-    /// The id of some suspended handler. Only the first few tasks are tried, since every long wait asks.
+    /// The id of some suspended handler. Only the first few tasks are tried, since every long wait
+    /// asks.
     pub fn some_handler(&self) -> Option<usize> {
         let tasks = self.tasks.borrow();
         (0..16).find_map(|key| tasks.get(key)?.handler)

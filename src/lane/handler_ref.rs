@@ -18,7 +18,8 @@ pub(crate) struct HandlerEntry {
     pub trampoline: unsafe fn(),
     /// Returns the name of the handler's type.
     name: fn() -> &'static str,
-    /// The line from which this process first sent the handler, or null. Relaxed: it points to a constant.
+    /// The line from which this process first sent the handler, or null. Relaxed: it points to a
+    /// constant.
     site: AtomicPtr<Location<'static>>,
     /// Makes the size a power of two, so that an id costs a shift.
     _padding: usize,

@@ -383,7 +383,8 @@ impl LaneSender {
         moved
     }
 
-    /// Sends `frame` from `offset` on. Returns where the lane filled up, or `None` if the whole frame has left.
+    /// Sends `frame` from `offset` on. Returns where the lane filled up, or `None` if the whole
+    /// frame has left.
     fn push_pieces(&mut self, frame: &[u8], mut offset: usize, flags: Flags) -> Option<usize> {
         loop {
             let end = frame.len().min(offset + self.max_packet_bytes);

@@ -105,7 +105,8 @@ impl HostMemory {
             let _exclusive = self.growth_lock.write().unwrap_or_else(PoisonError::into_inner);
             self.drain_remote_frees();
             allocate().or_else(|_| {
-                // Free memory of the wrong size, zone or heap counts against the limit or locked memory.
+                // Free memory of the wrong size, zone or heap counts against the limit or locked
+                // memory.
                 self.reclaimers.run_all();
                 self.heaps.iter().for_each(|heap| heap.trim(&self.backing, Trim::All));
                 allocate()

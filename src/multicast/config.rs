@@ -16,7 +16,8 @@ pub struct GroupConfig {
 }
 
 impl GroupConfig {
-    /// Configures a group of these ranks. Their order, from the root on, is their order in the schedule.
+    /// Configures a group of these ranks. Their order, from the root on, is their order in the
+    /// schedule.
     pub fn new(members: impl IntoIterator<Item = usize>) -> Self {
         Self {
             members: members.into_iter().collect(),

@@ -157,7 +157,8 @@ impl BlockingPool {
             let Some(work) = queue.waiting.pop_front() else { break };
             queue.busy += 1;
             drop(queue);
-            // A result that nobody awaits any more is dropped inside the work, and its `Drop` may panic.
+            // A result that nobody awaits any more is dropped inside the work, and its `Drop` may
+            // panic.
             let _ = panic::catch_unwind(AssertUnwindSafe(work));
             queue = lock(&self.queue);
             queue.busy -= 1;

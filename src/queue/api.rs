@@ -71,7 +71,8 @@ impl Queue {
         self.reserve_timeout(message.len(), limit).map(|room| fill(room, message))
     }
 
-    /// Sends as [`send`](Self::send) does, but returns `false`, having sent nothing, if there is no room now.
+    /// Sends as [`send`](Self::send) does, but returns `false`, having sent nothing, if there is no
+    /// room now.
     pub fn try_send(&self, message: &[u8]) -> Result<bool> {
         Ok(self.try_reserve(message.len())?.map(|room| fill(room, message)).is_some())
     }
@@ -85,7 +86,8 @@ impl Queue {
         self.reserve_timeout(len, Duration::MAX)
     }
 
-    /// Reserves as [`reserve`](Self::reserve) does, but gives up after `limit` with an [`ErrorKind::Timeout`].
+    /// Reserves as [`reserve`](Self::reserve) does, but gives up after `limit` with an
+    /// [`ErrorKind::Timeout`].
     #[inline(always)]
     pub fn reserve_timeout(&self, len: usize, limit: Duration) -> Result<Reservation<'_>> {
         self.reserve_within(len, limit)?
@@ -104,7 +106,8 @@ impl Queue {
         self.receive_timeout(Duration::MAX)
     }
 
-    /// Receives as [`receive`](Self::receive) does, but gives up after `limit` with an [`ErrorKind::Timeout`].
+    /// Receives as [`receive`](Self::receive) does, but gives up after `limit` with an
+    /// [`ErrorKind::Timeout`].
     ///
     /// ```
     /// # use rankwire::{ErrorKind, queue::{Queue, QueueConfig}};

@@ -157,7 +157,8 @@ impl Geometry {
     }
 }
 
-/// The start of the file, which is written once. Every version starts with the magic word and the version.
+/// The start of the file, which is written once. Every version starts with the magic word and the
+/// version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub id: u128,

@@ -288,7 +288,8 @@ impl RunningJob {
     }
 
     fn finish(self) -> Result<()> {
-        // Finishing is a collective of the workers, so that a rank that leaves early is noticed and named.
+        // Finishing is a collective of the workers, so that a rank that leaves early is noticed and
+        // named.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.rank.local.failure() {
             Some(failure) if self.bootstrap.ranks() == 1 => Err(failure.clone()),
             _ => self.on_every_worker(Operation::Finish, |_| Ok(())).map(drop),

@@ -27,7 +27,8 @@ const SKIP: u64 = 1 << 10;
 const LENGTH_SHIFT: u32 = 12;
 const MAX_PACKET_BYTES: usize = 64 << 10;
 
-/// The sequence number and the position begin just below their wrap, so that every busy lane crosses it.
+/// The sequence number and the position begin just below their wrap, so that every busy lane
+/// crosses it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 1;
 const FIRST_POSITION: u32 = 0u32.wrapping_sub(2 * LINE as u32);
 
@@ -188,7 +189,8 @@ impl<M: RingMemory> Writer<M> {
 
     #[inline]
     fn after_push(&self) -> Pushed {
-        // Pairs with the fence in `try_stop_polling`: the reader sees the packet, or we see the ring idle.
+        // Pairs with the fence in `try_stop_polling`: the reader sees the packet, or we see the
+        // ring idle.
         fence(Ordering::SeqCst);
         let is_polled = self.memory.polled().load(Ordering::Relaxed) != 0;
         if is_polled { Pushed::Polled } else { Pushed::Idle }

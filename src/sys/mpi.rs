@@ -131,7 +131,8 @@ impl Comm {
         self.comm().process_at_rank(from as c_int).receive_vec_with_tag(BLOCKING_TAG).0
     }
 
-    /// Collective. Frees the communicator, and with the last one finalises MPI if it was initialised here.
+    /// Collective. Frees the communicator, and with the last one finalises MPI if it was
+    /// initialised here.
     pub fn close(self) {
         assert!(self.is_callable(), "MPI's thread level forbids a call from this thread");
         drop(ManuallyDrop::into_inner(self.comm));

@@ -74,7 +74,8 @@ struct MpiDriver {
 /// What the driver shares with its poller.
 struct DriverState {
     demux: Arc<Demux>,
-    /// This lock also orders our MPI calls, and so the messages of a lane that two threads send in turn.
+    /// This lock also orders our MPI calls, and so the messages of a lane that two threads send in
+    /// turn.
     requests: Mutex<PendingRequests>,
     /// Tells the poller to go back to its shortest pause. Relaxed: it guards nothing, and unparking
     /// orders it.

@@ -17,7 +17,8 @@ pub enum Backpressure {
     Queue,
     /// The call is a reply. It is queued, and too many such pause the caller's lane.
     Reply,
-    /// The call is a step of a call to many. It is queued, since its origin's in-flight limit bounds it.
+    /// The call is a step of a call to many. It is queued, since its origin's in-flight limit
+    /// bounds it.
     Relay,
 }
 

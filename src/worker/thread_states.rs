@@ -43,8 +43,9 @@ pub(super) fn table_for(rank: &Arc<Rank>, index: usize) -> Rc<StateTable> {
 }
 
 impl Drop for OwnedTable {
-    /// Drops the values. This may run while the thread ends, where a panic that escapes aborts the process. After the
-    /// runtime has finished there is no job to fail, and the panic is only printed.
+    /// Drops the values. This may run while the thread ends, where a panic that escapes aborts the
+    /// process. After the runtime has finished there is no job to fail, and the panic is only
+    /// printed.
     fn drop(&mut self) {
         self.table.clear(|panic| {
             let unfinished = |rank: &Arc<Rank>| lock(&UNFINISHED).contains(&rank.serial);

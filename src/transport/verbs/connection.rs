@@ -183,8 +183,8 @@ impl Connection {
             queue.fragments += 1;
             let transfer = is_last.then(|| queue.transfers.pop_front()).flatten();
             queue.in_use.push_back((queue.next(), InUse::Fragment(transfer)));
-            // SAFETY: the block stays in `transfers`, then in `in_use`, until its last fragment completes.
-            // The scratch byte outlives the queue pair, and nothing reads it.
+            // SAFETY: the block stays in `transfers`, then in `in_use`, until its last fragment
+            // completes. The scratch byte outlives the queue pair, and nothing reads it.
             unsafe { self.post(queue, request, true) }?;
         }
         Ok(())

@@ -38,7 +38,8 @@ pub(super) struct Poller {
     device: String,
     // Declared before the buffers, so that the queue pairs are destroyed first.
     queues: PollerQueues,
-    /// The receive buffers, indexed by a receive's id. The lock keeps completions in order among threads.
+    /// The receive buffers, indexed by a receive's id. The lock keeps completions in order among
+    /// threads.
     buffers: Mutex<Vec<PacketBuffer>>,
     /// An eventfd that ends the poller's wait. It also orders the stop flag.
     wake_fd: OwnedFd,

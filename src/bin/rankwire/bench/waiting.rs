@@ -7,7 +7,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{Bench, Measurement, Outcome};
 
-/// The busiest rank counts. All but the first wait in a barrier, while the first waits for a slow handler.
+/// The busiest rank counts. All but the first wait in a barrier, while the first waits for a slow
+/// handler.
 pub fn idle(bench: &Bench<'_>) -> Outcome {
     const WAIT: Duration = Duration::from_secs(2);
     let w = bench.w;
