@@ -27,7 +27,7 @@
 //! collectives. A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
 //! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one. A
 //! [`Group`] sends one large message to many ranks. The module `testing` runs a test as a job of
-//! several ranks.
+//! several ranks, or as a simulated cluster.
 
 mod call;
 mod collective;
@@ -52,7 +52,6 @@ mod rma;
 mod runtime;
 mod sync;
 mod sys;
-#[cfg(feature = "mpi")]
 pub mod testing;
 mod transport;
 mod units;

@@ -1,13 +1,15 @@
 //! Logging. Events go to the program's `tracing` subscriber or, if it has none, to standard error.
 
 use std::cell::Cell;
+use std::fmt;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, dispatcher};
-use tracing_subscriber::fmt::format::FmtSpan;
-use tracing_subscriber::fmt::time::uptime;
+use tracing_subscriber::fmt::format::{FmtSpan, Writer};
+use tracing_subscriber::fmt::time::{FormatTime, uptime};
 
 // The subscriber for a program that has none. It is never installed globally, since that would make
 // the program's own, later, installation fail.
@@ -25,6 +27,23 @@ pub(crate) fn init(level: LevelFilter) -> &'static Dispatch {
         } else {
             format.without_time().finish().into()
         }
+    })
+}
+
+/// Returns the subscriber of a simulation: the program's, or else one that stamps each line with
+/// `time`, and whose output a test captures.
+pub(crate) fn for_simulation(level: LevelFilter, time: fn() -> Duration) -> Dispatch {
+    struct Timer(fn() -> Duration);
+    impl FormatTime for Timer {
+        fn format_time(&self, out: &mut Writer<'_>) -> fmt::Result {
+            write!(out, "{:.9}s", self.0().as_secs_f64())
+        }
+    }
+
+    program_subscriber().unwrap_or_else(|| {
+        let format = tracing_subscriber::fmt().with_ansi(false).with_test_writer();
+        // A span's closing event would give its real duration, so only its start is logged.
+        format.with_max_level(level).with_timer(Timer(time)).with_span_events(FmtSpan::NEW).into()
     })
 }
 

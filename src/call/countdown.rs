@@ -1,12 +1,12 @@
 //! Tracking many operations at once.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fmt;
 use std::rc::Rc;
 
 use super::reply::{Promise, Reply};
 use crate::error::Error;
+use crate::platform::random::HashMap;
 use crate::worker::{Replies, Worker};
 
 /// Counts the operations that have not finished, and keeps the first error among them.

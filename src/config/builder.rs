@@ -19,6 +19,8 @@ use super::options::{CompletionQueues, Idle, Transport};
 #[must_use]
 pub struct Config {
     standalone: bool,
+    /// True if only the variables that ask for reports count, so that a simulation replays anywhere.
+    pub(super) is_simulated: bool,
     /// The values that were set in code. They are kept as text, so that they pass the same checks
     /// as variables.
     pub(super) overrides: Vec<(&'static str, String)>,
@@ -161,6 +163,12 @@ impl Config {
     /// (`RANKWIRE_RETRIES`, 0 to 7, default 6). Soft-RoCE takes 7 to mean for ever.
     pub fn retries(self, n: u8) -> Self {
         self.set("retries", n)
+    }
+
+    /// Makes the configuration of a simulation, which takes from `defaults` what this does not set.
+    pub(crate) fn for_simulation(&self, defaults: Self) -> Self {
+        let overrides = [&defaults.overrides[..], &self.overrides].concat();
+        Self { standalone: false, is_simulated: true, overrides }
     }
 
     pub(crate) fn is_standalone(&self) -> bool {

@@ -7,6 +7,6 @@ mod settings;
 pub use builder::Config;
 pub use options::{CompletionQueues, Idle, Transport};
 pub use settings::Setting;
-pub(crate) use settings::Settings;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::TEST_JOB_VARIABLE;
+pub(crate) use settings::{SEED_VARIABLE, Settings};

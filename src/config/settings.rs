@@ -16,6 +16,10 @@ const PREFIX: &str = "RANKWIRE_";
 
 /// The variable that tells a test binary that `testing` started it as a rank.
 pub(crate) const TEST_JOB_VARIABLE: &str = "RANKWIRE_TEST_JOB";
+/// The variable that chooses the seeds of a simulation.
+pub(crate) const SEED_VARIABLE: &str = "RANKWIRE_SEED";
+/// The settings whose variables a simulation obeys. They ask for reports, and change nothing else.
+const REPORTS: [&str; 3] = ["log", "summary", "timeline"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Settings {
@@ -200,12 +204,13 @@ impl Settings {
         let mut settings = Self::default();
         let mut warnings = Vec::new();
         for (name, value) in variables {
-            if !name.starts_with(PREFIX) || name == TEST_JOB_VARIABLE {
+            if !name.starts_with(PREFIX) || [TEST_JOB_VARIABLE, SEED_VARIABLE].contains(&&*name) {
                 continue;
             }
             match SETTERS.iter().find(|(field, ..)| variable(field) == name) {
                 // As in a shell, an empty variable counts as unset.
                 Some(_) if value.trim().is_empty() => {}
+                Some((field, ..)) if config.is_simulated && !REPORTS.contains(field) => {}
                 Some((.., set)) => set(&mut settings, value.trim())
                     .map_err(|expected| bad_value(&format!("{name}={value}"), &expected))?,
                 None => warnings.push(unknown_variable(&name)),

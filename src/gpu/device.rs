@@ -8,6 +8,7 @@ use cudarc::driver::CudaContext;
 
 use super::budget::{Budget, Limit};
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::simulation;
 use crate::sys::cuda;
 use crate::sys::sync::lock;
 
@@ -24,6 +25,7 @@ struct GpuInner {
 impl Gpu {
     /// Counts the GPUs that the process sees. If there is none, the error says why.
     pub fn count() -> Result<usize> {
+        simulation::refuse("a GPU")?;
         cuda::count()
     }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::device::Gpu;
 use crate::error::Result;
 use crate::sys::{cuda, process, sched, topology};
 
@@ -16,8 +17,7 @@ pub(crate) struct Candidates {
 
 impl Candidates {
     pub fn of_this_thread() -> Result<Self> {
-        let addresses: Vec<_> =
-            (0..cuda::count()?).map(cuda::bus_address).collect::<Result<_>>()?;
+        let addresses: Vec<_> = (0..Gpu::count()?).map(cuda::bus_address).collect::<Result<_>>()?;
         let gpu_zones: Vec<_> = addresses.iter().map(|at| topology::zone_of_device(at)).collect();
         let cpus = topology::describe(&sched::allowed_cpus().unwrap_or_default());
         let thread_zones: Vec<_> = cpus.iter().map(|cpu| cpu.zone).collect();

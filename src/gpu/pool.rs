@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::platform::clock::{self, StallTimer};
 use crate::platform::parking;
+use crate::platform::simulation;
 
 /// How often a thread that waits for a buffer logs that. A pool needs no job, so it has no stall time.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
@@ -71,6 +72,7 @@ pub type PinnedPool = Pool<Pinned>;
 impl<K: Kind> Pool<K> {
     /// Makes a pool for `gpu`, with its initial buffers. If one cannot be had, none stays allocated.
     pub fn new(gpu: Gpu, config: PoolConfig) -> Result<Self> {
+        simulation::refuse("a GPU")?;
         let PoolConfig { buffer_bytes, initial, most } = config;
         if buffer_bytes == 0 || most < initial.max(1) {
             let message = format!(

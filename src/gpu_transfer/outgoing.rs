@@ -1,10 +1,11 @@
 //! The buffers that a rank has sent, until their targets have fetched them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::gpu::{Gpu, PoolGuard, PoolInner};
+use crate::platform::random::HashMap;
 
 /// A lane that starts at this rank: the sender's index, and the target's id.
 pub(super) type LaneKey = (usize, usize);

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -16,6 +16,7 @@ use super::outgoing::SentBuffer;
 use crate::error::Result;
 use crate::gpu::{Gpu, PoolGuard};
 use crate::memory::RegionId;
+use crate::platform::random::HashMap;
 use crate::rma::{Exposed, Region, bounce_buffer};
 use crate::sys::cuda::{Event, Memory};
 use crate::sys::sync::lock;

@@ -1,6 +1,5 @@
 //! What the threads of a rank share about the pool buffers that it sends and receives.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
@@ -11,6 +10,7 @@ use super::outgoing::OutgoingBuffers;
 use super::staging::Staging;
 use crate::error::Result;
 use crate::gpu::{PoolGuard, PoolInner, PoolLocation};
+use crate::platform::random::HashMap;
 use crate::worker::Worker;
 
 /// A rank's state for GPU transfers.

@@ -4,7 +4,6 @@
 use std::mem;
 use std::panic::Location;
 use std::sync::{Arc, OnceLock};
-
 use std::thread::Thread;
 
 use super::flags::ThreadFlags;
@@ -13,10 +12,12 @@ use super::sender::{BATCH_BYTES, BacklogLimit, Backlogs, LaneSender};
 use super::table::{Lane, LaneTable, NO_RUN};
 use crate::memory::Allocator;
 use crate::metrics::{RelaxedCounter, ThreadMetrics};
+use crate::platform::{parking, simulation};
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
 use crate::protocol::packet::Flags;
 use crate::sync::biased_lock::Signal;
 use crate::transport::Fabric;
+use crate::transport::simulated::SwitchingLink;
 
 /// The most threads that a job may have for a lane to keep its frame's memory while it is empty.
 const MAX_KEPT_FRAMES: usize = 32;
@@ -88,7 +89,7 @@ impl Outbox {
         match signal {
             Signal::None => {}
             Signal::Requested => _ = self.flush(),
-            Signal::Parked => self.flusher.get().into_iter().for_each(Thread::unpark),
+            Signal::Parked => self.flusher.get().into_iter().for_each(parking::unpark),
         }
     }
 
@@ -152,7 +153,13 @@ impl Outbox {
 
     #[cold]
     fn open_sender(&mut self, to: usize) {
-        let mut sender = LaneSender::new(self.fabric.link(self.index, to), &self.allocator);
+        let mut link = self.fabric.link(self.index, to);
+        if simulation::is_active() {
+            let metrics = self.metrics.clone();
+            let is_in_handler = move || metrics.status.running().is_some();
+            link = Box::new(SwitchingLink { link, is_in_handler });
+        }
+        let mut sender = LaneSender::new(link, &self.allocator);
         (self.lanes[to].full_at, self.lanes[to].sender) = (sender.first_stage(), Some(sender));
     }
 

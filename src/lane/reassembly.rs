@@ -1,12 +1,12 @@
 //! Frames that come in several parts: blocks, a prelude's items, and pieces of the bytes.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
 use super::payload::PreludeItems;
 use super::pool::VecPool;
 use crate::error::Result;
 use crate::memory::Block;
+use crate::platform::random::HashMap;
 
 /// What has come of one lane's next frame.
 #[derive(Default)]

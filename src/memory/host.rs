@@ -9,9 +9,7 @@ use super::heap::{Heap, Purpose};
 use super::layout::{GRANULE, HEADER_BYTES, Location};
 use super::limits::{HeapLimits, LimitSource};
 use super::reclaim::Reclaimers;
-use super::registration::Backing;
-#[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
-use super::registration::Registrar;
+use super::registration::{Backing, Registrar};
 use super::zone::Trim;
 use crate::error::Result;
 use crate::sync::primitives::{AtomicU64, Ordering};
@@ -50,7 +48,7 @@ impl HostMemory {
     /// that pass the same `limits`, one for each. `nodes` has the NUMA node of each of this rank's
     /// zones.
     pub fn new(
-        mapping: Mapping,
+        mapping: impl Into<Arc<Mapping>>,
         limits: &[HeapLimits],
         own: usize,
         nodes: &[Option<usize>],
@@ -67,7 +65,7 @@ impl HostMemory {
             Heap::new(Purpose::Bounce, second..second + bounce.bytes, bounce, nodes),
         ];
         Arc::new(Self {
-            backing: Backing::new(mapping),
+            backing: Backing::new(mapping.into()),
             starts,
             own: own.try_into().expect("a host has fewer than 65,536 ranks"),
             heaps,
@@ -78,7 +76,6 @@ impl HostMemory {
     }
 
     /// Makes the heaps register each chunk with `registrar`. Call this before the first allocation.
-    #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
     pub fn register_with(&self, registrar: impl Registrar + 'static) {
         self.backing.set_registrar(Box::new(registrar));
     }

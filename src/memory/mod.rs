@@ -34,6 +34,6 @@ pub(crate) use host::HostMemory;
 pub(crate) use limits::HeapLimits;
 pub(crate) use recv_pool::{PacketBuffer, PacketBufferPool};
 pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};
-pub(crate) use registration::{Registered, RemoteKey};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-pub(crate) use registration::{Registrar, locked_memory};
+pub(crate) use registration::locked_memory;
+pub(crate) use registration::{Registered, Registrar, RemoteKey};

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::simulation;
 use crate::sys::mapping::{Mapping, locked_memory_limit};
 use crate::units::Size;
 
@@ -35,7 +36,6 @@ pub(crate) struct Registered {
 #[repr(transparent)]
 pub(crate) struct RemoteKey(u64);
 
-#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 impl RemoteKey {
     pub fn from_bits(bits: u64) -> Self {
         Self(bits)
@@ -58,11 +58,10 @@ pub(super) struct Backing {
 }
 
 impl Backing {
-    pub fn new(mapping: Mapping) -> Self {
-        Self { mapping: Arc::new(mapping), registrar: OnceLock::new() }
+    pub fn new(mapping: Arc<Mapping>) -> Self {
+        Self { mapping, registrar: OnceLock::new() }
     }
 
-    #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
     pub fn set_registrar(&self, registrar: Box<dyn Registrar>) {
         assert!(self.registrar.set(registrar).is_ok(), "a rank has one device");
     }
@@ -71,7 +70,10 @@ impl Backing {
     /// device.
     pub fn commit(&self, range: &Range<usize>, node: Option<usize>) -> Result<Option<Registered>> {
         node.inspect(|&node| self.mapping.prefer_zone(range.start, range.len(), node));
-        self.mapping.prefer_huge_pages(range.start, range.len());
+        // Most simulated ranks touch a few small pages, and there may be thousands of them.
+        if !simulation::is_active() {
+            self.mapping.prefer_huge_pages(range.start, range.len());
+        }
         self.registrar.get().map(|_| self.register(range, false)).transpose()
     }
 

@@ -6,12 +6,13 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use futures_channel::oneshot;
 
-use super::thread;
+use super::parking::Condvar;
+use super::{clock, thread};
 use crate::error::Result;
 use crate::sys::sync::lock;
 use crate::sys::{sched, stack};
@@ -96,7 +97,12 @@ impl Drop for Entered {
 
 impl BlockingPool {
     pub fn new(cpus: Vec<usize>, stack_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { cpus, stack_bytes, queue: Mutex::default(), work_added: Condvar::new() })
+        Arc::new(Self {
+            cpus,
+            stack_bytes,
+            queue: Mutex::default(),
+            work_added: Condvar::default(),
+        })
     }
 
     /// Makes this the pool that takes the calling thread's work.
@@ -151,9 +157,12 @@ impl BlockingPool {
         let _entered = self.enter();
         let mut queue = lock(&self.queue);
         loop {
-            let is_idle = |queue: &mut WorkQueue| queue.waiting.is_empty();
-            let waited = self.work_added.wait_timeout_while(queue, MAX_IDLE_TIME, is_idle);
-            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let idle_since = clock::now();
+            while queue.waiting.is_empty()
+                && let Some(left) = MAX_IDLE_TIME.checked_sub(clock::since(idle_since))
+            {
+                queue = self.work_added.wait(&self.queue, queue, left);
+            }
             let Some(work) = queue.waiting.pop_front() else { break };
             queue.busy += 1;
             drop(queue);

@@ -1,17 +1,24 @@
 //! The bootstrap: blocking collectives among the ranks, for start-up and shutdown, when there are no
 //! lanes.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::host::host_name;
 use crate::error::{Error, Result, WireError};
 use crate::protocol::codec;
-use crate::sys::process::host_name;
+use crate::sys::mapping::Mapping;
+
+/// A function that ends all ranks because of an error. It returns only in a simulation, whose threads
+/// then unwind.
+pub(crate) type Abort = Box<dyn Fn(&Error) + Send + Sync>;
 
 /// The ranks of a job, as their launcher joins them.
 ///
 /// All methods but `rank`, `ranks` and `aborter` are collective: every rank calls them in the same
-/// order, on the thread that started the runtime. They do not fail. An error ends the job.
+/// order, on the thread that started the runtime. An error of the launcher ends the job.
 pub(crate) trait Bootstrap: Send + Sync {
     fn rank(&self) -> usize;
 
@@ -36,8 +43,13 @@ pub(crate) trait Bootstrap: Send + Sync {
         take: &mut dyn FnMut(&[u8]),
     );
 
-    /// Returns a function that ends all ranks from any thread, or `None` if the job has only one.
-    fn aborter(&self) -> Option<Box<dyn Fn() + Send + Sync>>;
+    /// Maps fresh memory that the ranks `neighbours` share, in two parts of these `sizes`. This rank is
+    /// one of them. If any rank fails, all return the same error.
+    fn map_shared(&self, neighbours: &[usize], sizes: [usize; 2]) -> Result<[Arc<Mapping>; 2]>;
+
+    /// Returns a function that ends all ranks from any thread, or `None` if the job's one rank can
+    /// return its error instead.
+    fn aborter(&self) -> Option<Abort>;
 
     /// Frees what the launcher holds for the job. The networks must have stopped.
     fn close(self: Box<Self>);

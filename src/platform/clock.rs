@@ -1,10 +1,12 @@
-//! The monotonic clock, and a timer for waits that take long.
+//! The monotonic clock, which is virtual in a simulation, and a timer for waits that take long.
 
 use std::time::{Duration, Instant};
 
+use super::simulation;
+
 #[inline]
 pub(crate) fn now() -> Instant {
-    Instant::now()
+    simulation::current().map_or_else(Instant::now, |me| me.now())
 }
 
 /// The time that has passed since `start`.

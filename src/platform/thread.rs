@@ -5,24 +5,40 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{Builder, JoinHandle, Thread};
 
+use super::{parking, simulation};
 use crate::error::{Error, Result, panic_message};
 use crate::sys::sched;
 use crate::units::Size;
 
-/// Starts a thread that logs as the calling one does.
+/// Starts a thread that logs as the calling one does, and is in its simulation if it has one.
 pub(crate) fn spawn(
     name: &str,
     stack_bytes: usize,
     main: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>> {
     let builder = Builder::new().name(name.to_owned()).stack_size(stack_bytes);
-    builder.spawn(crate::log::inherit(main)).map_err(|error| {
+    let main = crate::log::inherit(main);
+    let spawned = match simulation::current().map(|me| me.add_thread(name)) {
+        None => builder.spawn(main),
+        Some(new) => {
+            let own = new.clone();
+            let spawned = builder.spawn(move || own.run(main));
+            spawned.inspect(|real| new.start(real.thread())).inspect_err(|_| new.cancel())
+        }
+    };
+    spawned.map_err(|error| {
         Error::startup(format!(
             "cannot start the thread {name} with a stack of {}: {error}. Raise ulimit -u and \
              ulimit -v, use fewer workers, or lower RANKWIRE_STACK_BYTES.",
             Size(stack_bytes),
         ))
     })
+}
+
+/// Waits for a thread to end. A panic of it has been printed, and has failed the job if there was one.
+pub(crate) fn join(thread: JoinHandle<()>) {
+    simulation::current().inspect(|me| me.join(thread.thread()));
+    let _ = thread.join();
 }
 
 /// Starts a thread on `cpus` that runs briefly, but must run as soon as it wakes.
@@ -84,11 +100,8 @@ impl ThreadGroup {
         // Relaxed: see `is_set`.
         self.stop.0.store(true, Ordering::Relaxed);
         wake();
-        self.threads.iter().for_each(|thread| thread.thread().unpark());
-        for thread in self.threads.drain(..) {
-            // A panic of the thread has been printed, and has failed the job if there was one.
-            let _ = thread.join();
-        }
+        self.threads.iter().for_each(|thread| parking::unpark(thread.thread()));
+        self.threads.drain(..).for_each(join);
     }
 }
 

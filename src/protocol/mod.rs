@@ -2,12 +2,9 @@
 
 pub(crate) mod butterfly;
 pub(crate) mod codec;
-#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
 pub(crate) mod credit;
 pub(crate) mod frame;
 pub(crate) mod multicast;
 pub(crate) mod packet;
 pub(crate) mod quiescence;
 pub(crate) mod shape;
-#[cfg(test)]
-mod simulation;

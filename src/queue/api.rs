@@ -10,6 +10,7 @@ use super::guards::{Message, Reservation};
 use super::handle::Handle;
 use super::wait::WaitFor;
 use crate::error::{Error, ErrorKind, Result};
+use crate::platform::simulation;
 use crate::sys::copy::copy_for_another_reader;
 
 /// A handle to a first-in, first-out queue in shared memory. Any number of threads and processes
@@ -32,6 +33,7 @@ pub struct Queue {
 impl Queue {
     /// Makes an empty queue. A limit that is zero or too large is an [`ErrorKind::Config`].
     pub fn create(config: QueueConfig) -> Result<Self> {
+        simulation::refuse("a queue between processes")?;
         Ok(Self { handle: Arc::new(Handle::create(config.geometry()?)?) })
     }
 
@@ -41,6 +43,7 @@ impl Queue {
     /// Anything else is an [`ErrorKind::Queue`]: a queue that has ended, another user's, or one
     /// whose format has an unknown version.
     pub fn attach(token: &str) -> Result<Self> {
+        simulation::refuse("a queue between processes")?;
         Ok(Self { handle: Arc::new(Handle::open(token)?) })
     }
 

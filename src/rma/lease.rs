@@ -5,7 +5,6 @@
 //! retired, each grant is revoked, and that waits for the transfers that use it. Grants and
 //! revocations pass between the two service threads, in order.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +14,7 @@ use super::table::region_table;
 use crate::call::{Reply, spawn_fallible};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Block, RegionId, RemoteRange};
+use crate::platform::random::HashMap;
 use crate::sys::sync::lock;
 use crate::transport::{Direction, RemoteMemory};
 use crate::worker::Worker;

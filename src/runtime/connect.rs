@@ -3,7 +3,7 @@
 //! Every rank takes the same collective steps here. They depend only on the list of networks, on
 //! settings that all ranks share, and on gathered values.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::peers::PeerInfo;
@@ -14,9 +14,9 @@ use crate::log::report;
 use crate::memory::PacketBufferPool;
 use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::credit::Window;
-use crate::sys::mapping::locked_memory_limit;
 use crate::transport::LocalRank;
 use crate::transport::net::{Demux, Mux, PollerSetup, Provider, Reachability, Setup};
+use crate::transport::simulated::{SimulatedNetwork, SimulatedProvider};
 
 /// A network that a job may use.
 ///
@@ -56,6 +56,15 @@ pub(super) fn networks(comm: Arc<crate::sys::mpi::Comm>) -> Vec<Network> {
     ]
 }
 
+/// The one network of a simulation. It stands in for whichever `transport` asks for.
+pub(super) fn simulated_networks(
+    network: Arc<SimulatedNetwork>,
+    transport: Transport,
+) -> Vec<Network> {
+    let provider = Some(Box::new(SimulatedProvider(network)) as _);
+    vec![Network { name: "the simulated network", transport, names_port: |_| false, provider }]
+}
+
 /// Connects this rank to those that it shares no memory with, each over the first of `networks` that
 /// joins them. Returns `None` if shared memory reaches every rank. Collective.
 pub(super) fn open(
@@ -79,8 +88,8 @@ pub(super) fn open(
     for (provider, ranks) in chosen {
         connected.extend(provider.connect(&setup, &ranks)?.map(|driver| (driver, ranks)));
     }
-    let uses_rdma = connected.iter().any(|(driver, _)| driver.rdma().is_some());
-    let is_limited = uses_rdma && locked_memory_limit().is_some();
+    let mut devices = connected.iter().filter_map(|(driver, _)| driver.rdma());
+    let is_limited = devices.any(|device| device.is_memlock_limited());
     let memlock_unlimited = !bootstrap.all_gather(is_limited).contains(&true);
     Ok(Some(Mux::new(setup.demux, connected, memlock_unlimited)))
 }
@@ -116,7 +125,7 @@ fn prepare<'a>(
     settings: &'a Settings,
     placement: &'a Placement,
 ) -> Setup<'a> {
-    let mut pools = HashMap::new();
+    let mut pools = BTreeMap::new();
     let mut pool = |&Binding { zone, .. }: &Binding| {
         pools.entry(zone).or_insert_with(|| Arc::new(PacketBufferPool::new(zone))).clone()
     };

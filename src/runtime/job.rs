@@ -24,6 +24,7 @@ use crate::metrics::SpanKind;
 use crate::platform::blocking_pool::BlockingPool;
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::scoped_pool::ScopedPool;
+use crate::platform::simulation;
 #[cfg(feature = "mpi")]
 use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
@@ -76,7 +77,7 @@ struct RunningJob {
     slots: Vec<Mutex<Option<WorkerSlot>>>,
     background: BackgroundThreads,
     /// The threads of all workers but the first, which runs on the calling thread.
-    worker_threads: ScopedPool,
+    worker_threads: Mutex<ScopedPool>,
     helpers: Arc<BlockingPool>,
     cleanup: Arc<StateCleanup>,
     timeline: Option<TimelineFile>,
@@ -88,6 +89,7 @@ impl Runtime {
     /// It initialises MPI unless the program has, and then [`finish`](Self::finish) finalises it.
     /// If any rank cannot start, all return the same error.
     pub fn init(config: Config) -> Result<Self> {
+        simulation::refuse("a runtime of the body's own")?;
         #[cfg(feature = "mpi")]
         if !config.is_standalone() {
             crate::sys::singleton::prepare_mpi();
@@ -106,6 +108,7 @@ impl Runtime {
         comm: &impl mpi::topology::Communicator,
         config: Config,
     ) -> Result<Self> {
+        simulation::refuse("MPI")?;
         if config.is_standalone() {
             let message = "Config::standalone makes a job without MPI: use it with Runtime::init";
             return Err(Error::new(ErrorKind::Config, message));
@@ -122,7 +125,7 @@ impl Runtime {
     }
 
     /// Connects the ranks of `bootstrap` over `networks`, and starts this rank's threads. Collective.
-    fn start(
+    pub(super) fn start(
         bootstrap: Box<dyn Bootstrap>,
         networks: Vec<Network>,
         config: &Config,
@@ -145,7 +148,7 @@ impl Runtime {
                     placement,
                     slots,
                     background,
-                    worker_threads,
+                    worker_threads: Mutex::new(worker_threads),
                     helpers,
                     cleanup,
                     timeline,
@@ -244,7 +247,7 @@ impl RunningJob {
         body: impl Fn(&Worker) -> Result<T, BoxError> + Sync,
     ) -> Result<Vec<T>> {
         let results: Vec<_> = self.slots.iter().map(|_| Mutex::new(None)).collect();
-        self.worker_threads
+        lock(&self.worker_threads)
             .run(&|index| *lock(&results[index]) = Some(self.run_worker(index, end, &body)));
         self.resume_panic();
         results.iter().map(|result| lock(result).take().expect("every worker ran")).collect()
@@ -300,7 +303,7 @@ impl RunningJob {
         #[cfg(feature = "mpi")]
         let _watchdog = (bootstrap.ranks() > 1).then(|| Watchdog::at_end(&rank.settings));
         // The calling thread comes last, so that it is the one to drop each `rank_state`.
-        worker_threads.run(&|index| {
+        lock(&worker_threads).run(&|index| {
             if index != 0 {
                 cleanup.drop_own_states();
             }

@@ -7,6 +7,7 @@ mod openmp;
 mod peers;
 mod placement;
 mod report;
+mod simulation;
 mod startup;
 mod threads;
 #[cfg(feature = "mpi")]
@@ -14,3 +15,4 @@ mod watchdog;
 
 pub use job::{Runtime, run};
 pub(crate) use placement::Binding;
+pub(crate) use simulation::{Faults, Scenario};

@@ -6,8 +6,7 @@ use crate::config::Settings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::build_identity;
 use crate::platform::bootstrap::Bootstrap;
-use crate::platform::random;
-use crate::sys::process::host_name;
+use crate::platform::host::host_name;
 use crate::sys::sched;
 
 /// What every rank knows about one rank of the job.
@@ -20,8 +19,6 @@ pub(super) struct PeerInfo {
     pub cpus: Vec<usize>,
     /// The settings that all ranks must agree on, each as `NAME=value`.
     settings: Vec<String>,
-    /// A random number. Rank 0's names the job's shared memory.
-    pub nonce: u64,
     /// Whether it asks for a summary, and for a timeline. Only rank 0's answers count.
     pub summary: bool,
     pub timeline: bool,
@@ -47,7 +44,6 @@ pub(super) fn gather(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<V
         host: bootstrap.first_on_host(),
         cpus: sched::allowed_cpus().unwrap_or_default(),
         settings: settings.shared(),
-        nonce: random::nonce(),
         summary: settings.summary,
         timeline: settings.timeline.is_some(),
     });

@@ -1,7 +1,5 @@
 //! Start-up. All ranks take each step together, and agree on how it went before the next.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use super::connect::{self, Network};
@@ -10,15 +8,14 @@ use super::peers::{self, PeerInfo};
 use super::placement::Placement;
 use super::report::timeline::TimelineFile;
 use crate::config::{Config, Idle, Settings, Transport};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::log::report;
 use crate::memory::{HeapLimits, HostMemory};
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
-use crate::platform::{clock, random};
+use crate::platform::{clock, random, simulation};
 use crate::protocol::shape::Shape;
-use crate::sys::fd_passing::{FdReceiver, FdSender};
-use crate::sys::mapping::{HUGE_PAGE, Mapping, memory_file};
+use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::{stack, topology};
 use crate::transport::shm::{Segment, SegmentLayout};
 use crate::transport::{self, Fabric, LocalRank};
@@ -66,13 +63,15 @@ pub(super) fn connect(
     let shape = Shape { ranks: bootstrap.ranks(), workers: settings.workers };
     let layout =
         SegmentLayout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
-    let all_limits = bootstrap.all_gather(HeapLimits::new(settings.memory_limit, neighbours.len()));
+    // The heaps of all simulated ranks lie in one address space.
+    let mapped_ranks = if simulation::is_active() { bootstrap.ranks() } else { neighbours.len() };
+    let all_limits = bootstrap.all_gather(HeapLimits::new(settings.memory_limit, mapped_ranks));
     let limits: Vec<_> = neighbours.iter().map(|&rank| all_limits[rank]).collect();
     let sizes = [
         layout.bytes().next_multiple_of(HUGE_PAGE),
         limits.iter().map(|rank| rank.address_space()).sum(),
     ];
-    let [lanes, buffers] = map_shared(bootstrap, &neighbours, sizes, peers[0].nonce)?;
+    let [lanes, buffers] = bootstrap.map_shared(&neighbours, sizes)?;
 
     let mut nodes: Vec<_> = placement.by_thread_index().map(|binding| binding.zone).collect();
     nodes.sort_unstable();
@@ -129,10 +128,14 @@ fn place(
     settings: &Settings,
     pin: bool,
 ) -> Placement {
+    let (workers, pollers) = (settings.workers, settings.service_threads);
+    // A simulation must not depend on the machine's CPUs, and has none to spare.
+    if simulation::is_active() {
+        return Placement::unpinned(workers, pollers, 1, 0);
+    }
     let allowed = &peers[bootstrap.rank()].cpus;
     let overlaps = |rank: &&usize| peers[**rank].cpus.iter().any(|cpu| allowed.contains(cpu));
     let sharing: Vec<_> = on_host.iter().filter(overlaps).copied().collect();
-    let (workers, pollers) = (settings.workers, settings.service_threads);
     openmp::warn_of_binding(bootstrap, sharing.len() * workers, allowed);
     // Ranks whose sets overlap without being equal have no fair shares.
     if !pin || sharing.is_empty() || sharing.iter().any(|&rank| peers[rank].cpus != *allowed) {
@@ -159,58 +162,4 @@ fn place(
     }
     report!(debug, "rank {}: {placement:?}", bootstrap.rank());
     placement
-}
-
-/// Maps the memory that `neighbours` share, in two parts: for lanes and for buffers. Collective.
-fn map_shared(
-    bootstrap: &dyn Bootstrap,
-    neighbours: &[usize],
-    sizes: [usize; 2],
-    nonce: u64,
-) -> Result<[Mapping; 2]> {
-    let bytes = sizes[0] + sizes[1];
-    let file = share_file(bootstrap, neighbours, bytes, nonce)?;
-    let map = |offset, len| match &file {
-        Some(file) => Mapping::shared(file, offset, len),
-        // Under strict overcommit private memory is charged in full, and a file's only as used.
-        None => Mapping::private(len).or_else(|_| Mapping::shared(memory_file(len)?, 0, len)),
-    };
-    let mapped = map(0, sizes[0]).and_then(|lanes| Ok([lanes, map(sizes[0], sizes[1])?]));
-    bootstrap.agree(mapped.map_err(|error| {
-        Error::startup(format!(
-            "cannot map {} of address space for lanes and buffers: {error}. Raise ulimit -v, or lower \
-             RANKWIRE_LANE_BYTES and RANKWIRE_MEMORY_LIMIT.",
-            Size(bytes),
-        ))
-    }))
-}
-
-/// Returns a file in memory that the first of `neighbours` makes and hands to the others, or `None`
-/// if this rank has no other neighbour. Collective.
-fn share_file(
-    bootstrap: &dyn Bootstrap,
-    neighbours: &[usize],
-    bytes: usize,
-    nonce: u64,
-) -> Result<Option<OwnedFd>> {
-    let first = neighbours[0];
-    let (gives, takes) =
-        (bootstrap.rank() == first && neighbours.len() > 1, bootstrap.rank() != first);
-    let name = format!("rankwire-{nonce:016x}-{first}");
-    let explain = |error: io::Error| {
-        if error.kind() == io::ErrorKind::FileTooLarge {
-            return Error::startup(format!("cannot map the host's shared memory: {error}."));
-        }
-        Error::startup(format!(
-            "cannot share memory with the other ranks on its host: {error}. They must have one user and \
-             one network namespace, and be fewer than net.core.somaxconn; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
-        ))
-    };
-    let offer = gives.then(|| Ok((FdSender::listen(&name)?, memory_file(bytes)?)));
-    let offer = bootstrap.agree(offer.transpose().map_err(explain))?;
-    let receiver =
-        bootstrap.agree(takes.then(|| FdReceiver::connect(&name)).transpose().map_err(explain))?;
-    let given = offer.map(|(sender, file)| sender.give(file.as_fd()).map(|()| file));
-    let given = bootstrap.agree(given.transpose().map_err(explain))?;
-    Ok(bootstrap.agree(receiver.map(FdReceiver::take).transpose().map_err(explain))?.or(given))
 }

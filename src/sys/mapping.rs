@@ -159,9 +159,12 @@ impl Mapping {
         unsafe { self.advise(offset, len, advice) };
     }
 
-    /// Tells libc's hooks that another process has discarded a shared range. Its content stays.
+    /// Tells libc's hooks that another rank has discarded a range. Its content stays.
     pub fn announce_discard(&self, offset: usize, len: usize) {
-        assert!(self.shared);
+        // Ranks that have a private mapping in common are simulated, and have one libc.
+        if !self.shared {
+            return;
+        }
         self.invalidate_registrations(offset, len);
         // SAFETY: in a shared mapping this drops only entries of the page table.
         unsafe { self.advise(offset, len, libc::MADV_DONTNEED) };

@@ -5,6 +5,7 @@ pub(crate) mod build_id;
 pub(crate) mod copy;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]

@@ -11,6 +11,11 @@ pub(crate) fn allowed_cpus() -> io::Result<Vec<usize>> {
     cpus_of(None)
 }
 
+/// Returns the CPU that the calling thread runs on now.
+pub(crate) fn current_cpu() -> usize {
+    rustix::thread::sched_getcpu()
+}
+
 /// Returns the CPUs of the process that started this one.
 pub(crate) fn parents_cpus() -> io::Result<Vec<usize>> {
     cpus_of(Some(getppid().ok_or(io::ErrorKind::NotFound)?))

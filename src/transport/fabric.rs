@@ -9,9 +9,11 @@ use super::link::{Link, Sink, Source};
 use super::local::LocalRank;
 use super::net::{DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory};
 use super::shm::{RingLink, RingSource};
+use super::simulated::SwitchingSource;
 use crate::error::Result;
 use crate::memory::Block;
 use crate::platform::bootstrap::Bootstrap;
+use crate::platform::simulation;
 
 /// A rank's paths to every thread of the job.
 pub(crate) struct Fabric {
@@ -26,7 +28,7 @@ pub(crate) struct Fabric {
 pub(crate) struct Inbox<S> {
     /// The lanes from this host. Their type is known, so that polling them is inlined.
     pub rings: RingSource,
-    /// The lanes from other hosts, if there are any.
+    /// The lanes from other hosts, if there are any. In a simulation it is always there.
     pub networks: Option<Box<dyn Source<S>>>,
 }
 
@@ -56,11 +58,16 @@ impl Fabric {
     }
 
     /// Opens the receiving ends of this rank's thread `index`. Call it once for each thread.
-    pub fn inbox<S: Sink>(&self, index: usize) -> Inbox<S> {
+    pub fn inbox<S: Sink + 'static>(&self, index: usize) -> Inbox<S> {
         let LocalRank { segment, first_local_id, memory, .. } = &*self.local;
+        let networks = self.mux.as_ref().map(|mux| Box::new(NetworkSource::new(mux, index)) as _);
         Inbox {
             rings: RingSource::new(segment, first_local_id + index, self.ids.clone(), memory),
-            networks: self.mux.as_ref().map(|mux| Box::new(NetworkSource::new(mux, index)) as _),
+            networks: if simulation::is_active() {
+                Some(Box::new(SwitchingSource(networks)))
+            } else {
+                networks
+            },
         }
     }
 

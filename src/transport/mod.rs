@@ -16,6 +16,7 @@ pub(crate) mod mpi;
 )]
 pub(crate) mod net;
 pub(crate) mod shm;
+pub(crate) mod simulated;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) mod verbs;
 

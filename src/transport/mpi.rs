@@ -202,7 +202,7 @@ impl Driver for MpiDriver {
 
     fn prepare_to_sleep(&self) {
         self.shared.reset_backoff.store(true, Ordering::Relaxed);
-        self.poller.unpark();
+        parking::unpark(&self.poller);
     }
 
     fn stop(&self) {

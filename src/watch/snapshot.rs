@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::observer::{self, Ages};
 use crate::lane::Handler;
 use crate::metrics::{Awaited, CollectiveInfo, Running, Waiting};
-use crate::sys::process::host_name;
+use crate::platform::host::host_name;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 

@@ -84,7 +84,8 @@ fn abort(w: &Worker, report: &str) -> Error {
         format!("the job has stalled for longer than RANKWIRE_STALL_LIMIT. The last {report}");
     let (error, start) = (Error::new(ErrorKind::Failed, message), clock::now());
     w.shared().stop(&error);
-    while w.shared().metrics[..=w.workers()].iter().any(|metrics| metrics.status.is_entered()) {
+    let threads = &w.shared().metrics[..=w.workers()];
+    while !w.shared().aborts() && threads.iter().any(|metrics| metrics.status.is_entered()) {
         if clock::since(start) >= GRACE_AFTER_FAILURE {
             exit_with(&error);
         }

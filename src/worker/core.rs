@@ -79,8 +79,8 @@ pub(super) struct Core {
     pub(super) attachments: Attachments,
     pub(super) paused: PausedLanes,
     pub(super) deferred: DeferredError,
-    /// The count of waits, wrapping, so that every few of them serve calls even if they need not wait.
-    pub(super) waits: Cell<u8>,
+    /// The waits until one serves calls even if it need not wait.
+    pub(super) waits_left: Cell<u8>,
     pub(super) mailbox: RefCell<Mailbox>,
     /// Vectors for collectives' messages, and for frames that come in pieces.
     pub(super) pool: RefCell<VecPool>,

@@ -40,6 +40,8 @@ pub use self::core::Worker;
 pub(crate) use self::core::{Context, Replies, WorkerReplyEntry, WorkerSlot};
 
 pub(crate) use flusher::Flusher;
+#[cfg(feature = "mpi")]
+pub(crate) use rank::announce_abort;
 pub(crate) use rank::{Rank, exit_with};
 pub(crate) use receive::DamagedFrames;
 pub(crate) use registry::{Trampoline, handler_of};

@@ -10,6 +10,7 @@ use crate::error::{ErrorKind, Result};
 use crate::exec::IdleBackoff;
 use crate::lane::Outbox;
 use crate::metrics::{Awaited, SpanKind, Waiting};
+use crate::platform::simulation::{self, SwitchPoint};
 use crate::platform::{backoff, clock};
 use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
@@ -90,8 +91,20 @@ impl Worker {
     /// Counts a wait. Returns true if calls must be served now, even if it need not wait.
     #[inline]
     pub(crate) fn is_turn_due(&self) -> bool {
-        self.core.waits.update(|waits| waits.wrapping_add(1));
-        self.core.waits.get().is_multiple_of(WAITS_PER_TURN)
+        self.core.waits_left.update(|waits| waits.wrapping_sub(1));
+        self.core.waits_left.get() == 0 && self.restart_turn()
+    }
+
+    /// Starts the count of waits again, and returns true if a turn is due. A simulated thread comes
+    /// here at every wait, so that others may run between any two of its one-sided accesses.
+    #[cold]
+    #[inline(never)]
+    fn restart_turn(&self) -> bool {
+        self.core.waits_left.set(waits_per_turn());
+        simulation::current().is_none_or(|me| {
+            me.switch(SwitchPoint::Step);
+            me.random().is_multiple_of(WAITS_PER_TURN.into())
+        })
     }
 
     /// Does one round of the progress loop, where the context allows.
@@ -184,6 +197,11 @@ impl Worker {
             panic::resume_unwind(Box::new("the job has failed"));
         }
     }
+}
+
+/// The waits after which a worker next comes to `restart_turn`.
+pub(super) fn waits_per_turn() -> u8 {
+    if simulation::is_active() { 1 } else { WAITS_PER_TURN }
 }
 
 fn repeat_while_busy(start: Instant, mut round: impl FnMut() -> bool) {

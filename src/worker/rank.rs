@@ -10,12 +10,10 @@ use crate::exec::RankExtensions;
 use crate::lane::ThreadFlags;
 use crate::log::report;
 use crate::metrics::ThreadMetrics;
+use crate::platform::bootstrap::Abort;
 use crate::protocol::quiescence::Tally;
 use crate::sys::sync::lock;
 use crate::transport::{Fabric, LocalRank};
-
-/// A function that ends every rank of the job, and does not return.
-pub(crate) type Abort = Box<dyn Fn() + Send + Sync>;
 
 /// What the threads of one rank share.
 pub(crate) struct Rank {
@@ -107,13 +105,16 @@ impl Rank {
         lock(&self.panic).take()
     }
 
-    /// Aborts a job of several ranks, or fails a job of one. Returns true for the first failure.
+    /// Aborts a job of several ranks, or fails a job of one. Returns true if this is the failure that
+    /// the caller of the runtime will get.
     pub fn stop(&self, error: &Error) -> bool {
-        if let Some(abort) = &self.abort {
-            announce_abort(error);
-            abort();
-        }
-        self.local.fail(error.clone())
+        self.abort.iter().for_each(|abort| abort(error));
+        self.local.fail(error.clone()) && !self.aborts()
+    }
+
+    /// Whether a failure aborts the job. Otherwise it is returned.
+    pub fn aborts(&self) -> bool {
+        self.abort.is_some()
     }
 }
 
@@ -126,7 +127,7 @@ pub(crate) fn exit_with(error: &Error) -> ! {
 
 /// Prints why the job ends. It is one write, so that the lines of several ranks do not mix, and does
 /// not take the lock of standard error, which a waiting worker may hold.
-fn announce_abort(error: &Error) {
+pub(crate) fn announce_abort(error: &Error) {
     let line = format!("rankwire: aborting the job: {error:?}\n");
     let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::core::{Context, Core, Replies, Worker, WorkerSlot};
 use super::flusher::Flusher;
+use super::progress::waits_per_turn;
 use super::rank::Rank;
 use super::thread_states;
 use crate::error::{BoxError, Result};
@@ -108,7 +109,7 @@ impl WorkerSlot {
             attachments: Default::default(),
             paused: Default::default(),
             deferred: Default::default(),
-            waits: Default::default(),
+            waits_left: Cell::new(waits_per_turn()),
             mailbox: Default::default(),
             pool: Default::default(),
             local_completions: Default::default(),

@@ -4,13 +4,14 @@
 //! that finishes it do so then. Any other does when it next becomes a worker, or when it ends.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::rank::Rank;
 use crate::error::{Panic, panic_message};
 use crate::exec::StateTable;
+use crate::platform::random::HashMap;
 use crate::sys::sync::lock;
 
 /// A table that this thread owns. Dropping it drops the values.

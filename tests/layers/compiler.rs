@@ -23,8 +23,16 @@ disallowed-methods = [
     "std::thread::yield_now",
     "std::thread::park",
     "std::thread::park_timeout",
+    "std::thread::Thread::unpark",
+    "std::thread::JoinHandle::join",
 ]
-disallowed-types = ["std::hash::RandomState", "foldhash::fast::RandomState"]
+disallowed-types = [
+    "std::hash::RandomState",
+    "foldhash::fast::RandomState",
+    "std::collections::HashMap",
+    "std::collections::HashSet",
+    "std::sync::Condvar",
+]
 "#;
 
 pub fn scratch_folder() -> PathBuf {

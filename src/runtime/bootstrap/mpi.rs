@@ -1,9 +1,17 @@
 //! The bootstrap of the ranks of an MPI communicator.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::platform::bootstrap::Bootstrap;
+use super::shared_memory;
+use crate::error::{Error, Result};
+use crate::platform::bootstrap::{Abort, Bootstrap};
+use crate::platform::random;
+use crate::sys::fd_passing::{FdReceiver, FdSender};
+use crate::sys::mapping::{Mapping, memory_file};
 use crate::sys::mpi::{self, Comm};
+use crate::worker::announce_abort;
 
 pub(crate) struct MpiBootstrap {
     /// The communicator, which the MPI transport shares.
@@ -60,13 +68,21 @@ impl Bootstrap for MpiBootstrap {
         }
     }
 
-    fn aborter(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+    fn map_shared(&self, neighbours: &[usize], sizes: [usize; 2]) -> Result<[Arc<Mapping>; 2]> {
+        let file = share_file(self, neighbours, sizes[0] + sizes[1])?;
+        <dyn Bootstrap>::agree(self, shared_memory::map(file, sizes))
+    }
+
+    fn aborter(&self) -> Option<Abort> {
         if self.ranks == 1 {
             return None;
         }
         // The handle is weak, so that it does not keep `close` from freeing the communicator.
         let comm = Arc::downgrade(&self.comm);
-        Some(Box::new(move || mpi::abort(comm.upgrade().as_deref())))
+        Some(Box::new(move |error| {
+            announce_abort(error);
+            mpi::abort(comm.upgrade().as_deref())
+        }))
     }
 
     fn close(self: Box<Self>) {
@@ -74,4 +90,33 @@ impl Bootstrap for MpiBootstrap {
             comm.close();
         }
     }
+}
+
+/// Returns a file in memory that the first of `neighbours` makes and hands to the others, or `None`
+/// if this rank has no other neighbour. Collective.
+fn share_file(
+    bootstrap: &dyn Bootstrap,
+    neighbours: &[usize],
+    bytes: usize,
+) -> Result<Option<OwnedFd>> {
+    let (first, nonce) = (neighbours[0], bootstrap.all_gather(random::nonce())[0]);
+    let (gives, takes) =
+        (bootstrap.rank() == first && neighbours.len() > 1, bootstrap.rank() != first);
+    let name = format!("rankwire-{nonce:016x}-{first}");
+    let explain = |error: io::Error| {
+        if error.kind() == io::ErrorKind::FileTooLarge {
+            return Error::startup(format!("cannot map the host's shared memory: {error}."));
+        }
+        Error::startup(format!(
+            "cannot share memory with the other ranks on its host: {error}. They must have one user and \
+             one network namespace, and be fewer than net.core.somaxconn; otherwise set RANKWIRE_TRANSPORT to verbs or mpi."
+        ))
+    };
+    let offer = gives.then(|| Ok((FdSender::listen(&name)?, memory_file(bytes)?)));
+    let offer = bootstrap.agree(offer.transpose().map_err(explain))?;
+    let receiver =
+        bootstrap.agree(takes.then(|| FdReceiver::connect(&name)).transpose().map_err(explain))?;
+    let given = offer.map(|(sender, file)| sender.give(file.as_fd()).map(|()| file));
+    let given = bootstrap.agree(given.transpose().map_err(explain))?;
+    Ok(bootstrap.agree(receiver.map(FdReceiver::take).transpose().map_err(explain))?.or(given))
 }

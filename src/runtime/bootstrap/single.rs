@@ -1,6 +1,11 @@
 //! The bootstrap of a job that has one rank and no launcher.
 
-use crate::platform::bootstrap::Bootstrap;
+use std::sync::Arc;
+
+use super::shared_memory;
+use crate::error::Result;
+use crate::platform::bootstrap::{Abort, Bootstrap};
+use crate::sys::mapping::Mapping;
 
 pub(crate) struct SingleRank;
 
@@ -37,7 +42,11 @@ impl Bootstrap for SingleRank {
         parts.for_each(|part| take(&part));
     }
 
-    fn aborter(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+    fn map_shared(&self, _: &[usize], sizes: [usize; 2]) -> Result<[Arc<Mapping>; 2]> {
+        shared_memory::map(None, sizes)
+    }
+
+    fn aborter(&self) -> Option<Abort> {
         None
     }
 

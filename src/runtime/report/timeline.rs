@@ -11,8 +11,8 @@ use crate::lane::Handler;
 use crate::log::report;
 use crate::metrics::{SpanKind, TimelineEvent};
 use crate::platform::bootstrap::Bootstrap;
+use crate::platform::host::host_name;
 use crate::protocol::shape::Shape;
-use crate::sys::process::host_name;
 use crate::sys::sync::lock;
 use crate::worker::Rank;
 

@@ -1,6 +1,6 @@
 //! The demultiplexer: it sorts the messages of all networks into a queue for each thread.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -10,6 +10,7 @@ use super::rendezvous::{PendingRendezvous, RendezvousRequest};
 use crate::error::{Error, ErrorKind};
 use crate::log::report;
 use crate::memory::{PacketBuffer, PacketBufferPool};
+use crate::platform::random::HashMap;
 use crate::protocol::credit::Window;
 use crate::protocol::packet::{Envelope, Flags};
 use crate::sync::room_flag::RoomFlag;

@@ -41,6 +41,9 @@ pub(crate) trait Rdma {
     /// Reads the device's events, and probes a few links. One thread calls it now and then.
     fn check_links(&self);
 
+    /// Whether the rank may register only so much memory.
+    fn is_memlock_limited(&self) -> bool;
+
     fn counters(&self) -> DeviceCounters;
 
     /// The device, port and GID, in words.

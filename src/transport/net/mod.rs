@@ -16,11 +16,7 @@ mod rendezvous;
 mod source;
 
 pub(crate) use demux::Demux;
-#[cfg_attr(not(feature = "mpi"), expect(unused_imports))]
-pub(crate) use driver::Driver;
-#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), expect(unused_imports))]
-pub(crate) use driver::RdmaTransfer;
-pub(crate) use driver::{DeviceCounters, Direction, Rdma, RemoteMemory};
+pub(crate) use driver::{DeviceCounters, Direction, Driver, Rdma, RdmaTransfer, RemoteMemory};
 pub(super) use link::NetworkLink;
 pub(crate) use mux::Mux;
 pub(crate) use provider::{PollerSetup, Provider, Reachability, Setup};

@@ -139,8 +139,11 @@ impl Mux {
             let [sent, received] =
                 [&self.demux.sent, &self.demux.received].map(|count| count.load(Ordering::Relaxed));
             let is_late = clock::since(start) > DRAIN_LIMIT;
-            let [sent, received, late] = bootstrap.sum([sent, received, is_late.into()]);
-            if sent == received {
+            let has_failed = self.demux.local.failure().is_some();
+            let [sent, received, late, failed] =
+                bootstrap.sum([sent, received, is_late.into(), has_failed.into()]);
+            // After a failure, some messages may never come.
+            if sent == received || failed > 0 {
                 return;
             }
             if late > 0 {

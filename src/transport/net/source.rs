@@ -1,6 +1,6 @@
 //! The receiving ends of a thread's network lanes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
@@ -13,6 +13,7 @@ use super::mux::Mux;
 use super::rendezvous::RendezvousRequest;
 use crate::error::Result;
 use crate::memory::{Allocator, Block};
+use crate::platform::random::HashMap;
 use crate::protocol::packet::Flags;
 use crate::transport::link::{Sink, Source};
 
@@ -55,7 +56,7 @@ impl NetworkSource {
         let (allocator, waker) = (local.allocator(index), local.waker(index));
         let state =
             SourceState { mux: mux.clone(), index, allocator, waker, pending_credit: Vec::new() };
-        Self { state, held: HashMap::new() }
+        Self { state, held: HashMap::default() }
     }
 }
 

@@ -80,15 +80,15 @@ pub(crate) trait LaneMemory: Send + Sync {
 /// A host's inboxes. A thread is named here by its *local id*: its position among the threads that
 /// share the segment.
 pub(crate) struct Segment {
-    memory: Mapping,
+    memory: Arc<Mapping>,
     layout: SegmentLayout,
 }
 
 impl Segment {
     /// Makes a segment in `memory`, which must be fresh, or else shared only with other segments of
     /// this layout.
-    pub fn new(memory: Mapping, layout: SegmentLayout) -> Arc<Self> {
-        Arc::new(Self { memory, layout })
+    pub fn new(memory: impl Into<Arc<Mapping>>, layout: SegmentLayout) -> Arc<Self> {
+        Arc::new(Self { memory: memory.into(), layout })
     }
 
     /// Asks for a thread's inbox to lie in that NUMA zone.

@@ -12,6 +12,7 @@ use crate::config::Idle;
 use crate::error::{Error, Result};
 use crate::platform::thread::{self, ThreadGroup};
 use crate::protocol::packet::Envelope;
+use crate::sys::mapping::locked_memory_limit;
 use crate::sys::stack;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Endpoint, PathAttributes};
@@ -108,6 +109,10 @@ impl Rdma for VerbsDriver {
     fn check_links(&self) {
         health::handle_events(&self.connections, self.port.path.port);
         health::probe_some(&self.connections, self.checks.fetch_add(1, Ordering::Relaxed));
+    }
+
+    fn is_memlock_limited(&self) -> bool {
+        locked_memory_limit().is_some()
     }
 
     fn counters(&self) -> DeviceCounters {

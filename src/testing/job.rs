@@ -1,22 +1,4 @@
-//! Runs the body of a `#[test]` as a job of several ranks.
-//!
-//! ```no_run
-//! use rankwire::testing::Job;
-//!
-//! #[test]
-//! fn every_worker_is_counted() {
-//!     Job::new(3).workers(2).run(|w| {
-//!         assert_eq!(w.all_reduce(1, |a, b| a + b)?, 6);
-//!         Ok(())
-//!     });
-//! }
-//! # fn main() {}
-//! ```
-//!
-//! The test starts its own executable under `mpirun`, which must be on the `PATH`, with only itself
-//! selected. So each rank runs the test function again, up to the job. A test may have several
-//! jobs, as long as it comes to them in the same order every time. For one rank,
-//! [`Config::standalone`] is quicker.
+//! Running a test as real processes, under `mpirun`.
 #![allow(clippy::test_attr_in_doctest)]
 
 use std::cell::Cell;
@@ -55,6 +37,23 @@ thread_local! {
 }
 
 /// A job for a test to run. If it does not go as expected, the test panics with the ranks' output.
+///
+/// ```no_run
+/// use rankwire::testing::Job;
+///
+/// #[test]
+/// fn every_worker_is_counted() {
+///     Job::new(3).workers(2).run(|w| {
+///         assert_eq!(w.all_reduce(1, |a, b| a + b)?, 6);
+///         Ok(())
+///     });
+/// }
+/// # fn main() {}
+/// ```
+///
+/// The test starts its own executable under `mpirun`, which must be on the `PATH`, with only itself
+/// selected. So each rank runs the test function again, up to the job. A test may have several
+/// jobs, as long as it comes to them in the same order every time.
 #[derive(Clone, Debug)]
 #[must_use = "a job does nothing until `run` or `main`"]
 pub struct Job {
