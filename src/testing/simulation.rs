@@ -166,7 +166,7 @@ impl Simulation {
                 || outcome.trace.is_cut_short
                 || self.run_seed(seed, &body).fingerprint() == outcome.fingerprint();
             panic!(
-                "seed {seed} ({}), after {:.1?} of virtual time: {failure}\n\n{}",
+                "seed {seed} ({}), after {:?} of virtual time: {failure}\n\n{}",
                 self.scenario(seed),
                 outcome.elapsed(),
                 how_to_replay(seed, is_repeatable),

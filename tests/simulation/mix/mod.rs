@@ -83,6 +83,10 @@ pub fn body(w: &Worker, seed: u64) -> Result<(), BoxError> {
         multicasts.close(w)?;
     }
     containers.finish(w)?;
-    assert_eq!(ledger.take_arrivals(w, w.id(), usize::MAX), [], "calls ran after their phase");
+    assert_eq!(
+        ledger.take_arrivals(w, w.id(), usize::MAX),
+        [0u64; 0],
+        "calls ran after their phase"
+    );
     Ok(())
 }

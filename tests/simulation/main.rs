@@ -1,0 +1,12 @@
+//! The simulation, and the runtime's protocols under it.
+//!
+//! `RANKWIRE_SEED=0..5000 cargo test --test simulation protocols::` tries more seeds.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod failures;
+mod limits;
+mod mix;
+mod planted;
+mod protocols;
+mod replay;

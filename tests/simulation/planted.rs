@@ -1,0 +1,206 @@
+//! Faults planted in a copy of the real source, each of which the protocol tests must catch.
+//!
+//! The copy has all of them, each behind `crate::planted()`, so it is built once. A variable chooses
+//! the one that is on.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::common::{text_of, time_limited};
+
+struct Fault {
+    name: &'static str,
+    file: &'static str,
+    /// The source to change, which occurs once in the file.
+    original: &'static str,
+    /// What replaces it. `ON` is true while the fault is on.
+    planted: &'static str,
+    /// The test in `protocols` that must catch it.
+    test: &'static str,
+}
+
+const BARRIERS: &str = "barriers_are_never_early_and_never_stuck";
+const LANES: &str = "full_lanes_keep_their_order_and_get_their_credit_back";
+const WAKES: &str = "a_lone_call_always_wakes_its_target";
+const MIX: &str = "a_mix_of_all_operations_matches_its_model";
+
+const FAULTS: &[Fault] = &[
+    Fault {
+        name: "a barrier trusts one balanced wave",
+        file: "protocol/quiescence.rs",
+        original: "if self.previous.replace(wave) != Some(wave) {",
+        planted: "if self.previous.replace(wave) != Some(wave) && !(ON && wave.unfinished() == 0) {",
+        test: BARRIERS,
+    },
+    Fault {
+        name: "a barrier leaves out the service threads' work",
+        file: "worker/rank.rs",
+        original: "if index == 0 { own.plus(",
+        planted: "if index == 0 && !ON { own.plus(",
+        test: MIX,
+    },
+    Fault {
+        name: "lost wake-up: no last look after arming the doorbell",
+        file: "sync/doorbell.rs",
+        original: "match waiter.look(is_armed) {",
+        planted: "if ON && is_armed { waiter.sleep(); } match waiter.look(is_armed) {",
+        test: WAKES,
+    },
+    Fault {
+        name: "lost wake-up: the doorbell is armed after the last look",
+        file: "sync/doorbell.rs",
+        original: "Found::Nothing if is_armed => waiter.sleep(),",
+        planted: "Found::Nothing if is_armed => { if ON { waiter.doorbell().arm(); } waiter.sleep() }",
+        test: WAKES,
+    },
+    Fault {
+        name: "lost wake-up: a ring has room again",
+        file: "transport/shm/lanes.rs",
+        original: "if ring.reader.release() {",
+        planted: "if ring.reader.release() && !ON {",
+        test: LANES,
+    },
+    Fault {
+        name: "lost wake-up: the flusher has sent a backlog",
+        file: "worker/flusher.rs",
+        original: "rank.local.doorbell(index).ring();",
+        planted: "if !ON { rank.local.doorbell(index).ring(); }",
+        test: LANES,
+    },
+    Fault {
+        name: "lost credit: its message found the network full",
+        file: "transport/net/mux.rs",
+        original: "owed.fetch_add(returned, Ordering::Relaxed);",
+        planted: "if !ON { owed.fetch_add(returned, Ordering::Relaxed); }",
+        test: LANES,
+    },
+    Fault {
+        name: "lost credit: it is not sent again when the network has room",
+        file: "transport/net/source.rs",
+        original: "self.pending_credit.push(from);",
+        planted: "if !ON { self.pending_credit.push(from); }",
+        test: LANES,
+    },
+    Fault {
+        name: "reordered lane: a packet passes one that is held",
+        file: "transport/net/source.rs",
+        original: "|| held.contains_key(&from);",
+        planted: "|| !ON && held.contains_key(&from);",
+        test: LANES,
+    },
+    Fault {
+        name: "reordered lane: a frame passes the backlog",
+        file: "lane/sender.rs",
+        original: "let is_alone = self.backlog.is_empty()",
+        planted: "let is_alone = (ON || self.backlog.is_empty())",
+        test: LANES,
+    },
+    Fault {
+        name: "a block is freed before its target has read it",
+        file: "transport/net/link.rs",
+        original: "let pending = PendingRendezvous {",
+        planted: "let block = if ON { drop(block); demux.local.allocator(self.index)\
+                  .allocate(Purpose::Bounce, 1).unwrap() } else { block };\
+                  let pending = PendingRendezvous {",
+        test: LANES,
+    },
+    Fault {
+        name: "a call of the next epoch is not held back",
+        file: "worker/receive.rs",
+        original: "!is_worker || self.core.mailbox",
+        planted: "ON || !is_worker || self.core.mailbox",
+        test: "a_call_never_runs_inside_the_collective_before_it",
+    },
+    Fault {
+        name: "a lease is returned while a transfer uses it",
+        file: "rma/lease.rs",
+        original: "let _cancelled = ended.await;",
+        planted: "if !ON { let _cancelled = ended.await; }",
+        test: "a_release_waits_for_rdma_under_way",
+    },
+    Fault {
+        name: "a paused lane runs a later frame first",
+        file: "worker/receive.rs",
+        original: "} else if core.paused.holds_frames(from) {",
+        planted: "} else if !ON && core.paused.holds_frames(from) {",
+        test: "workers_that_pause_each_other_go_on",
+    },
+];
+
+const SWITCH: &str = r#"
+fn planted() -> &'static str {
+    static NAME: std::sync::LazyLock<String> =
+        std::sync::LazyLock::new(|| std::env::var("PLANTED").unwrap());
+    &NAME
+}
+"#;
+
+fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+#[test]
+fn every_fault_has_its_place_in_the_source() {
+    let tests = fs::read_to_string(checkout().join("tests/simulation/protocols.rs")).unwrap();
+    for Fault { name, file, original, test, .. } in FAULTS {
+        let source = fs::read_to_string(checkout().join("src").join(file)).unwrap();
+        assert_eq!(source.matches(original).count(), 1, "move \"{name}\" with its code");
+        assert!(tests.contains(&format!("fn {test}()")), "there is no test {test}");
+    }
+}
+
+/// Copies the checkout, plants all faults, and returns the copy's folder.
+fn planted_copy() -> PathBuf {
+    let copy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("planted/source");
+    if copy.exists() {
+        fs::remove_dir_all(&copy).unwrap();
+    }
+    fs::create_dir_all(&copy).unwrap();
+    let parts = ["Cargo.toml", "Cargo.lock", "src", "tests", "examples", "benches", ".fuzz"];
+    let copied =
+        Command::new("cp").current_dir(checkout()).arg("-r").args(parts).arg(&copy).status();
+    assert!(copied.unwrap().success());
+    let edit = |file: &str, change: &dyn Fn(String) -> String| {
+        let file = copy.join("src").join(file);
+        fs::write(&file, change(fs::read_to_string(&file).unwrap())).unwrap();
+    };
+    edit("lib.rs", &|source| source + SWITCH);
+    for Fault { name, file, original, planted, .. } in FAULTS {
+        let planted = planted.replace("ON", &format!("(crate::planted() == {name:?})"));
+        edit(file, &|source| source.replace(original, &planted));
+    }
+    copy
+}
+
+/// Runs a test of the copy for 100 seeds, with a fault on. Returns the line about the seed that fails.
+fn first_failure(copy: &Path, fault: &str, test: &str) -> Option<String> {
+    let output = time_limited(1800, env!("CARGO"))
+        .current_dir(copy)
+        .args(["test", "--offline", "--no-default-features", "--package=rankwire"])
+        .args(["--test=simulation", "--", "--exact", &format!("protocols::{test}")])
+        .env("CARGO_TARGET_DIR", copy.with_file_name("target"))
+        .envs([("PLANTED", fault), ("RANKWIRE_SEED", "0..100")])
+        .output()
+        .unwrap();
+    let text = text_of(&output);
+    let failure = text.lines().find(|line| line.starts_with("seed ")).map(str::to_owned);
+    assert!(failure.is_some() || text.contains(" 1 passed"), "{text}");
+    failure
+}
+
+#[test]
+#[ignore = "it builds a copy of the crate, which takes minutes"]
+fn every_planted_fault_is_caught_within_100_seeds() {
+    let copy = planted_copy();
+    for test in std::collections::BTreeSet::from_iter(FAULTS.iter().map(|fault| fault.test)) {
+        assert_eq!(first_failure(&copy, "none", test), None, "{test} fails with no fault on");
+    }
+    let is_missed = |Fault { name, test, .. }: &&Fault| {
+        let failure = first_failure(&copy, name, test);
+        println!("{name}\n    {}", failure.as_deref().unwrap_or("MISSED"));
+        failure.is_none()
+    };
+    let missed = Vec::from_iter(FAULTS.iter().filter(is_missed).map(|fault| fault.name));
+    assert!(missed.is_empty(), "no seed caught {missed:?}");
+}
