@@ -12,12 +12,11 @@ use super::sender::{BATCH_BYTES, BacklogLimit, Backlogs, LaneSender};
 use super::table::{Lane, LaneTable, NO_RUN};
 use crate::memory::Allocator;
 use crate::metrics::{RelaxedCounter, ThreadMetrics};
-use crate::platform::{parking, simulation};
+use crate::platform::parking;
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
 use crate::protocol::packet::Flags;
 use crate::sync::biased_lock::Signal;
 use crate::transport::Fabric;
-use crate::transport::simulated::SwitchingLink;
 
 /// The most threads that a job may have for a lane to keep its frame's memory while it is empty.
 const MAX_KEPT_FRAMES: usize = 32;
@@ -153,13 +152,7 @@ impl Outbox {
 
     #[cold]
     fn open_sender(&mut self, to: usize) {
-        let mut link = self.fabric.link(self.index, to);
-        if simulation::is_active() {
-            let metrics = self.metrics.clone();
-            let is_in_handler = move || metrics.status.running().is_some();
-            link = Box::new(SwitchingLink { link, is_in_handler });
-        }
-        let mut sender = LaneSender::new(link, &self.allocator);
+        let mut sender = LaneSender::new(self.fabric.link(self.index, to), &self.allocator);
         (self.lanes[to].full_at, self.lanes[to].sender) = (sender.first_stage(), Some(sender));
     }
 

@@ -12,6 +12,7 @@ use super::reclaim::Reclaimers;
 use super::registration::{Backing, Registrar};
 use super::zone::Trim;
 use crate::error::Result;
+use crate::platform::simulation;
 use crate::sync::primitives::{AtomicU64, Ordering};
 use crate::sys::mapping::Mapping;
 
@@ -84,9 +85,14 @@ impl HostMemory {
         self.heaps[purpose as usize].reserved()
     }
 
-    /// Returns true if the heap's limit is not the default.
+    /// Returns true if the heap's limit is not the default. A simulation heeds only the setting, so
+    /// that it replays on any machine.
     pub fn is_limited(&self, purpose: Purpose) -> bool {
-        self.heaps[purpose as usize].limit.source != LimitSource::HostMemory
+        match self.heaps[purpose as usize].limit.source {
+            LimitSource::HostMemory => false,
+            LimitSource::Setting => true,
+            LimitSource::AddressSpace | LimitSource::FileSize => !simulation::is_active(),
+        }
     }
 
     pub(super) fn allocate(&self, purpose: Purpose, zone: u8, size: usize) -> Result<Location> {

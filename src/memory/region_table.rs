@@ -8,7 +8,6 @@
 //! hidden from the compiler (see `copy_racing`), and on the hardware it only mixes bytes.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -27,6 +26,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::platform::parking;
 use crate::sync::access_count::AccessCount;
 use crate::sync::primitives;
+use crate::sys::copy::copy_racing;
 use crate::sys::sync::lock;
 
 const MAX_REGIONS: usize = 1 << 16;
@@ -326,20 +326,6 @@ impl Drop for Access<'_> {
     fn drop(&mut self) {
         self.access_count.leave();
     }
-}
-
-/// Copies bytes that other threads, processes and devices may race with. Rust has no bytewise
-/// atomic `memcpy` yet, so this calls the C library's through a pointer that the compiler cannot
-/// see through. A race then gives mixed bytes, which are a valid `Pod`, and nothing worse.
-///
-/// # Safety
-/// Both ranges are valid, and do not overlap.
-#[inline]
-unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
-    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-    static MEMCPY: Copy = libc::memcpy;
-    // SAFETY: the static is valid to read, and the caller vouches for the ranges.
-    unsafe { (&raw const MEMCPY).read_volatile()(into.cast(), from.cast(), len) };
 }
 
 /// The streaming copy, hidden from the compiler for the same reason as in `copy_racing`.

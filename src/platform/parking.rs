@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use super::simulation::{self, Event, SwitchPoint};
+use super::simulation::{self, Event};
 use crate::sys::sync::{self, lock};
 
 fn futex(word: &AtomicU32) -> Event {
@@ -19,7 +19,7 @@ pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
         None => sync::futex_wait(word, expected, limit),
         // Relaxed: passing the turn orders all of a simulation's threads.
         Some(me) if word.load(Ordering::Relaxed) == expected => me.block(futex(word), Some(limit)),
-        Some(me) => me.switch(SwitchPoint::Step),
+        Some(_) => {}
     }
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn sleep(time: Duration) {
 }
 
 pub(crate) fn yield_now() {
-    simulation::current().map_or_else(thread::yield_now, |me| me.switch(SwitchPoint::Idle));
+    simulation::current().map_or_else(thread::yield_now, |me| me.idle());
 }
 
 /// A condition variable that works in a simulation too.

@@ -57,7 +57,8 @@ impl ScopedPool {
         let thread = thread::spawn(name, stack_bytes, move || {
             while let Order::Run(work) = own.changed.wait_for(&own.state, |it| it.order.take()) {
                 // A panic has been printed, and the run finds that this member left no result.
-                drop(panic::catch_unwind(AssertUnwindSafe(|| work(index))));
+                // Dropping its payload could panic again.
+                std::mem::forget(panic::catch_unwind(AssertUnwindSafe(|| work(index))));
                 own.set(None);
             }
         })?;

@@ -12,6 +12,7 @@ use crate::call::Reply;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId, RegionTable};
 use crate::platform::blocking_pool::try_run_blocking;
+use crate::platform::simulation;
 use crate::worker::Worker;
 
 impl Worker {
@@ -88,6 +89,8 @@ impl<T: Pod> Exposed<T> {
 
     /// Copies items out, starting at `offset`.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        // A body may spin here until a put has landed.
+        simulation::switch_point();
         let start = self.region.byte_offset(offset, into.len())?;
         let access = self.table.access(self.region.id);
         access

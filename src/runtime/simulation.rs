@@ -167,6 +167,8 @@ impl SimulatedJob<'_> {
                 fail_on_error(|| self.run_rank(rank));
                 if self.live.fetch_sub(1, Ordering::Relaxed) == 1 {
                     self.network.close();
+                    // A helper may outlive its rank.
+                    simulation::current().inspect(|me| me.resume_ranks());
                 }
             }
         });

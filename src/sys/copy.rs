@@ -1,4 +1,20 @@
-//! Copying for another core or a device to read.
+//! Copying memory that another core or a device uses.
+
+use std::ffi::c_void;
+
+/// Copies bytes that other threads, processes and devices may race with. Rust has no bytewise
+/// atomic `memcpy` yet, so this calls the C library's through a pointer that the compiler cannot
+/// see through. A race then gives mixed bytes, which are a valid `Pod`, and nothing worse.
+///
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+#[inline]
+pub(crate) unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMCPY: Copy = libc::memcpy;
+    // SAFETY: the static is valid to read, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMCPY).read_volatile()(into.cast(), from.cast(), len) };
+}
 
 /// The size from which a copy bypasses the cache.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]

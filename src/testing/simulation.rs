@@ -30,7 +30,9 @@ use crate::{BoxError, Config, Error, Result, Worker};
 /// - A GPU, a [`Queue`](crate::queue::Queue) or a [`Runtime`](crate::Runtime) of the body's own is an
 ///   error of the kind [`Usage`](crate::ErrorKind::Usage). The body must not call MPI.
 /// - The program's own code takes no virtual time. Its own clocks, threads and random numbers, and the
-///   order of its `HashMap`s, are not simulated, and can keep a seed from replaying.
+///   order of its `HashMap`s, are not simulated, and can keep a seed from replaying. A worker
+///   that waits for a waker on such a thread is not woken, which shows as a deadlock.
+/// - A worker that polls a million times, while no call runs anywhere, counts as deadlocked.
 /// - No other worker runs while one is in the program's own code. So it must not wait there for
 ///   another, and a body must not hold a lock that others take while it sends or waits.
 #[derive(Clone, Debug)]
@@ -165,8 +167,10 @@ impl Simulation {
             let is_repeatable = is_replay
                 || outcome.trace.is_cut_short
                 || self.run_seed(seed, &body).fingerprint() == outcome.fingerprint();
+            let settings = "\nA simulation takes such settings from Simulation::config alone.";
+            let settings = if failure.contains("RANKWIRE_") { settings } else { "" };
             panic!(
-                "seed {seed} ({}), after {:?} of virtual time: {failure}\n\n{}",
+                "seed {seed} ({}), after {:?} of virtual time: {failure}{settings}\n\n{}",
                 self.scenario(seed),
                 outcome.elapsed(),
                 how_to_replay(seed, is_repeatable),
@@ -202,6 +206,9 @@ impl Simulation {
     fn scenario(&self, seed: u64) -> Scenario {
         let Self { ranks, hosts, faults, .. } = self;
         assert!(!simulation::is_active(), "a Simulation cannot run inside another");
+        if cfg!(panic = "abort") {
+            panic!("a Simulation ends its threads by unwinding: build it with panic = \"unwind\"");
+        }
         assert!(*ranks > 0, "a Simulation needs at least one rank");
         if let Some(hosts) = hosts.filter(|hosts| !(1..=*ranks).contains(hosts)) {
             panic!("a Simulation of {ranks} ranks can have 1 to {ranks} hosts, not {hosts}");

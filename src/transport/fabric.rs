@@ -9,7 +9,7 @@ use super::link::{Link, Sink, Source};
 use super::local::LocalRank;
 use super::net::{DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory};
 use super::shm::{RingLink, RingSource};
-use super::simulated::SwitchingSource;
+use super::simulated::{SwitchingLink, SwitchingSource};
 use crate::error::Result;
 use crate::memory::Block;
 use crate::platform::bootstrap::Bootstrap;
@@ -45,7 +45,7 @@ impl Fabric {
     pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
         let LocalRank { shape, segment, first_local_id, memory, .. } = &*self.local;
         let (rank, their_index) = shape.locate(to);
-        match self.local.position_of(rank) {
+        let link: Box<dyn Link> = match self.local.position_of(rank) {
             Some(position) => {
                 let local_id = position * shape.threads_per_rank() + their_index;
                 Box::new(RingLink::new(segment, first_local_id + index, local_id, memory))
@@ -54,7 +54,8 @@ impl Fabric {
                 let mux = self.mux.as_ref().expect("start-up found a path to every rank");
                 Box::new(NetworkLink::new(mux, index, to))
             }
-        }
+        };
+        if simulation::is_active() { Box::new(SwitchingLink(link)) } else { link }
     }
 
     /// Opens the receiving ends of this rank's thread `index`. Call it once for each thread.

@@ -6,7 +6,7 @@ use super::rank::Rank;
 use crate::error::Result;
 use crate::lane::{FlusherHandle, Outbox};
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
-use crate::platform::{clock, parking, simulation};
+use crate::platform::{clock, parking};
 use crate::sync::biased_lock::RemoteSide;
 use crate::sys::stack;
 
@@ -72,7 +72,7 @@ fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stop: &StopFlag) {
             *quiet += 1;
             let parks = *quiet >= QUIET_TICKS;
             if parks || rank.flags[index].has_unsent() {
-                match simulation::without_switches(|| outbox.try_enter(parks, Outbox::flush)) {
+                match outbox.try_enter(parks, Outbox::flush) {
                     Some(false) => {}
                     // The owner is sending, and will flush when it sees the request.
                     None => *quiet = 0,

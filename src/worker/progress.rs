@@ -10,8 +10,7 @@ use crate::error::{ErrorKind, Result};
 use crate::exec::IdleBackoff;
 use crate::lane::Outbox;
 use crate::metrics::{Awaited, SpanKind, Waiting};
-use crate::platform::simulation::{self, SwitchPoint};
-use crate::platform::{backoff, clock};
+use crate::platform::{backoff, clock, simulation};
 use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
 use crate::transport::LocalRank;
@@ -102,7 +101,7 @@ impl Worker {
     fn restart_turn(&self) -> bool {
         self.core.waits_left.set(waits_per_turn());
         simulation::current().is_none_or(|me| {
-            me.switch(SwitchPoint::Step);
+            simulation::switch_point();
             me.random().is_multiple_of(WAITS_PER_TURN.into())
         })
     }

@@ -16,6 +16,7 @@ use crate::exec::{IdlePolicy, ReplyTable, StateIds, Tasks};
 use crate::lane::{FastPath, Handler, HandlerTable, Outbox};
 use crate::log;
 use crate::metrics::Tracer;
+use crate::platform::simulation::{self, Preemption};
 use crate::sync::biased_lock;
 
 impl WorkerSlot {
@@ -54,6 +55,11 @@ impl WorkerSlot {
     ) -> Result<(T, Self)> {
         let id = self.shape.id(rank.local.rank, self.index);
         let _origin = log::Origin::thread(rank.local.rank, (!self.is_watcher()).then_some(id));
+        // A handler keeps its turn, since it may rightly send while it holds a lock of its rank.
+        let _preemption = simulation::is_active().then(|| {
+            let metrics = self.metrics.clone();
+            Preemption::enable(move || metrics.status.running().is_none())
+        });
         let worker = self.into_worker(rank, id);
         worker.metrics().status.set_entered(true);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {

@@ -36,13 +36,14 @@ fn ping(w: &Worker, to: usize) -> rankwire::Reply<()> {
 #[test]
 fn the_first_error_ends_workers_that_ignore_theirs() {
     let words = ["worker 3 (rank 1) failed: setting up"];
-    assert_fails(Simulation::new(2).workers(2), ErrorKind::Failed, &words, |w| {
+    assert_fails(Simulation::new(3).workers(2), ErrorKind::Failed, &words, |w| {
         loop {
             match w.id() {
                 0 => drop(w.barrier()),
                 1 => w.poll(),
                 2 => w.send(0, |_, ()| (), ()),
-                _ => return Err(crate::common::layered_error()),
+                3 => return Err(crate::common::layered_error()),
+                _ => _ = w.try_send(0, |_, ()| (), ()),
             }
         }
     });
@@ -88,9 +89,17 @@ fn a_cut_link_fails_the_job_and_names_the_peer() {
 }
 
 #[test]
-fn a_link_that_is_cut_after_the_job_does_no_harm() {
-    let cluster = Simulation::new(2).hosts(2).seeds(0..4).cut_link(0, 1, HOUR);
-    cluster.run(|w| Ok(ping(w, 1 - w.id()).wait()?));
+fn faults_that_come_after_the_job_do_no_harm() {
+    // The idle helper lives until after that time.
+    let late = Duration::from_millis(400);
+    let cluster = Simulation::new(2).hosts(2).seeds(0..4).cut_link(0, 1, late);
+    let cluster = cluster.stop_rank(1, late..Duration::MAX);
+    cluster.run(|w| Ok(w.call_helper(1 - w.id(), |()| (), ()).wait()?));
+}
+
+#[test]
+fn the_only_rank_may_be_stopped_for_long() {
+    Simulation::new(1).seeds(0..4).stop_rank(0, Duration::ZERO..HOUR).run(|w| Ok(w.barrier()?));
 }
 
 #[test]

@@ -73,6 +73,37 @@ fn a_handler_may_send_while_it_holds_a_lock() {
 }
 
 #[test]
+fn a_long_computation_that_polls_is_no_deadlock() {
+    Simulation::new(3).seeds(0..2).run(|w| {
+        (0..300_000 * w.id()).for_each(|_| w.poll());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_body_may_spin_on_a_full_lane_or_on_its_region() {
+    let config = Config::new().lane_bytes(4096);
+    Simulation::new(2).seeds(0..6).config(config).time_limit(Duration::from_secs(20)).run(|w| {
+        let exposed = w.expose(w.buffer_from(&[0u64])?)?;
+        let regions = w.all_gather(exposed.region())?;
+        let mut flag = [0];
+        if w.id() == 0 {
+            for number in 0..2000u64 {
+                while w.try_send(1, |_, _: u64| (), number).is_err() {}
+            }
+            while flag == [0] {
+                w.flush();
+                exposed.read(0, &mut flag)?;
+            }
+        } else {
+            w.wait_until(|| w.stats().calls_run >= 2000)?;
+            regions[0].put(w, 0, &[1]).wait()?;
+        }
+        Ok(w.barrier()?)
+    });
+}
+
+#[test]
 fn a_lock_that_is_held_across_a_wait_fails_at_the_time_limit() {
     let cluster = Simulation::new(2).time_limit(Duration::from_secs(1));
     let lock = Mutex::new(());

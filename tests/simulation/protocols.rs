@@ -157,7 +157,9 @@ fn workers_that_pause_each_other_go_on() {
             vec![number as u8; 40_000]
         };
         let to = random.usize(..w.size());
-        let replies = Vec::from_iter((0..24).map(|number| next.call(w, to, make, number)));
+        // Each call has a frame of its own, so that some arrive on a paused lane.
+        let call = |number| (next.call(w, to, make, number), w.flush()).0;
+        let replies = Vec::from_iter((0..24).map(call));
         for (number, reply) in replies.into_iter().enumerate() {
             assert!(reply.wait()? == [number as u8; 40_000]);
         }

@@ -2,15 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::{panic, thread};
 
-use super::scheduler::{SimulatedThread, SwitchPoint};
+use super::scheduler::SimulatedThread;
 use crate::error::{Error, ErrorKind, Result};
 
 thread_local! {
     /// True if `CURRENT` is set. Having no destructor, it is cheaper to read.
     static IS_SIMULATED: Cell<bool> = const { Cell::new(false) };
     static CURRENT: RefCell<Option<Rc<SimulatedThread>>> = const { RefCell::new(None) };
-    static MAY_SWITCH: Cell<bool> = const { Cell::new(true) };
+    /// Tells whether the thread may lose its turn at a switch point now. Without one, it never does.
+    static MAY_SWITCH: RefCell<Option<Box<dyn Fn() -> bool>>> = const { RefCell::new(None) };
 }
 
 /// Returns true if the calling thread is simulated.
@@ -31,12 +33,45 @@ pub(crate) fn current() -> Option<Rc<SimulatedThread>> {
     if is_active() { get() } else { None }
 }
 
-/// Runs `f`, which holds a lock, with no switch at its switch points.
-pub(crate) fn without_switches<R>(f: impl FnOnce() -> R) -> R {
-    let outer = MAY_SWITCH.replace(false);
-    let result = f();
-    MAY_SWITCH.set(outer);
-    result
+/// Passes a switch point, where other threads may run first.
+///
+/// If the simulation has failed, the thread unwinds from here. That stands for the abort of a real
+/// job, which ends every thread wherever it is.
+#[inline]
+pub(crate) fn switch_point() {
+    #[cold]
+    #[inline(never)]
+    fn switch() {
+        let Some(me) = current().filter(|_| may_switch()) else { return };
+        if me.offer_turn() && !thread::panicking() {
+            panic::resume_unwind(Box::new("the simulation has failed"));
+        }
+    }
+
+    if is_active() {
+        switch();
+    }
+}
+
+fn may_switch() -> bool {
+    MAY_SWITCH.with_borrow(|test| test.as_ref().is_some_and(|test| test()))
+}
+
+/// A guard that makes a thread's switch points count, until it is dropped.
+pub(crate) struct Preemption(());
+
+impl Preemption {
+    /// Lets a simulated thread lose its turn at each switch point at which `may_switch` is true.
+    pub fn enable(may_switch: impl Fn() -> bool + 'static) -> Self {
+        MAY_SWITCH.set(Some(Box::new(may_switch)));
+        Self(())
+    }
+}
+
+impl Drop for Preemption {
+    fn drop(&mut self) {
+        MAY_SWITCH.set(None);
+    }
 }
 
 /// Returns an error in a simulation, which cannot have `what`.
@@ -67,13 +102,11 @@ impl SimulatedThread {
         main();
     }
 
-    /// Passes a switch point, where other threads may run first.
-    pub fn switch(&self, point: SwitchPoint) {
-        if point == SwitchPoint::Send {
-            self.note_send();
-        }
-        if MAY_SWITCH.get() {
-            self.offer_turn(point);
+    /// Passes the switch point behind a packet that was sent. It never unwinds.
+    pub fn switch_after_send(&self) {
+        self.note_send();
+        if may_switch() {
+            self.offer_turn();
         }
     }
 }

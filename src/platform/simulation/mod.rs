@@ -21,8 +21,8 @@ mod run_queue;
 mod scheduler;
 mod supervisor;
 
-pub(crate) use current::{current, is_active, refuse, without_switches};
+pub(crate) use current::{Preemption, current, is_active, refuse, switch_point};
 pub(crate) use delays::rare_delay;
 pub(crate) use run_queue::{Event, Process, Trace};
-pub(crate) use scheduler::{SimulatedThread, SwitchPoint};
+pub(crate) use scheduler::SimulatedThread;
 pub(crate) use supervisor::{Limits, run};

@@ -16,8 +16,13 @@ use crate::error::{Error, ErrorKind};
 
 /// The time of a step at which a thread keeps its turn. Loops that watch the clock need it to move.
 const TICK: Duration = Duration::from_nanos(10);
-/// The longest time between two polls of a thread that has nothing to do.
-const MAX_IDLE_STEP: Duration = Duration::from_millis(20);
+/// After so many polls with no send, a thread offers its turn only once in as many.
+const POLLS_PER_TURN: u32 = 256;
+/// The polls with no send up to which a thread may just be computing, and polling now and then. So
+/// its pauses stay short, and do not add up to a stall. Beyond, it waits, and long pauses save steps.
+const MAX_COMPUTING_POLLS: u32 = 1 << 20;
+const MAX_COMPUTING_PAUSE: Duration = Duration::from_micros(100);
+const MAX_WAITING_PAUSE: Duration = Duration::from_millis(20);
 
 /// A thread's number, in the order of their starts.
 pub(super) type ThreadIndex = usize;
@@ -58,6 +63,8 @@ struct ThreadState {
     /// The thread's time in `RunQueue::due`, if it has one.
     due: Option<Duration>,
     blocked_on: Option<Event>,
+    /// The thread's polls and yields since it last sent or blocked.
+    idle_polls: u32,
     has_exited: bool,
 }
 
@@ -105,8 +112,10 @@ impl RunQueue {
     /// Adds a thread, which is not yet due.
     pub fn add(&mut self, name: &str, process: Option<Process>) -> ThreadIndex {
         let (name, slowdown) = (name.to_owned(), self.delays.slowdown());
-        let (due, blocked_on, has_exited) = Default::default();
-        self.threads.push(ThreadState { name, process, slowdown, due, blocked_on, has_exited });
+        let (due, blocked_on, idle_polls, has_exited) = Default::default();
+        let state =
+            ThreadState { name, process, slowdown, due, blocked_on, idle_polls, has_exited };
+        self.threads.push(state);
         self.live += 1;
         self.threads.len() - 1
     }
@@ -130,13 +139,13 @@ impl RunQueue {
         self.stops.push((rank, start..end));
     }
 
-    pub fn note_send(&mut self) {
-        self.last_send = self.now;
+    pub fn note_send(&mut self, thread: ThreadIndex) {
+        (self.last_send, self.threads[thread].idle_polls) = (self.now, 0);
     }
 
     /// Returns true if the running thread keeps its turn at this switch point.
     pub fn keeps_turn(&mut self, thread: ThreadIndex) -> bool {
-        let keeps = !self.delays.must_switch();
+        let keeps = self.is_spinning(thread) || !self.delays.must_switch();
         if keeps {
             self.now += TICK;
             self.record(thread);
@@ -152,10 +161,21 @@ impl RunQueue {
         self.set_due(thread, self.now.saturating_add(pause).saturating_add(step));
     }
 
-    /// The pause of a poll that finds no work. It grows while nothing is sent, so that a loop of polls
-    /// reaches a timeout or the stall limit in few steps.
-    pub fn idle_pause(&self) -> Duration {
-        ((self.now - self.last_send) / 8).min(MAX_IDLE_STEP)
+    /// Counts a poll of the running thread, and returns its pause, or `None` if it keeps its turn.
+    /// Pauses grow while nothing is sent, so that a loop of polls reaches a timeout in few steps.
+    pub fn idle_pause(&mut self, thread: ThreadIndex) -> Option<Duration> {
+        let polls = &mut self.threads[thread].idle_polls;
+        *polls = polls.saturating_add(1);
+        let max =
+            if *polls < MAX_COMPUTING_POLLS { MAX_COMPUTING_PAUSE } else { MAX_WAITING_PAUSE };
+        (!self.is_spinning(thread)).then(|| ((self.now - self.last_send) / 8).min(max))
+    }
+
+    /// Whether a thread is between two turns of a long loop of polls.
+    fn is_spinning(&self, thread: ThreadIndex) -> bool {
+        let polls = self.threads[thread].idle_polls;
+        (POLLS_PER_TURN..MAX_COMPUTING_POLLS).contains(&polls)
+            && !polls.is_multiple_of(POLLS_PER_TURN)
     }
 
     fn set_due(&mut self, thread: ThreadIndex, time: Duration) {
@@ -168,6 +188,7 @@ impl RunQueue {
     /// Blocks a thread until `event` comes, or for at most `limit`.
     pub fn block(&mut self, thread: ThreadIndex, event: Event, limit: Option<Duration>) {
         self.threads[thread].blocked_on = Some(event);
+        self.threads[thread].idle_polls = 0;
         self.blocked.entry(event).or_default().push(thread);
         limit.into_iter().for_each(|limit| self.make_due(thread, limit));
     }
@@ -196,9 +217,7 @@ impl RunQueue {
     /// Takes the next thread to run, and moves the clock to its time. Returns `None` if none ever will.
     pub fn next(&mut self) -> Option<ThreadIndex> {
         loop {
-            let is_near =
-                |&(time, _): &(Duration, _)| time.saturating_sub(self.now) <= self.horizon;
-            if self.live > 0 && self.failure.is_none() && !self.due.first().is_some_and(is_near) {
+            if self.live > 0 && self.failure.is_none() && !self.will_run_soon() {
                 self.fail(self.deadlock());
             }
             let (time, thread) = *self.due.first().filter(|(time, _)| *time < Duration::MAX)?;
@@ -218,6 +237,12 @@ impl RunQueue {
         }
     }
 
+    /// Whether a thread is due within the horizon, or a stop is going to end.
+    fn will_run_soon(&self) -> bool {
+        self.due.first().is_some_and(|(time, _)| time.saturating_sub(self.now) <= self.horizon)
+            || self.stops.iter().any(|(_, at)| self.now < at.end && at.end < Duration::MAX)
+    }
+
     fn record(&mut self, thread: ThreadIndex) {
         self.steps += 1;
         if self.is_tracing {
@@ -233,6 +258,11 @@ impl RunQueue {
             return;
         }
         (self.failure, self.is_tracing) = (Some(error), false);
+        self.resume_all();
+    }
+
+    /// Ends all stops, and wakes all threads.
+    pub fn resume_all(&mut self) {
         self.stops.clear();
         for thread in 0..self.threads.len() {
             let ThreadState { due, blocked_on, .. } = self.threads[thread];

@@ -26,6 +26,8 @@ pub(super) struct Scheduler {
 pub(super) struct Turns {
     pub queue: RunQueue,
     pub running: Option<ThreadIndex>,
+    /// True once the running thread has seen that it has the turn.
+    pub is_awake: bool,
     /// What each thread waits on for its turn.
     gates: Vec<Arc<Condvar>>,
     indices: HashMap<ThreadId, ThreadIndex>,
@@ -38,8 +40,9 @@ pub(super) struct Turns {
 impl Scheduler {
     pub fn new(seed: u64, mut random: Rng, threads: usize, horizon: Duration) -> Arc<Self> {
         let queue = RunQueue::new(random.fork(), threads, horizon);
-        let (running, gates, indices, unparked) = Default::default();
-        let turns = Mutex::new(Turns { queue, running, gates, indices, unparked, random });
+        let (running, is_awake, gates, indices, unparked) = Default::default();
+        let turns =
+            Mutex::new(Turns { queue, running, is_awake, gates, indices, unparked, random });
         Arc::new(Self { seed, origin: Instant::now(), turns, ended: Condvar::new() })
     }
 
@@ -53,7 +56,7 @@ impl Scheduler {
     /// Gives the turn to the thread that is due next.
     pub fn pass_turn(&self, mut turns: MutexGuard<'_, Turns>) {
         let earlier = turns.running;
-        turns.running = turns.queue.next();
+        (turns.running, turns.is_awake) = (turns.queue.next(), false);
         match turns.running {
             None => self.ended.notify_all(),
             next if next == earlier => {}
@@ -65,17 +68,6 @@ impl Scheduler {
             }
         }
     }
-}
-
-/// The kinds of places at which a thread that could go on may lose its turn.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum SwitchPoint {
-    /// A wait begins, or a round of the progress loop has polled.
-    Step,
-    /// A packet was sent.
-    Send,
-    /// The thread looks for work, or yields, because it has none.
-    Idle,
 }
 
 /// One thread of a simulation. Only that thread calls the methods, but for `start` and `cancel`.
@@ -108,7 +100,9 @@ impl SimulatedThread {
     pub(super) fn await_turn(&self) -> MutexGuard<'_, Turns> {
         let is_waiting = |turns: &mut Turns| turns.running != Some(self.index);
         let turns = self.gate.wait_while(lock(&self.scheduler.turns), is_waiting);
-        turns.unwrap_or_else(PoisonError::into_inner)
+        let mut turns = turns.unwrap_or_else(PoisonError::into_inner);
+        turns.is_awake = true;
+        turns
     }
 
     pub(super) fn exit(&self) {
@@ -132,36 +126,43 @@ impl SimulatedThread {
     }
 
     /// Passes the turn on, and returns when it has come back.
-    fn take_turns(&self, turns: MutexGuard<'_, Turns>) {
+    fn take_turns(&self, turns: MutexGuard<'_, Turns>) -> MutexGuard<'_, Turns> {
         self.scheduler.pass_turn(turns);
-        drop(self.await_turn());
+        self.await_turn()
     }
 }
 
 /// Giving up the turn, and waking others. A thread that wakes another keeps its turn, so it may hold
 /// a lock.
 impl SimulatedThread {
-    /// Lets other threads run first, if the seed says so.
-    pub(super) fn offer_turn(&self, point: SwitchPoint) {
+    /// Lets other threads run first, if the seed says so. Returns true if the simulation has failed.
+    pub(super) fn offer_turn(&self) -> bool {
         let mut turns = self.turns();
-        let queue = &mut turns.queue;
-        match point {
-            SwitchPoint::Idle => queue.make_due(self.index, queue.idle_pause()),
-            _ if queue.keeps_turn(self.index) => return,
-            _ => queue.make_due(self.index, Duration::ZERO),
+        if !turns.queue.keeps_turn(self.index) {
+            turns.queue.make_due(self.index, Duration::ZERO);
+            turns = self.take_turns(turns);
         }
-        self.take_turns(turns);
+        turns.queue.failure.is_some()
+    }
+
+    /// Lets other threads run, because this one has nothing to do.
+    pub fn idle(&self) {
+        let mut turns = self.turns();
+        if let Some(pause) = turns.queue.idle_pause(self.index) {
+            turns.queue.make_due(self.index, pause);
+            drop(self.take_turns(turns));
+        }
     }
 
     pub(super) fn note_send(&self) {
-        self.turns().queue.note_send();
+        self.turns().queue.note_send(self.index);
     }
 
     /// Blocks until `event` comes, or for at most `limit`. It may return early.
     pub fn block(&self, event: Event, limit: Option<Duration>) {
         let mut turns = self.turns();
         turns.queue.block(self.index, event, limit);
-        self.take_turns(turns);
+        drop(self.take_turns(turns));
     }
 
     /// Wakes up to `count` of the threads that wait for `event`.
@@ -226,6 +227,11 @@ impl SimulatedThread {
     /// Keeps a rank's threads from running `during` that time, which counts from now.
     pub fn stop_rank(&self, rank: usize, during: Range<Duration>) {
         self.turns().queue.stop_rank(rank, during);
+    }
+
+    /// Lets all stopped ranks run again.
+    pub fn resume_ranks(&self) {
+        self.turns().queue.resume_all();
     }
 
     /// Leaves the later steps out of the trace.

@@ -64,7 +64,7 @@ fn supervise(scheduler: &Scheduler, seed: u64, limit: Duration) {
     let Some(mut steps) = wait(limit).map(|turns| turns.queue.steps) else { return };
     let start = Instant::now();
     while let Some(mut turns) = wait(MAX_LATE_TURN) {
-        let is_stuck = std::mem::replace(&mut steps, turns.queue.steps) == steps;
+        let is_stuck = std::mem::replace(&mut steps, turns.queue.steps) == steps && turns.is_awake;
         let stuck = turns.running.filter(|_| is_stuck).map(|thread| turns.queue.name(thread));
         turns.queue.trace.is_cut_short = true;
         turns.queue.fail(out_of_time(limit, stuck));

@@ -8,5 +8,4 @@ mod switching;
 
 pub(crate) use driver::SimulatedProvider;
 pub(crate) use network::SimulatedNetwork;
-pub(crate) use switching::SwitchingLink;
-pub(super) use switching::SwitchingSource;
+pub(super) use switching::{SwitchingLink, SwitchingSource};

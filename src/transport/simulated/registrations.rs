@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::memory::{Registered, Registrar, RemoteKey};
+use crate::sys::copy::copy_racing;
 use crate::sys::mapping::Mapping;
 use crate::sys::sync::lock;
 use crate::transport::net::{Direction, RdmaTransfer};
@@ -59,9 +60,9 @@ impl Registrations {
             Direction::Read => (ours, theirs),
             Direction::Write => is_writable.then_some((theirs, ours))?,
         };
-        // SAFETY: the registration and the transfer keep both ranges mapped. As for a device, nobody
-        // holds a reference to the bytes that a transfer writes. No other thread runs meanwhile.
-        unsafe { into.copy_from(from, range.len()) };
+        // SAFETY: the registration and the transfer keep both ranges mapped, and two hosts share no
+        // mapping. As for a device, nobody holds a reference to the bytes that a transfer writes.
+        unsafe { copy_racing(into.as_ptr(), from.as_ptr(), range.len()) };
         Some(())
     }
 }

@@ -4,51 +4,42 @@
 //! these paths.
 
 use std::ops::Range;
-use std::{panic, thread};
 
 use crate::memory::Block;
-use crate::platform::simulation::{self, SwitchPoint};
+use crate::platform::{parking, simulation};
 use crate::protocol::packet::Flags;
 use crate::transport::link::{Link, Sink, Source, ZeroCopy};
 
-/// A link whose thread may lose its turn after each packet.
-pub(crate) struct SwitchingLink<F> {
-    pub link: Box<dyn Link>,
-    /// Returns true while the thread runs a handler. It then keeps its turn, since a handler may
-    /// rightly send while it holds a lock that the rank's threads share.
-    pub is_in_handler: F,
+/// A link whose thread may lose its turn after each packet, and whenever the lane is full.
+pub(in crate::transport) struct SwitchingLink(pub Box<dyn Link>);
+
+/// Sends `item` with `push`, which gives it back if the lane is full. Once the simulation has failed,
+/// nothing is sent, since a thread that unwinds may leave its lanes in disorder.
+fn send<T>(item: T, push: impl FnOnce(T) -> Result<(), T>) -> Result<(), T> {
+    let me = simulation::current().expect("a simulated link stays in its simulation");
+    let pushed = if me.has_failed() { Err(item) } else { push(item) };
+    pushed.inspect(|()| me.switch_after_send()).inspect_err(|_| simulation::switch_point())
 }
 
-impl<F: Fn() -> bool> SwitchingLink<F> {
-    fn switch(&self) {
-        let switch = || simulation::current().inspect(|me| me.switch(SwitchPoint::Send));
-        if (self.is_in_handler)() {
-            simulation::without_switches(switch)
-        } else {
-            switch()
-        };
-    }
-}
-
-impl<F: Fn() -> bool + Send> Link for SwitchingLink<F> {
+impl Link for SwitchingLink {
     fn max_packet_bytes(&self) -> usize {
-        self.link.max_packet_bytes()
+        self.0.max_packet_bytes()
     }
 
     fn prefetch_part(&mut self, part: Range<usize>, len: usize) {
-        self.link.prefetch_part(part, len);
+        self.0.prefetch_part(part, len);
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
-        self.link.push(flags, bytes).then(|| self.switch()).is_some()
+        send(bytes, |bytes| self.0.push(flags, bytes).then_some(()).ok_or(bytes)).is_ok()
     }
 
     fn zero_copy(&self) -> ZeroCopy {
-        self.link.zero_copy()
+        self.0.zero_copy()
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
-        self.link.push_block(flags, block).map(|()| self.switch())
+        send(block, |block| self.0.push_block(flags, block))
     }
 }
 
@@ -57,18 +48,13 @@ pub(in crate::transport) struct SwitchingSource<S>(pub Option<Box<dyn Source<S>>
 
 impl<S: Sink> Source<S> for SwitchingSource<S> {
     fn poll(&mut self, sink: &S) -> bool {
-        let me = simulation::current().expect("a simulated worker stays in its simulation");
         let changed = self.0.as_mut().is_some_and(|source| source.poll(sink));
-        me.switch(SwitchPoint::Step);
-        // This stands for the abort of a real job, which ends every thread wherever it is.
-        if me.has_failed() && !thread::panicking() {
-            panic::resume_unwind(Box::new("the simulation has failed"));
-        }
+        simulation::switch_point();
         changed
     }
 
     fn progress(&self) {
-        simulation::current().inspect(|me| me.switch(SwitchPoint::Idle));
+        parking::yield_now();
     }
 
     fn prepare_to_sleep(&mut self) {
