@@ -13,13 +13,12 @@ use rankwire::{BoxError, Worker};
 type Body = fn(&Worker) -> Result<(), BoxError>;
 
 /// Each workload's name, hosts, ranks, workers in a rank, seeds and body.
-const WORKLOADS: [(&str, usize, usize, usize, u64, Body); 6] = [
-    ("empty", 2, 4, 2, 500, |_| Ok(())),
+const WORKLOADS: [(&str, usize, usize, usize, u64, Body); 5] = [
     ("small", 2, 4, 2, 500, small),
     ("small-8-ranks", 4, 8, 1, 500, small),
-    ("all-to-all", 32, 32, 32, 3, all_to_all),
-    ("calls-to-all", 32, 32, 32, 3, calls_to_all),
-    ("all-to-all-1024-ranks", 32, 1024, 1, 1, all_to_all),
+    ("all-to-all", 32, 32, 32, 8, all_to_all),
+    ("calls-to-all", 32, 32, 32, 8, calls_to_all),
+    ("all-to-all-1024-ranks", 32, 1024, 1, 3, all_to_all),
 ];
 
 /// A round trip, a call to every worker, a barrier and a sum.

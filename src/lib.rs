@@ -82,3 +82,7 @@ struct Readme;
 #[cfg(all(doctest, feature = "mpi"))]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/simulation.md")]
+struct SimulationPage;

@@ -112,7 +112,12 @@ impl Scenario {
                 faults,
                 body,
                 meeting: Meeting::new(self.hosts.clone()),
-                network: SimulatedNetwork::new(for_network, self.hosts.clone(), self.has_rdma),
+                network: SimulatedNetwork::new(
+                    for_network,
+                    self.hosts.clone(),
+                    self.settings.workers,
+                    self.has_rdma,
+                ),
                 started: Once::new(),
                 running: self.hosts.len().into(),
                 live: self.hosts.len().into(),

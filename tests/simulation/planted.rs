@@ -66,7 +66,7 @@ const FAULTS: &[Fault] = &[
         file: "worker/flusher.rs",
         original: "rank.local.doorbell(index).ring();",
         planted: "if !ON { rank.local.doorbell(index).ring(); }",
-        test: LANES,
+        test: "a_full_lane_always_wakes_its_sender",
     },
     Fault {
         name: "lost credit: its message found the network full",

@@ -130,6 +130,22 @@ fn a_lone_call_always_wakes_its_target() {
     });
 }
 
+/// The frames are small, so that taking one seldom makes room and wakes the sender by chance.
+#[test]
+fn a_full_lane_always_wakes_its_sender() {
+    Simulation::new(2).seeds(0..20).config(Config::new().lane_bytes(4096)).run(|w| {
+        for _ in (0..40).filter(|_| w.id() == 0) {
+            // The bound is for a target that keeps up.
+            for _ in (0..200).take_while(|_| !w.has_backlog()) {
+                w.send(1, |_, _: [u64; 16]| (), [0; 16]);
+                w.flush();
+            }
+            w.catch_up()?;
+        }
+        Ok(w.all_reduce((), |(), ()| ())?)
+    });
+}
+
 #[test]
 fn a_call_never_runs_inside_the_collective_before_it() {
     Simulation::new(3).workers(2).seeds(0..20).run(|w| {

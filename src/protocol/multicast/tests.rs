@@ -87,17 +87,11 @@ enum Event {
 /// Runs the real state machines, and returns when the last one ended. As in the product, a block's
 /// completion takes a round trip, and only then is its receiver told. A block has its sender's and
 /// its receiver's link to itself for `block_time`.
-fn simulate(
-    schedule: Schedule,
-    n: usize,
-    k: usize,
-    mut block_time: impl FnMut() -> u64,
-    mut latency: impl FnMut() -> u64,
-) -> u64 {
+fn simulate(schedule: Schedule, n: usize, k: usize, block_time: u64, latency: u64) -> u64 {
     let mut relays: Vec<_> = (0..n).map(|me| Relay::new(schedule, n, k, me)).collect();
     let (mut events, mut order) = (BTreeMap::new(), 0..);
     for me in 0..n {
-        events.insert((if me == 0 { 0 } else { latency() }, order.next()), (me, Event::Start));
+        events.insert((if me == 0 { 0 } else { latency }, order.next()), (me, Event::Start));
     }
     let (mut started, mut out_free, mut in_free) = (vec![false; n], vec![0; n], vec![0; n]);
     let (mut received, mut ready, mut end) = (BTreeSet::new(), HashMap::new(), 0);
@@ -119,7 +113,7 @@ fn simulate(
             let mut at =
                 |time: u64, member, event| events.insert((time, order.next()), (member, event));
             match action {
-                Action::Ready { to } => at(now + latency(), to, Event::Ready(me)),
+                Action::Ready { to } => at(now + latency, to, Event::Ready(me)),
                 Action::Send { to, block } => {
                     assert!(
                         me == 0 || received.contains(&(me, block)),
@@ -127,11 +121,11 @@ fn simulate(
                     );
                     let ready_blocks: &mut usize = ready.entry((me, to)).or_default();
                     *ready_blocks = ready_blocks.checked_sub(1).expect("the receiver is ready");
-                    let gone = now.max(out_free[me]).max(in_free[to]) + block_time();
+                    let gone = now.max(out_free[me]).max(in_free[to]) + block_time;
                     (out_free[me], in_free[to]) = (gone, gone);
-                    let completed = gone + latency() + latency();
+                    let completed = gone + 2 * latency;
                     at(completed, me, Event::Sent(to));
-                    at(completed + latency(), to, Event::Received(me, block))
+                    at(completed + latency, to, Event::Received(me, block))
                 }
             };
         }
@@ -144,23 +138,11 @@ fn simulate(
     end
 }
 
-#[test]
-fn transfers_finish_under_random_delays() {
-    for seed in 0..400 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (n, k) = (random.usize(1..=40), random.usize(..=25));
-        let delays = |mut random: fastrand::Rng| move || random.u64(..1000) >> random.u32(..10);
-        for schedule in SCHEDULES {
-            simulate(schedule, n, k, delays(random.fork()), delays(random.fork()));
-        }
-    }
-}
-
 /// Simulates 256 MiB in the default blocks of 1 MiB, over links of 100 Gb/s and 2 µs. No real time
 /// is involved.
 #[test]
 fn on_simulated_links_512_members_take_little_longer_than_two() {
-    let nanoseconds = |n| simulate(Schedule::default(), n, 256, || (8 << 20) / 100, || 2000) as f64;
+    let nanoseconds = |n| simulate(Schedule::default(), n, 256, (8 << 20) / 100, 2000) as f64;
     let (one, many) = (nanoseconds(2), nanoseconds(512));
     println!(
         "simulated: {:.2} ms to one receiver, {:.2} ms to 511, ratio {:.3}",

@@ -83,14 +83,15 @@ pub(crate) struct SimulatedNetwork {
 }
 
 impl SimulatedNetwork {
-    /// Makes a network for ranks on these `hosts`.
-    pub fn new(mut random: Rng, hosts: Vec<usize>, has_rdma: bool) -> Arc<Self> {
+    /// Makes a network for ranks of so many `workers` on these `hosts`.
+    pub fn new(mut random: Rng, hosts: Vec<usize>, workers: usize, has_rdma: bool) -> Arc<Self> {
+        // Room in a full queue wakes all of a rank's threads, so larger ranks get longer queues.
+        let short_queue = hosts.len() * workers.div_ceil(2).pow(2);
         let properties = Properties {
             has_rdma,
             is_memlock_limited: random.u8(..4) == 0,
             max_packet_bytes: [2 << 10, 32 << 10][random.usize(..2)],
-            // A full queue wakes all of a rank's threads, which a large job could not afford so often.
-            send_queue: [2 * hosts.len().pow(2), usize::MAX, usize::MAX][random.usize(..3)],
+            send_queue: [short_queue, 4 * short_queue, usize::MAX][random.usize(..3)],
             late_odds: [2, 8, 64][random.usize(..3)],
         };
         let (arrivals, sent, last_arrivals, cuts, is_closed) = Default::default();

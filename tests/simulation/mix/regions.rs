@@ -146,8 +146,10 @@ impl Regions {
                 phase.settle(reply, done);
             }
             Kind::PutThenGet => {
-                done(region.slice(range.clone())?.put(w, 0, &data).wait().map(|()| 0));
-                get(phase, data);
+                let put = region.slice(range.clone())?.put(w, 0, &data).wait();
+                // While a release is under way, a get under a lease may succeed after a put has failed.
+                get(phase, if put.is_ok() { data } else { items(0, range.clone()) });
+                done(put.map(|()| 0));
             }
             Kind::Get => get(phase, items(0, range.clone())),
             Kind::FetchAdd => phase.settle(region.fetch_add(w, TICKET, 1), done),
