@@ -56,7 +56,8 @@ pub fn upward_calls(source: &Source) -> Vec<String> {
     ["worker", "call", "rma"].into_iter().flat_map(check).collect()
 }
 
-/// Rule 5: the layers from `lane` to `watch` take time, threads and parking from `platform`.
+/// Rule 5: `transport` and the layers from `lane` to `watch` take time, threads, parking and hash
+/// maps from `platform`.
 pub fn bypasses_of_the_platform(source: &Source) -> Vec<String> {
     let package = copy_up_to(source, "watch");
     write(&package.join("clippy.toml"), CLIPPY_TOML);
@@ -104,7 +105,8 @@ fn crate_root(source: &Source, highest: &str) -> String {
     for item in &source.root().items {
         match item {
             Item::Mod(module) if is_kept(&module.ident.to_string()) => {
-                if is_between(&module.ident.to_string(), "lane", "watch") {
+                let name = module.ident.to_string();
+                if name == "transport" || is_between(&name, "lane", "watch") {
                     lines.push(
                         "#[forbid(clippy::disallowed_methods, clippy::disallowed_types)]".into(),
                     );
