@@ -117,7 +117,8 @@ impl Team {
     }
 
     /// Checks that `w` can enter a collective of this team now.
-    #[inline]
+    // Left to the compiler, this is a call that adds measurably to a barrier within a host.
+    #[inline(always)]
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
         if self.job != w.shared().job || self.member(self.index) != w.id() {

@@ -181,9 +181,15 @@ impl HostMemory {
     pub fn collect_remote_frees(&self) {
         let [head] = self.header_words(self.own as usize, 0);
         // Relaxed: this load is only a hint, and the swap that follows orders the accesses.
-        if head.load(Ordering::Relaxed) != 0
-            && let Ok(_shared) = self.growth_lock.try_read()
-        {
+        if head.load(Ordering::Relaxed) != 0 {
+            self.try_drain_remote_frees();
+        }
+    }
+
+    /// The rare half of `collect_remote_frees`, out of line so that every poll stays short.
+    #[inline(never)]
+    fn try_drain_remote_frees(&self) {
+        if let Ok(_shared) = self.growth_lock.try_read() {
             self.drain_remote_frees();
         }
     }
