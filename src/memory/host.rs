@@ -186,7 +186,7 @@ impl HostMemory {
         }
     }
 
-    /// The rare half of `collect_remote_frees`, out of line so that every poll stays short.
+    /// The rare half of `collect_remote_frees`, out of line to keep barriers and allocations short.
     #[inline(never)]
     fn try_drain_remote_frees(&self) {
         if let Ok(_shared) = self.growth_lock.try_read() {
