@@ -25,7 +25,7 @@ pub use countdown::Countdown;
 pub(crate) use in_flight::{bound_finished_accesses, within_limit};
 pub use many::Targets;
 pub use reply::Reply;
-pub(crate) use reply::decode_value;
+pub(crate) use reply::{Decode, decode_value};
 pub(crate) use request::{call_in, handler_for_requests};
 pub use state::State;
 pub(crate) use task::{spawn_fallible, with_ticks};

@@ -100,6 +100,7 @@ impl<R: 'static> Reply<R> {
         let entry = &*self.entry;
         // A body ends with a barrier, so a reply that outlives its worker has come.
         match self.replies.worker() {
+            Some(w) if entry.is_settled() && w.can_skip_wait() => {}
             Some(w) => {
                 // The wait flushes every lane, but this one should leave first.
                 if let Some(to) = entry.source() {
@@ -117,6 +118,17 @@ impl<R: 'static> Reply<R> {
     pub(crate) fn ready(w: &Worker, result: Result<R>) -> Self {
         let (promise, reply) = Promise::new(w);
         promise.fulfil(w, result);
+        reply
+    }
+
+    /// As `ready`, from bytes that `decode` turns into the value when it is taken.
+    #[inline(always)]
+    pub(crate) fn ready_encoded(w: &Worker, result: Result<&[u8]>, decode: Decode<R>) -> Self {
+        let reply = Self::new(w.replies(), None, decode);
+        match result {
+            Ok(bytes) => w.replies().answer_now(&reply.entry, bytes),
+            Err(error) => w.replies().fail(reply.entry.token, error),
+        }
         reply
     }
 
@@ -213,13 +225,11 @@ impl<R: bytemuck::Pod> Reply<R> {
     /// As `ready`, for plain data, which needs no allocation.
     #[inline]
     pub(crate) fn ready_plain(w: &Worker, result: Result<R>) -> Self {
-        let reply =
-            Self::new(w.replies(), None, |bytes, _| Ok(bytemuck::pod_read_unaligned(bytes)));
+        let decode: Decode<R> = |bytes, _| Ok(bytemuck::pod_read_unaligned(bytes));
         match result {
-            Ok(value) => w.replies().answer_now(&reply.entry, bytemuck::bytes_of(&value)),
-            Err(error) => w.replies().fail(reply.entry.token, error),
+            Ok(value) => Self::ready_encoded(w, Ok(bytemuck::bytes_of(&value)), decode),
+            Err(error) => Self::ready_encoded(w, Err(error), decode),
         }
-        reply
     }
 }
 

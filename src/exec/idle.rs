@@ -38,6 +38,8 @@ pub(crate) struct IdleBackoff {
     pub polls: u64,
     /// When the period began. It is set late, so that short waits never read the clock.
     pub since: Option<Instant>,
+    /// When the thread last had a reason to stay awake. It is set as late.
+    awake_since: Option<Instant>,
     is_yielding: bool,
     /// True when it is time to sleep.
     pub is_sleepy: bool,
@@ -62,6 +64,13 @@ impl IdleBackoff {
         false
     }
 
+    /// Starts the time until sleep again, because the thread's polling is of use to a network.
+    pub fn stay_awake(&mut self, policy: &IdlePolicy) {
+        if !policy.spin_time.is_zero() {
+            self.awake_since = None;
+        }
+    }
+
     /// Reads the clock, and yields if it is time to. Returns how long the period has lasted.
     fn escalate(&mut self, policy: &IdlePolicy) -> Duration {
         let now = clock::now();
@@ -69,7 +78,8 @@ impl IdleBackoff {
         // Even if the job is not oversubscribed, another may share this CPU without our knowing.
         self.is_yielding = policy.is_oversubscribed || waited >= policy.spin_time / 4;
         let must_not_yield = policy.no_yields_until.get().is_some_and(|until| now < until);
-        self.is_sleepy = waited >= policy.spin_time || self.is_yielding && must_not_yield;
+        let spun = now - *self.awake_since.get_or_insert(now);
+        self.is_sleepy = spun >= policy.spin_time || self.is_yielding && must_not_yield;
         if self.is_yielding && !self.is_sleepy {
             parking::yield_now();
             // A thread that computes keeps the CPU for a whole slice, where a sleeper would have

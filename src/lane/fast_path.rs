@@ -98,7 +98,7 @@ impl Lane {
 
         let (start, calls) = (self.frame.len(), self.run_calls);
         let rollback = Rollback(&mut self.frame, start);
-        let outgoing = self.sender.as_mut().and_then(|sender| sender.outgoing.as_deref_mut());
+        let outgoing = self.sender.as_mut().map(|sender| &mut sender.outgoing);
         encode(&mut Encoder {
             bytes: rollback.0,
             outgoing: outgoing.map(|blocks| (blocks, &mut self.full_at)),

@@ -17,18 +17,18 @@ use bytemuck::Pod;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Allocator, Block, Buffer, Purpose};
 use crate::protocol::codec::{CodecError, take, take_array};
+use crate::transport::ZeroCopy;
 
 /// The bit of a length word that makes it the index of a block.
 const ATTACHED: u64 = 1 << 63;
 /// The alignment that every transport keeps for frames.
 const FRAME_ALIGNMENT: usize = 8;
 
-/// The blocks of an open frame, on a lane that can move blocks.
+/// The blocks of an open frame.
 pub(super) struct OutgoingBlocks {
     pub blocks: Vec<Block>,
     pub allocator: Allocator,
-    /// The size from which bytes are copied into a block, instead of being cut into packets.
-    pub min_bulk_bytes: usize,
+    pub zero_copy: ZeroCopy,
 }
 
 impl OutgoingBlocks {
@@ -36,7 +36,7 @@ impl OutgoingBlocks {
     /// then go in packets.
     #[inline]
     pub fn copy_if_large(&self, bytes: &[u8]) -> Option<Block> {
-        (bytes.len() >= self.min_bulk_bytes)
+        (bytes.len() >= self.zero_copy.min_bounce_bytes?)
             .then(|| self.allocator.copy_of(Purpose::Bounce, bytes).ok())?
     }
 }
@@ -75,13 +75,13 @@ impl<'a> Encoder<'a> {
 
     pub(crate) fn put_buffer<T: Pod>(&mut self, buffer: Buffer<T>) -> Result<(), CodecError> {
         match &self.outgoing {
-            Some((outgoing, _)) if !buffer.is_empty() => {
+            Some((outgoing, _)) if size_of_val(&*buffer) >= outgoing.zero_copy.min_buffer_bytes => {
                 let block = buffer
                     .into_block(&outgoing.allocator)
                     .map_err(CodecError::wrap)?
                     .expect("it is not empty");
                 // Another rank's block needs a registration, which a locked-memory limit could refuse.
-                if block.is_own() || outgoing.min_bulk_bytes != usize::MAX {
+                if block.is_own() || outgoing.zero_copy.min_bounce_bytes.is_some() {
                     self.attach(block)
                 } else {
                     self.put_slice(&Buffer::<T>::new(Some(block)))

@@ -9,16 +9,13 @@ use super::pool::VecPool;
 use crate::memory::{Allocator, Block, Purpose};
 use crate::metrics::ThreadMetrics;
 use crate::protocol::packet::{EPOCH_BYTES, Flags};
-use crate::transport::{Link, ZeroCopy};
+use crate::transport::Link;
 
 /// The size near which a frame is full, and at which it still stays in the sender's first-level cache.
 pub(super) const BATCH_BYTES: usize = 16 << 10;
 /// The size of the stages in which a frame gets its room. At each, the link prefetches the memory
 /// that this part will be copied to, which would otherwise stall the copy.
 const STAGE_BYTES: usize = 1 << 10;
-/// The fewest bytes that are copied into a block. Below this, a rendezvous's round trip costs more
-/// than the copies that it saves.
-const MIN_BULK_BYTES: usize = 32 << 10;
 
 /// What an entry of a backlog sends.
 enum Content {
@@ -73,8 +70,8 @@ pub(super) struct LaneSender {
     /// The `spill_bytes` of the largest entry since the backlog was last empty.
     max_queued_bytes: usize,
     reply_bytes: usize,
-    /// The blocks of the open frame. `None` if the link moves no blocks.
-    pub outgoing: Option<Box<OutgoingBlocks>>,
+    /// The blocks of the open frame.
+    pub outgoing: OutgoingBlocks,
     /// The frames that have been sealed, and those of them that the link has taken.
     pub frames_sealed: u64,
     pub frames_departed: u64,
@@ -143,18 +140,8 @@ impl LaneSender {
     #[cold]
     pub fn new(link: Box<dyn Link>, allocator: &Allocator) -> Box<Self> {
         let max_packet_bytes = link.max_packet_bytes();
-        let min_bulk_bytes = match link.zero_copy() {
-            ZeroCopy::None => None,
-            ZeroCopy::Buffers => Some(usize::MAX),
-            ZeroCopy::All => Some(MIN_BULK_BYTES.max(max_packet_bytes + 1)),
-        };
-        let outgoing = min_bulk_bytes.map(|min_bulk_bytes| {
-            Box::new(OutgoingBlocks {
-                blocks: Vec::new(),
-                allocator: allocator.clone(),
-                min_bulk_bytes,
-            })
-        });
+        let (allocator, zero_copy) = (allocator.clone(), link.zero_copy());
+        let outgoing = OutgoingBlocks { blocks: Vec::new(), allocator, zero_copy };
         let backlog = VecDeque::new();
         Box::new(Self {
             link,
@@ -186,12 +173,7 @@ impl LaneSender {
     #[inline]
     pub fn next_stage(&mut self, len: usize, full_at: usize) -> Option<usize> {
         let (before, batch) = (self.stage_end, self.batch_bytes);
-        let blocks = self
-            .outgoing
-            .iter()
-            .flat_map(|outgoing| &outgoing.blocks)
-            .map(Block::size)
-            .sum::<usize>();
+        let blocks = self.outgoing.blocks.iter().map(Block::size).sum::<usize>();
         if before >= batch || len + blocks >= batch {
             return None;
         }
@@ -255,10 +237,9 @@ impl LaneSender {
         totals: &mut Backlogs,
     ) {
         let len = frame.len();
-        let is_alone = self.backlog.is_empty()
-            && self.outgoing.as_ref().is_none_or(|outgoing| outgoing.blocks.is_empty());
+        let is_alone = self.backlog.is_empty() && self.outgoing.blocks.is_empty();
         let has_left = if self.epoch == totals.flags.epoch() {
-            is_alone && len <= self.max_packet_bytes && self.link.push(flags, frame)
+            is_alone && len <= self.max_packet_bytes && self.link.push_frame(flags, frame)
         } else {
             self.send_epoch(frame, flags, is_alone, totals)
         };
@@ -287,7 +268,7 @@ impl LaneSender {
         let (len, epoch) = (frame.len(), self.epoch.to_le_bytes());
         if is_alone && len + EPOCH_BYTES <= self.max_packet_bytes {
             frame.extend(epoch);
-            if self.link.push(flags.with(Flags::EPOCH, true), frame) {
+            if self.link.push_frame(flags.with(Flags::EPOCH, true), frame) {
                 return true;
             }
             frame.truncate(len);
@@ -299,26 +280,25 @@ impl LaneSender {
 
     #[inline(never)]
     fn queue(&mut self, frame: Vec<u8>, flags: Flags, limit: BacklogLimit, totals: &mut Backlogs) {
-        let whole = self.outgoing.as_ref().and_then(|outgoing| outgoing.copy_if_large(&frame));
+        let whole = self.outgoing.copy_if_large(&frame);
         let under = |counted: BacklogLimit, bytes: usize| if limit == counted { bytes } else { 0 };
-        let attached =
-            self.outgoing.iter_mut().flat_map(|outgoing| outgoing.blocks.drain(..)).map(|block| {
-                // The memory limit bounds the program's own buffers, so they are no spill.
-                let is_buffer = block.purpose() == Purpose::Buffers;
-                let ThreadMetrics { bytes_moved, bytes_copied, .. } = &*totals.metrics;
-                if is_buffer { bytes_moved } else { bytes_copied }.add(block.len() as u64);
-                Queued {
-                    spill_bytes: if is_buffer {
-                        0
-                    } else {
-                        under(BacklogLimit::SpillLimit, block.len())
-                    },
-                    reply_bytes: under(BacklogLimit::Replies, block.size()),
-                    content: Content::Block(block),
-                    flags: flags.with(Flags::MORE, true),
-                    is_frame: false,
-                }
-            });
+        let attached = self.outgoing.blocks.drain(..).map(|block| {
+            // The memory limit bounds the program's own buffers, so they are no spill.
+            let is_buffer = block.purpose() == Purpose::Buffers;
+            let ThreadMetrics { bytes_moved, bytes_copied, .. } = &*totals.metrics;
+            if is_buffer { bytes_moved } else { bytes_copied }.add(block.len() as u64);
+            Queued {
+                spill_bytes: if is_buffer {
+                    0
+                } else {
+                    under(BacklogLimit::SpillLimit, block.len())
+                },
+                reply_bytes: under(BacklogLimit::Replies, block.size()),
+                content: Content::Block(block),
+                flags: flags.with(Flags::MORE, true),
+                is_frame: false,
+            }
+        });
         let (spill_bytes, reply_bytes) = (
             under(BacklogLimit::SpillLimit, frame.len()),
             under(BacklogLimit::Replies, frame.len()),
@@ -354,8 +334,8 @@ impl LaneSender {
                 Content::Block(block) => {
                     self.link.push_block(flags, block).err().map(Content::Block)
                 }
-                Content::Bytes(frame, offset) => {
-                    let reached = self.push_pieces(&frame, offset, flags);
+                Content::Bytes(mut frame, offset) => {
+                    let reached = self.push_pieces(&mut frame, offset, flags);
                     moved |= reached != Some(offset);
                     match reached {
                         Some(offset) => Some(Content::Bytes(frame, offset)),
@@ -385,7 +365,15 @@ impl LaneSender {
 
     /// Sends `frame` from `offset` on. Returns where the lane filled up, or `None` if the whole
     /// frame has left.
-    fn push_pieces(&mut self, frame: &[u8], mut offset: usize, flags: Flags) -> Option<usize> {
+    fn push_pieces(
+        &mut self,
+        frame: &mut Vec<u8>,
+        mut offset: usize,
+        flags: Flags,
+    ) -> Option<usize> {
+        if frame.len() <= self.max_packet_bytes {
+            return (!self.link.push_frame(flags, frame)).then_some(0);
+        }
         loop {
             let end = frame.len().min(offset + self.max_packet_bytes);
             if !self.link.push(flags.with(Flags::MORE, end < frame.len()), &frame[offset..end]) {

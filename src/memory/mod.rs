@@ -5,6 +5,7 @@
 //! [`HostMemory`]. A [`Buffer`] is a typed block, and the [`RegionTable`] holds the exposed ones.
 //! The [`PacketBufferPool`] of a network is separate from all these.
 
+mod access;
 mod allocator;
 mod block;
 mod buffer;
@@ -26,6 +27,7 @@ mod tests;
 mod thread_cache;
 mod zone;
 
+pub(crate) use access::{Access, AtomicOp, HeldAccess, RegionId, closed_region_error};
 pub(crate) use allocator::Allocator;
 pub(crate) use block::{Block, BlockDescriptor};
 pub use buffer::Buffer;
@@ -33,7 +35,7 @@ pub(crate) use heap::Purpose;
 pub(crate) use host::HostMemory;
 pub(crate) use limits::HeapLimits;
 pub(crate) use recv_pool::{PacketBuffer, PacketBufferPool};
-pub(crate) use region_table::{Access, RegionId, RegionTable, RemoteRange};
+pub(crate) use region_table::{RegionTable, RemoteRange};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) use registration::locked_memory;
 pub(crate) use registration::{Registered, Registrar, RemoteKey};

@@ -1,8 +1,9 @@
 //! Flow control on a network lane, in bytes.
 //!
 //! A sender may have a window's worth of packets that the target has not yet run. The target
-//! returns credit with its own packets, or by itself once a quarter of the window is pending. No
-//! packet costs more than a quarter, so a sender whose packets have all run can always send.
+//! returns credit with its own packets once an eighth of the window is pending, and by itself at a
+//! quarter. No packet costs more than a quarter, so a sender whose packets have all run can always
+//! send.
 
 /// The most bytes that a lane holds on any transport, unless its size is set.
 pub(crate) const MAX_DEFAULT_LANE_BYTES: usize = 256 << 10;
@@ -35,6 +36,12 @@ impl Window {
     /// Returns true if `cost` fits in the window beside the credit that is in flight.
     pub fn admits(self, in_flight: u32, cost: u32) -> bool {
         in_flight + cost <= self.0
+    }
+
+    /// Returns true if so much credit is pending that a packet should take it along. Most small
+    /// packets then change no count that another thread writes.
+    pub fn may_return(self, pending: u32) -> bool {
+        pending >= self.0 / 8
     }
 
     /// Returns true if so much credit is pending that the target must return it without waiting for

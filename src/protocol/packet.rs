@@ -5,7 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use super::shape::Shape;
 
 /// The flags of a packet, which say what it holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
 pub(crate) struct Flags(pub u8);
 
 impl Flags {
@@ -23,6 +24,10 @@ impl Flags {
     /// The packet is no part of a frame. Its one byte tells whether the opposite lane must count as
     /// full from now on.
     pub const THROTTLE: Self = Self(32);
+    /// The message is on no lane. It asks for a direct access to a region of its target.
+    pub const ACCESS: Self = Self(64);
+    /// The message is on no lane. It answers a direct access.
+    pub const ANSWER: Self = Self(128);
 
     /// Returns true if any of the bits of `flag` is set.
     #[inline]
@@ -46,7 +51,15 @@ pub(crate) fn split_epoch(packet: &[u8]) -> Option<(&[u8], u64)> {
     Some((frame, u64::from_le_bytes(*epoch)))
 }
 
-/// The header of a packet on a network, where many lanes share a connection.
+/// Splits a message into its bytes and the record that ends it.
+#[inline]
+pub(crate) fn split_trailer<T: Pod>(message: &[u8]) -> Option<(T, &[u8])> {
+    let (bytes, trailer) = message.split_at(message.len().checked_sub(size_of::<T>())?);
+    Some((bytemuck::pod_read_unaligned(trailer), bytes))
+}
+
+/// The address of a packet on a network, where many lanes share a connection. It follows the packet,
+/// so that a frame can be sent from where it was built.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Envelope {
@@ -54,18 +67,26 @@ pub(crate) struct Envelope {
     pub to: u32,
     /// The credit that is returned to the opposite lane.
     pub credit: u32,
-    /// The number of the opposite lane's blocks that have been read since the last envelope, and
-    /// may be freed.
+    /// The number of the opposite lane's blocks that have been read by RDMA since the last envelope,
+    /// and may be freed.
     pub blocks_read: u16,
-    pub flags: u16,
+    pub flags: Flags,
+    /// A number that the driver may set, to put its messages back in order.
+    pub sequence: u8,
 }
 
 impl Envelope {
     pub const BYTES: usize = size_of::<Self>();
 
+    /// An envelope that returns no credit.
+    #[inline]
+    pub fn new(from: usize, to: usize, flags: Flags) -> Self {
+        Self { from: from as u32, to: to as u32, flags, ..Self::zeroed() }
+    }
+
+    #[inline]
     pub fn split(message: &[u8]) -> Option<(Self, &[u8])> {
-        let (envelope, payload) = message.split_at_checked(Self::BYTES)?;
-        Some((bytemuck::pod_read_unaligned(envelope), payload))
+        split_trailer(message)
     }
 
     /// Returns true if the packet goes from a thread of the job to a thread of `rank`.

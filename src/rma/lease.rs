@@ -79,23 +79,9 @@ pub(super) fn revoke(w: &Worker, rank: usize, id: RegionId) -> Reply<()> {
     w.call_async(w.service_of(rank), return_lease, id)
 }
 
-/// Moves a whole block to or from a leased region, and then makes the result out of it.
-pub(super) fn transfer<R: 'static>(
-    w: &Worker,
-    target: LeasedTarget,
-    direction: Direction,
-    block: Block,
-    finish: fn(Block) -> R,
-) -> Reply<R> {
-    let whole = 0..block.len();
-    transfer_range(w, target, direction, (Arc::new(block), whole), move |block| {
-        finish(Arc::into_inner(block).expect("only the transfer had it"))
-    })
-}
-
 /// Moves a part of a block to or from a leased region, and then makes the result out of the block.
 /// The part must fit the remote range, from the target's offset on.
-pub(super) fn transfer_range<R: 'static>(
+pub(super) fn transfer<R: 'static>(
     w: &Worker,
     LeasedTarget { owner, lease, offset }: LeasedTarget,
     direction: Direction,

@@ -2,6 +2,8 @@
 
 mod alloc;
 mod atomic;
+mod copy;
+mod direct;
 mod exposed;
 mod lease;
 mod region;

@@ -78,7 +78,7 @@ pub(super) fn open(
     if !needs_network(bootstrap, peers, settings)? {
         return Ok(None);
     }
-    let setup = prepare(bootstrap, peers, local, settings, placement);
+    let setup = prepare(bootstrap, peers, local, settings, placement, networks.len());
     let chosen = choose(&setup, networks)?;
     let mut in_use = chosen.iter().filter(|(_, ranks)| !ranks.is_empty());
     bootstrap.agree(in_use.try_for_each(|(provider, _)| provider.check()))?;
@@ -124,6 +124,7 @@ fn prepare<'a>(
     local: &Arc<LocalRank>,
     settings: &'a Settings,
     placement: &'a Placement,
+    networks: usize,
 ) -> Setup<'a> {
     let mut pools = BTreeMap::new();
     let mut pool = |&Binding { zone, .. }: &Binding| {
@@ -133,10 +134,11 @@ fn prepare<'a>(
     let poller = |binding: &'a Binding| PollerSetup { cpus: &binding.cpus, pool: pool(binding) };
     let window = Window::new(settings.lane_bytes, local.shape.threads());
     let host_names = peers.iter().map(|peer| peer.host_name.clone()).collect();
+    let max_lenders = networks * placement.pollers.len();
     Setup {
         bootstrap,
         settings,
-        demux: Demux::new(local.clone(), window, &thread_pools, host_names),
+        demux: Demux::new(local.clone(), window, &thread_pools, max_lenders, host_names),
         hosts: peers.iter().map(|peer| peer.host).collect(),
         zone: placement.workers[0].zone,
         thread_pools,

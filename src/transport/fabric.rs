@@ -7,7 +7,9 @@ use futures_channel::oneshot;
 
 use super::link::{Link, Sink, Source};
 use super::local::LocalRank;
-use super::net::{DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory};
+use super::net::{
+    AccessClient, DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory,
+};
 use super::shm::{RingLink, RingSource};
 use super::simulated::{SwitchingLink, SwitchingSource};
 use crate::error::Result;
@@ -107,6 +109,18 @@ impl Fabric {
     ) -> Result<oneshot::Receiver<Arc<Block>>> {
         let mux = self.mux.as_ref().expect("the remote key came over a network");
         mux.transfer(index, peer, direction, local, remote)
+    }
+
+    /// The direct accesses of the thread `index` to the regions of `owner`, on another host.
+    pub fn access_client(&self, index: usize, owner: usize) -> AccessClient<'_> {
+        let mux = self.mux.as_ref().expect("start-up found a path to every rank");
+        AccessClient::new(mux, index, owner)
+    }
+
+    /// The numbers of network messages that the thread `index` has sent, has received, and of those
+    /// has received by a copy.
+    pub fn messages(&self, index: usize) -> [u64; 3] {
+        self.mux.as_ref().map_or([0; 3], |mux| mux.demux.messages(index))
     }
 
     /// The counters of the rank's RDMA device, or zeros if it uses none.

@@ -20,6 +20,11 @@ pub(crate) trait Link: Send {
     /// is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;
 
+    /// As `push`. A link that sends the frame from where it is leaves another vector in its place.
+    fn push_frame(&mut self, flags: Flags, frame: &mut Vec<u8>) -> bool {
+        self.push(flags, frame)
+    }
+
     fn zero_copy(&self) -> ZeroCopy;
 
     /// Sends a block of this rank's mapping that `zero_copy` allows, or returns it if the lane is full.
@@ -28,13 +33,14 @@ pub(crate) trait Link: Send {
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block>;
 }
 
-/// Which blocks a link moves without copying them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ZeroCopy {
-    None,
-    /// The program's buffers, but no bounce blocks: the target may be short of locked memory.
-    Buffers,
-    All,
+/// What a link moves as blocks. The rest is copied into frames.
+#[derive(Clone, Copy)]
+pub(crate) struct ZeroCopy {
+    /// The smallest buffer that moves.
+    pub min_buffer_bytes: usize,
+    /// The fewest other bytes that are copied into a bounce block, or `None` if the target may be
+    /// short of locked memory.
+    pub min_bounce_bytes: Option<usize>,
 }
 
 /// The consumer of a thread's packets.
@@ -47,6 +53,19 @@ pub(crate) trait Sink {
 
     /// Consumes a block. An error stands for a block that there was no memory for.
     fn take_block(&self, from: usize, flags: Flags, block: Result<Block>);
+
+    /// Consumes the answer to a direct access to a region of the thread `owner`: the bytes of its
+    /// result, or `None` if it was refused.
+    fn take_answer(&self, _owner: usize, _token: u32, _result: Option<&[u8]>) {}
+}
+
+/// Why a thread polls a network.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    /// It has nothing to do, and will poll again at once. So one message is enough.
+    Idle,
+    /// It wants all that has arrived.
+    Once,
 }
 
 /// The receiving ends of the lanes that one transport leads into a thread. It is generic over the
@@ -55,8 +74,11 @@ pub(crate) trait Source<S: Sink>: Send {
     /// Offers `sink` some of the packets that have come. Returns true if anything changed.
     fn poll(&mut self, sink: &S) -> bool;
 
-    /// Does the pollers' work on the calling thread, which saves an idle thread the hop through them.
-    fn progress(&self) {}
+    /// Does the pollers' work on the calling thread, which saves it the hop through them. Returns true
+    /// if the thread should stay awake, because a transfer needs polling.
+    fn progress(&mut self, _occasion: Occasion) -> bool {
+        false
+    }
 
     /// Makes every new packet ring the thread's doorbell, until a `poll` reports a change.
     fn prepare_to_sleep(&mut self);

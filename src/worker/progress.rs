@@ -13,7 +13,7 @@ use crate::metrics::{Awaited, SpanKind, Waiting};
 use crate::platform::{backoff, clock, simulation};
 use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
-use crate::transport::LocalRank;
+use crate::transport::{LocalRank, Occasion};
 
 /// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
 /// begun is finished, and runs up to a batch from each lane.
@@ -66,6 +66,28 @@ impl Worker {
         self.wait_dyn(awaited, &mut done)
     }
 
+    /// Does what a wait does whose result is there already.
+    #[inline]
+    pub(crate) fn pass_wait(&self) -> Result<()> {
+        if self.can_skip_wait() {
+            return Ok(());
+        }
+        self.wait(Awaited::Reply { from: None, has_value: true }, || true)
+    }
+
+    /// Returns true, and counts a wait, if one whose result is there would have nothing to do.
+    #[inline(always)]
+    pub(crate) fn can_skip_wait(&self) -> bool {
+        let core = &*self.core;
+        let can_skip = core.waits_left.get() > 1
+            && self.may_wait()
+            && !self.flags().has_unsent()
+            && !core.deferred.is_some()
+            && self.shared().local.failure().is_none();
+        core.waits_left.update(|waits| waits - u8::from(can_skip));
+        can_skip
+    }
+
     fn wait_dyn(&self, awaited: Awaited, done: &mut dyn FnMut() -> bool) -> Result<()> {
         self.check_may_wait()?;
         self.flush_all();
@@ -116,7 +138,7 @@ impl Worker {
 
     /// Does rounds for as long as there is work, up to `SERVING_TIME`. Returns true if there was any.
     pub(crate) fn serve_arrived(&self) -> bool {
-        self.progress_networks();
+        self.progress_networks(Occasion::Once);
         let busy = self.serve();
         if busy {
             repeat_while_busy(clock::now(), || self.serve());
@@ -273,8 +295,11 @@ impl Waiter for WorkerWait<'_, '_> {
 
     #[inline(always)]
     fn pause(&mut self) -> bool {
-        self.w.progress_networks();
-        if self.idle.pause(&self.w.core.slot.idle_policy) {
+        let policy = &self.w.core.slot.idle_policy;
+        if self.w.progress_networks(Occasion::Idle) {
+            self.idle.stay_awake(policy);
+        }
+        if self.idle.pause(policy) {
             self.publish_once();
         }
         self.idle.is_sleepy

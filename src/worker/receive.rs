@@ -7,11 +7,11 @@ use super::core::{Context, Worker};
 use super::registry::call_trampoline;
 use crate::error::Result;
 use crate::lane::{HandlerEntry, PreludeItems};
-use crate::memory::Block;
+use crate::memory::{Block, closed_region_error};
 use crate::metrics::{Running, SpanKind};
 use crate::protocol::frame::{self, Run, StateKey};
 use crate::protocol::packet::{self, Flags};
-use crate::transport::{Inbox, Sink, Source};
+use crate::transport::{Inbox, Occasion, Sink, Source};
 
 /// A count of damaged frames. A worker that has one among its run's extensions goes on after such a
 /// frame, as the fuzzer's must.
@@ -49,6 +49,19 @@ impl Sink for Worker {
             Err(error) => self.shared().fail(self.id(), error.into()),
         }
     }
+
+    fn take_answer(&self, owner: usize, token: u32, result: Option<&[u8]>) {
+        let replies = self.replies();
+        match result {
+            Some(bytes) if replies.answer(token, bytes, None) => {}
+            None if replies.expects(token) => {
+                let region = format_args!("the Region that thread {owner} exposed");
+                replies.fail(token, closed_region_error(region));
+            }
+            _ => return self.within(Context::Handler, owner, || self.reject_frame()),
+        }
+        self.flags().finish_work();
+    }
 }
 
 impl Worker {
@@ -59,12 +72,11 @@ impl Worker {
         rings.poll(self) | networks.as_mut().is_some_and(|networks| networks.poll(self))
     }
 
-    /// Polls the networks in their pollers' place.
+    /// Polls the networks in their pollers' place. Returns true if they need more polling.
     #[inline]
-    pub(super) fn progress_networks(&self) {
-        if let Some(networks) = &self.core.slot.inbox.borrow().networks {
-            networks.progress();
-        }
+    pub(super) fn progress_networks(&self, occasion: Occasion) -> bool {
+        let Inbox { networks, .. } = &mut *self.core.slot.inbox.borrow_mut();
+        networks.as_mut().is_some_and(|networks| networks.progress(occasion))
     }
 
     /// Makes every new packet ring the doorbell, until `poll_inbox` reports a change.

@@ -26,6 +26,10 @@ pub struct Stats {
     pub bytes_moved: u64,
     /// Bytes that it has put or got by RDMA, with no thread of the owner's involved.
     pub bytes_by_rdma: u64,
+    /// Messages that it has sent to other hosts, those that only return credit included.
+    pub messages_sent: u64,
+    /// Messages from other hosts that were copied for it, because no receive buffer could be spared.
+    pub messages_copied: u64,
     /// How often it has waited for room on a full lane.
     pub lane_waits: u64,
     /// How often a wait has gone to sleep.
@@ -66,6 +70,7 @@ impl Rank {
         let metrics = &self.metrics[index];
         let total = |counters: &[RelaxedCounter]| counters.iter().map(RelaxedCounter::get).sum();
         let device = self.fabric.device_counters();
+        let [messages_sent, _, messages_copied] = self.fabric.messages(index);
         Stats {
             calls_sent: total(&metrics.sent),
             calls_run: total(&metrics.run),
@@ -73,6 +78,8 @@ impl Rank {
             bytes_copied: metrics.bytes_copied.get(),
             bytes_moved: metrics.bytes_moved.get(),
             bytes_by_rdma: metrics.bytes_by_rdma.get(),
+            messages_sent,
+            messages_copied,
             lane_waits: metrics.lane_waits.get(),
             sleeps: metrics.sleeps.get(),
             time_asleep: Duration::from_nanos(metrics.nanoseconds_asleep.get()),

@@ -1,11 +1,13 @@
 //! The demultiplexer: it sorts the messages of all networks into a queue for each thread.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_queue::SegQueue;
+use crossbeam_utils::CachePadded;
 
+use super::access::DirectMessage;
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
 use crate::error::{Error, ErrorKind};
 use crate::log::report;
@@ -21,11 +23,17 @@ use crate::transport::local::LocalRank;
 /// guard no memory, and the doorbell's fences order them against sleep.
 #[derive(Default)]
 pub(super) struct CreditState {
-    /// The cost of packets sent whose credit has not come back.
-    pub in_flight: AtomicU32,
+    /// The credit that has come back from the peer, wrapping.
+    pub returned: AtomicU32,
+    /// The direct accesses to the peer's regions that have no answer. Only the local thread uses it.
+    pub accesses: AtomicU32,
     /// Credit not yet returned to the peer. Low 32 bits: bytes consumed. High 32 bits: blocks read.
     pub owed: AtomicU64,
 }
+
+/// The name under which a poller lends its receive buffers to threads, and gets them back.
+#[derive(Clone, Copy)]
+pub(crate) struct Lender(u32);
 
 /// A packet in its target's queue.
 pub(super) struct ReceivedPacket {
@@ -33,12 +41,23 @@ pub(super) struct ReceivedPacket {
     pub flags: Flags,
     buffer: PacketBuffer,
     len: usize,
+    /// `None` for a copy, in a buffer of the target's pool.
+    lender: Option<Lender>,
 }
 
 impl ReceivedPacket {
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.buffer[..self.len]
     }
+}
+
+/// What the next thread that polls must do for direct accesses.
+pub(super) enum AccessWork {
+    /// A request for a region of the local thread `index`.
+    Request { index: usize, packet: ReceivedPacket },
+    /// An answer that a transfer has made due, or a message that found no room.
+    Send(DirectMessage),
 }
 
 /// The state of all network lanes into and out of one local thread.
@@ -50,6 +69,10 @@ struct ThreadLanes {
     credits: Box<[CreditState]>,
     /// The blocks that each remote thread has yet to read, by its id, oldest first.
     pending: Mutex<HashMap<usize, VecDeque<PendingRendezvous>>>,
+    /// Counts of messages, for the drain at shutdown and for `Stats`. Relaxed: they guard nothing.
+    messages_sent: CachePadded<AtomicU64>,
+    messages_received: CachePadded<AtomicU64>,
+    messages_copied: AtomicU64,
 }
 
 /// Where drivers hand over the messages that they receive, and report their failures.
@@ -58,11 +81,13 @@ pub(crate) struct Demux {
     pub(super) window: Window,
     /// The lanes of each local thread, by index.
     threads: Vec<ThreadLanes>,
+    access_work: SegQueue<AccessWork>,
+    /// The buffers that have come back to each lender.
+    returned: Box<[SegQueue<PacketBuffer>]>,
+    /// The number of lenders. Relaxed: only uniqueness matters.
+    lenders: AtomicUsize,
     /// The host name of each rank, for errors.
     host_names: Vec<String>,
-    /// Counts of messages, for the drain at shutdown. Relaxed: read when no thread sends any more.
-    pub(super) sent: AtomicU64,
-    pub(super) received: AtomicU64,
     room_wanted: RoomFlag,
 }
 
@@ -72,6 +97,7 @@ impl Demux {
         local: Arc<LocalRank>,
         window: Window,
         pools: &[Arc<PacketBufferPool>],
+        max_lenders: usize,
         host_names: Vec<String>,
     ) -> Arc<Self> {
         let lanes = |pool: &Arc<PacketBufferPool>| ThreadLanes {
@@ -79,59 +105,173 @@ impl Demux {
             pool: pool.clone(),
             pending: Mutex::default(),
             credits: (0..local.shape.threads()).map(|_| CreditState::default()).collect(),
+            messages_sent: Default::default(),
+            messages_received: Default::default(),
+            messages_copied: Default::default(),
         };
         let threads = pools.iter().map(lanes).collect();
-        let (sent, received, room_wanted) = Default::default();
-        Arc::new(Self { local, window, threads, host_names, sent, received, room_wanted })
+        let returned = (0..max_lenders).map(|_| SegQueue::new()).collect();
+        let (access_work, lenders, room_wanted) = Default::default();
+        Arc::new(Self {
+            local,
+            window,
+            threads,
+            access_work,
+            returned,
+            lenders,
+            host_names,
+            room_wanted,
+        })
     }
 
-    /// Takes one message off a network. Those of one lane must be passed one at a time, in order.
-    pub fn deliver(&self, message: &[u8]) {
-        let shape = self.local.shape;
+    /// Makes the lender of one poller of one network.
+    pub fn add_lender(&self) -> Lender {
+        let number = self.lenders.fetch_add(1, Ordering::Relaxed);
+        assert!(number < self.returned.len());
+        Lender(number as u32)
+    }
+
+    /// Takes a buffer that a thread has given back.
+    #[inline]
+    pub fn take_returned(&self, lender: Lender) -> Option<PacketBuffer> {
+        self.returned[lender.0 as usize].pop()
+    }
+
+    /// Takes one message off a network, in the first `len` bytes of a buffer that goes to its target.
+    /// Those of one lane must be passed one at a time, in order.
+    #[inline]
+    pub fn deliver(&self, buffer: PacketBuffer, len: usize, lender: Lender) {
+        match self.open(&buffer[..len]) {
+            Some((index, envelope)) => self.push(index, envelope, buffer, len, Some(lender)),
+            None => self.returned[lender.0 as usize].push(buffer),
+        }
+    }
+
+    /// As `deliver`, by a copy into the target's zone, for a driver that has no buffer to spare.
+    pub fn deliver_copy(&self, message: &[u8]) {
+        let Some((index, envelope)) = self.open(message) else { return };
+        let (lanes, len) = (&self.threads[index], message.len() - Envelope::BYTES);
+        match lanes.pool.take(len) {
+            Ok(mut buffer) => {
+                buffer[..len].copy_from_slice(&message[..len]);
+                lanes.messages_copied.fetch_add(1, Ordering::Relaxed);
+                self.push(index, envelope, buffer, message.len(), None);
+            }
+            Err(error) => self.fail(&format!("has no memory for a message: {error}")),
+        }
+    }
+
+    /// Checks a message, counts it, and takes its credit. Returns its target's index and its envelope,
+    /// unless there is no more to it.
+    #[inline(always)]
+    fn open(&self, message: &[u8]) -> Option<(usize, Envelope)> {
         let is_valid = |(envelope, payload): &(Envelope, &[u8])| {
-            envelope.fits(shape, self.local.rank)
-                && (!Flags(envelope.flags as u8).has(Flags::BLOCK)
+            envelope.fits(self.local.shape, self.local.rank)
+                && (!envelope.flags.has(Flags::BLOCK)
                     || payload.len() == size_of::<RendezvousRequest>())
         };
-        let Some((envelope, payload)) = Envelope::split(message).filter(is_valid) else {
-            return self.fail("received a damaged message");
+        let Some((envelope, _)) = Envelope::split(message).filter(is_valid) else {
+            self.fail_damaged();
+            return None;
         };
-        let (from, flags) = (envelope.from as usize, Flags(envelope.flags as u8));
-        let (_, index) = shape.locate(envelope.to as usize);
-        let lanes = &self.threads[index];
-        lanes.credits[from].in_flight.fetch_sub(envelope.credit, Ordering::Relaxed);
+        let (_, index) = self.local.shape.locate(envelope.to as usize);
+        self.threads[index].messages_received.fetch_add(1, Ordering::Relaxed);
+        if envelope.credit > 0 {
+            self.take_credit(index, envelope);
+        }
+        (!envelope.flags.has(Flags::CREDIT_ONLY)).then_some((index, envelope))
+    }
+
+    #[inline(never)]
+    fn take_credit(&self, index: usize, envelope: Envelope) {
+        let (lanes, from) = (&self.threads[index], envelope.from as usize);
+        lanes.credits[from].returned.fetch_add(envelope.credit, Ordering::Relaxed);
         if envelope.blocks_read > 0 {
             let mut pending = lock(&lanes.pending);
             let (pending, read) =
                 (pending.entry(from).or_default(), usize::from(envelope.blocks_read));
             if read > pending.len() {
-                return self.fail("received a damaged message");
+                return self.fail_damaged();
             }
             pending.drain(..read);
         }
-        if !flags.has(Flags::CREDIT_ONLY) {
-            let mut buffer = match lanes.pool.take(payload.len()) {
-                Ok(buffer) => buffer,
-                Err(error) => return self.fail(&format!("has no memory for a message: {error}")),
-            };
-            buffer[..payload.len()].copy_from_slice(payload);
-            lanes.received.push(ReceivedPacket { from, flags, buffer, len: payload.len() });
-        }
-        self.received.fetch_add(1, Ordering::Relaxed);
         self.local.doorbell(index).ring();
     }
 
-    /// Takes the oldest packet that has come for the thread `index`.
-    pub(super) fn pop(&self, index: usize) -> Option<ReceivedPacket> {
-        self.threads[index].received.pop()
+    /// Queues a message of `len` bytes for the thread `index`, or for any if it is a direct access.
+    #[inline(always)]
+    fn push(
+        &self,
+        index: usize,
+        Envelope { from, flags, .. }: Envelope,
+        buffer: PacketBuffer,
+        len: usize,
+        lender: Option<Lender>,
+    ) {
+        let (from, len) = (from as usize, len - Envelope::BYTES);
+        let packet = ReceivedPacket { from, flags, buffer, len, lender };
+        if flags.has(Flags::ACCESS) {
+            return self.access_work.push(AccessWork::Request { index, packet });
+        }
+        self.threads[index].received.push(packet);
+        self.local.doorbell(index).ring();
     }
 
-    /// Returns a packet's buffer to the pool of the thread `index`.
+    /// Leaves the direct accesses that have come to the service thread. A poller calls it after each
+    /// poll.
+    pub fn pass_on_accesses(&self) {
+        if self.has_access_work() {
+            self.local.doorbell(self.local.shape.workers).ring();
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_access_work(&self) -> bool {
+        !self.access_work.is_empty()
+    }
+
+    pub(super) fn pop_access_work(&self) -> Option<AccessWork> {
+        self.access_work.pop()
+    }
+
+    pub(super) fn push_direct(&self, message: DirectMessage) {
+        self.access_work.push(AccessWork::Send(message));
+    }
+
+    /// Takes the oldest packet that has come for the thread `index`.
+    #[inline]
+    pub(super) fn pop(&self, index: usize) -> Option<ReceivedPacket> {
+        let received = &self.threads[index].received;
+        // Looking is cheaper than a failed pop, which has a fence.
+        if received.is_empty() { None } else { received.pop() }
+    }
+
+    /// Gives back the buffer of a packet for the thread `index`.
+    #[inline]
     pub(super) fn release(&self, index: usize, packet: ReceivedPacket) {
-        self.threads[index].pool.release(packet.buffer);
+        match packet.lender {
+            Some(Lender(number)) => self.returned[number as usize].push(packet.buffer),
+            None => self.threads[index].pool.release(packet.buffer),
+        }
+    }
+
+    /// Counts a message from the thread `index`.
+    #[inline]
+    pub(super) fn count_sent(&self, index: usize) {
+        self.threads[index].messages_sent.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The numbers of messages that the thread `index` has sent, has received, and of those has
+    /// received by a copy.
+    pub fn messages(&self, index: usize) -> [u64; 3] {
+        let ThreadLanes { messages_sent, messages_received, messages_copied, .. } =
+            &self.threads[index];
+        [&**messages_sent, messages_received, messages_copied]
+            .map(|count| count.load(Ordering::Relaxed))
     }
 
     /// The credit between the local thread `index` and the thread `peer`.
+    #[inline]
     pub(super) fn credit(&self, index: usize, peer: usize) -> &CreditState {
         &self.threads[index].credits[peer]
     }
@@ -168,6 +308,11 @@ impl Demux {
     /// Names a rank for a message: "rank 3 on node1".
     pub fn rank_name(&self, rank: usize) -> String {
         format!("rank {rank} on {}", self.host_names[rank])
+    }
+
+    #[cold]
+    pub fn fail_damaged(&self) {
+        self.fail("received a damaged message");
     }
 
     /// Fails the rank. `what` continues the sentence "rank 3 on node1 ...".

@@ -5,32 +5,49 @@ use std::sync::Arc;
 
 use futures_channel::oneshot;
 
+use super::tagged::Tagged;
 use crate::memory::{Block, Registered, RemoteKey};
 use crate::protocol::packet::Envelope;
+use crate::transport::link::Occasion;
 
-/// One rank's end of a network. It passes every message that it receives to `Demux::deliver`, in
-/// order for each pair of threads. Dropping it stops it.
+/// One rank's end of a network. It passes every message that it receives to the `Demux`, in order
+/// for each pair of threads. Dropping it stops it.
 pub(crate) trait Driver: Send + Sync {
     /// The network's name, as `RANKWIRE_TRANSPORT` spells it.
     fn name(&self) -> &'static str;
 
     fn max_packet_bytes(&self) -> usize;
 
-    /// Sends one message. Returns false if there is no room now: the rank's threads are then woken
-    /// when there is.
+    /// Sends one message: the payload, then the envelope. Returns false if there is no room now: the
+    /// rank's threads are then woken when there is.
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool;
 
-    /// The network's RDMA operations, or `None` if it moves only messages.
-    fn rdma(&self) -> Option<&dyn Rdma>;
+    /// As `send`. A driver that sends the vector from where it is leaves another in its place.
+    fn send_vec(&self, envelope: Envelope, payload: &mut Vec<u8>) -> bool {
+        self.send(envelope, payload)
+    }
 
-    /// Polls on the calling thread, unless another thread is polling.
-    fn progress(&self);
+    fn bulk(&self) -> Bulk<'_>;
+
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        if let Bulk::Rdma(rdma) = self.bulk() { Some(rdma) } else { None }
+    }
+
+    /// Polls on the calling thread, unless another thread is polling. Returns true if a transfer
+    /// needs it to go on polling.
+    fn progress(&self, occasion: Occasion) -> bool;
 
     /// Tells the pollers to take over, because a thread that called `progress` is about to sleep.
     fn prepare_to_sleep(&self);
 
     /// Stops the pollers. Nothing is sent or received afterwards.
     fn stop(&self);
+}
+
+/// How a network moves blocks.
+pub(crate) enum Bulk<'a> {
+    Rdma(&'a dyn Rdma),
+    Tagged(&'a dyn Tagged),
 }
 
 /// The operations of a network that can read and write remote memory.

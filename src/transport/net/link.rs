@@ -3,89 +3,132 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::access::MAX_INLINE_BYTES;
+use super::driver::{Bulk, Driver};
 use super::mux::Mux;
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
-use crate::memory::{Block, Purpose};
-use crate::protocol::packet::Flags;
+use super::tagged::{Content, Tagged, TaggedTransfer};
+use crate::memory::Block;
+use crate::protocol::packet::{Envelope, Flags};
 use crate::transport::link::{Link, ZeroCopy};
+
+/// The fewest bytes that are copied into a block. Below this, a rendezvous's round trip costs more
+/// than the copies that it saves.
+const MIN_BOUNCE_BYTES: usize = 32 << 10;
 
 /// The lane from the local thread `index` to the remote thread `to`.
 pub(crate) struct NetworkLink {
     mux: Arc<Mux>,
+    driver: Arc<dyn Driver>,
     index: usize,
     to: usize,
+    /// The credit that the lane's packets have cost, wrapping.
+    spent: u32,
 }
 
 impl NetworkLink {
     pub fn new(mux: &Arc<Mux>, index: usize, to: usize) -> Self {
-        Self { mux: mux.clone(), index, to }
+        Self { mux: mux.clone(), driver: mux.driver_to(to).clone(), index, to, spent: 0 }
     }
 
-    /// Sends a packet that stands for `len` bytes. Returns false if there is no credit or no room.
-    fn send(&self, flags: Flags, bytes: &[u8], len: usize) -> bool {
-        let in_flight = &self.mux.demux.credit(self.index, self.to).in_flight;
-        let cost = self.mux.demux.window.cost(len);
-        if !self.has_credit(len) {
-            return false;
-        }
-        // The cost is charged first, since the credit may be back before `send` returns.
-        in_flight.fetch_add(cost, Ordering::Relaxed);
-        let sent = self.mux.send(self.index, self.to, flags, bytes);
-        if !sent {
-            in_flight.fetch_sub(cost, Ordering::Relaxed);
+    /// Sends a packet that stands for `len` bytes, with `send`. Returns false if there is no credit or
+    /// no room.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        flags: Flags,
+        len: usize,
+        send: impl FnOnce(&dyn Driver, Envelope) -> bool,
+    ) -> bool {
+        let sent = self.has_credit(len)
+            && self.mux.send(self.index, self.to, flags, |envelope| send(&*self.driver, envelope));
+        if sent {
+            self.spent = self.spent.wrapping_add(self.mux.demux.window.cost(len));
         }
         sent
     }
 
+    #[inline]
     fn has_credit(&self, len: usize) -> bool {
         let demux = &self.mux.demux;
-        let in_flight = demux.credit(self.index, self.to).in_flight.load(Ordering::Relaxed);
-        demux.window.admits(in_flight, demux.window.cost(len))
+        let returned = demux.credit(self.index, self.to).returned.load(Ordering::Relaxed);
+        demux.window.admits(self.spent.wrapping_sub(returned), demux.window.cost(len))
+    }
+
+    fn announce(&mut self, flags: Flags, request: RendezvousRequest) -> bool {
+        self.send(flags.with(Flags::BLOCK, true), request.size, |driver, envelope| {
+            driver.send(envelope, bytemuck::bytes_of(&request))
+        })
+    }
+
+    /// Keeps a block for the target to read.
+    fn offer_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
+        let registration = match block.registration(&(0..block.len())) {
+            Ok(registration) => registration,
+            Err(error) => {
+                self.mux.demux.fail(&error.to_string());
+                return Err(block);
+            }
+        };
+        let (address, key) = (block.start().addr().get() as u64, registration.remote_key);
+        let request = RendezvousRequest { address, key, ..RendezvousRequest::new(&block) };
+        // The block is recorded first, since the target may have read it before `announce` returns.
+        let pending = PendingRendezvous { _registration: registration, block };
+        self.mux.demux.push_pending(self.index, self.to, pending);
+        if self.announce(flags, request) {
+            return Ok(());
+        }
+        Err(self.mux.demux.cancel_pending(self.index, self.to).block)
+    }
+
+    /// Sends a block under a tag of its own.
+    fn send_block(
+        &mut self,
+        network: &dyn Tagged,
+        flags: Flags,
+        block: Block,
+    ) -> Result<(), Block> {
+        let (peer, _) = self.mux.demux.local.shape.locate(self.to);
+        let (tag, whole) = (self.mux.tags(peer).pick(true), 0..block.len());
+        let request = RendezvousRequest { tag: tag.number(), ..RendezvousRequest::new(&block) };
+        if !self.announce(flags, request) {
+            return Err(block);
+        }
+        let content = Content::Block(Arc::new(block), whole, None);
+        network.start(TaggedTransfer { peer, is_send: true, tag, content });
+        Ok(())
     }
 }
 
 impl Link for NetworkLink {
     fn max_packet_bytes(&self) -> usize {
-        self.mux.driver_to(self.to).max_packet_bytes().min(self.mux.demux.window.max_packet_bytes())
+        self.driver.max_packet_bytes().min(self.mux.demux.window.max_packet_bytes())
     }
 
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
-        self.send(flags, bytes, bytes.len())
+        self.send(flags, bytes.len(), |driver, envelope| driver.send(envelope, bytes))
+    }
+
+    fn push_frame(&mut self, flags: Flags, frame: &mut Vec<u8>) -> bool {
+        self.send(flags, frame.len(), |driver, envelope| driver.send_vec(envelope, frame))
     }
 
     fn zero_copy(&self) -> ZeroCopy {
-        match self.mux.driver_to(self.to).rdma() {
-            None => ZeroCopy::None,
-            Some(_) if self.mux.memlock_unlimited() => ZeroCopy::All,
-            Some(_) => ZeroCopy::Buffers,
+        let packet = self.max_packet_bytes();
+        let min_bounce_bytes = MIN_BOUNCE_BYTES.max(packet + 1);
+        ZeroCopy {
+            min_buffer_bytes: MAX_INLINE_BYTES.min(packet / 2) + 1,
+            min_bounce_bytes: self.mux.memlock_unlimited().then_some(min_bounce_bytes),
         }
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
-        let demux = &self.mux.demux;
         if !self.has_credit(block.size()) {
             return Err(block);
         }
-        let registration = match block.registration(&(0..block.len())) {
-            Ok(registration) => registration,
-            Err(error) => {
-                demux.fail(&error.to_string());
-                return Err(block);
-            }
-        };
-        let request = RendezvousRequest {
-            address: block.start().addr().get() as u64,
-            len: block.len(),
-            size: block.size(),
-            key: registration.remote_key,
-            is_buffer: (block.purpose() == Purpose::Buffers).into(),
-        };
-        // The block is recorded first, since the target may have read it before `send` returns.
-        let pending = PendingRendezvous { _registration: registration, block };
-        demux.push_pending(self.index, self.to, pending);
-        if self.send(flags.with(Flags::BLOCK, true), bytemuck::bytes_of(&request), request.size) {
-            return Ok(());
+        match self.driver.clone().bulk() {
+            Bulk::Rdma(_) => self.offer_block(flags, block),
+            Bulk::Tagged(network) => self.send_block(network, flags, block),
         }
-        Err(demux.cancel_pending(self.index, self.to).block)
     }
 }

@@ -7,23 +7,30 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 
+use super::access::DirectMessage;
 use super::demux::Demux;
 use super::driver::{Direction, Driver, Rdma, RdmaTransfer, RemoteMemory};
+use super::polling_turn::PollingTurn;
+use super::tagged::Tags;
 use crate::error::Result;
 use crate::log::report;
 use crate::memory::Block;
 use crate::platform::bootstrap::Bootstrap;
-use crate::platform::clock;
+use crate::platform::{clock, parking};
 use crate::protocol::packet::{Envelope, Flags};
+use crate::transport::link::Occasion;
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
 /// A rank's drivers, and which of them leads to each other rank.
 pub(crate) struct Mux {
     pub demux: Arc<Demux>,
-    drivers: Vec<Box<dyn Driver>>,
+    drivers: Vec<Arc<dyn Driver>>,
     /// For each rank, an index into `drivers`, or `None` if shared memory reaches it.
     routes: Vec<Option<u8>>,
+    /// The tags in use with each rank.
+    tags: Vec<Tags>,
+    pub(super) turn: PollingTurn,
     memlock_unlimited: bool,
 }
 
@@ -37,13 +44,16 @@ impl Mux {
         let (mut drivers, mut routes) = (Vec::new(), vec![None; demux.local.shape.ranks]);
         for (driver, peers) in connected {
             peers.iter().for_each(|&rank| routes[rank] = Some(drivers.len() as u8));
-            drivers.push(driver);
+            drivers.push(driver.into());
         }
-        Self { demux, drivers, routes, memlock_unlimited }
+        let tags = routes.iter().map(|_| Tags::default()).collect();
+        Self { demux, drivers, routes, tags, turn: PollingTurn::new(), memlock_unlimited }
     }
 
-    pub fn progress(&self) {
-        self.drivers.iter().for_each(|driver| driver.progress());
+    /// Polls every network. Returns true if a transfer needs more polling.
+    #[inline]
+    pub(super) fn progress(&self, occasion: Occasion) -> bool {
+        self.drivers.iter().fold(false, |needs_more, driver| driver.progress(occasion) | needs_more)
     }
 
     pub fn prepare_to_sleep(&self) {
@@ -65,14 +75,18 @@ impl Mux {
     }
 
     /// The driver that leads to `rank`, or `None` if shared memory does.
-    pub fn driver_to_rank(&self, rank: usize) -> Option<&dyn Driver> {
-        self.routes[rank].map(|route| &*self.drivers[usize::from(route)])
+    pub fn driver_to_rank(&self, rank: usize) -> Option<&Arc<dyn Driver>> {
+        self.routes[rank].map(|route| &self.drivers[usize::from(route)])
     }
 
     /// The driver that leads to the remote thread `id`.
-    pub(super) fn driver_to(&self, id: usize) -> &dyn Driver {
+    pub(super) fn driver_to(&self, id: usize) -> &Arc<dyn Driver> {
         let (rank, _) = self.demux.local.shape.locate(id);
         self.driver_to_rank(rank).expect("start-up found a path to every rank")
+    }
+
+    pub(super) fn tags(&self, rank: usize) -> &Tags {
+        &self.tags[rank]
     }
 
     /// Starts a transfer with a thread that RDMA reaches. The block comes back when it is complete.
@@ -93,39 +107,65 @@ impl Mux {
     }
 
     /// Adds to the credit that the local thread `index` owes `peer`, once it has consumed a packet or
-    /// read a block of `len` bytes.
-    pub(super) fn add_credit(&self, index: usize, peer: usize, len: usize, is_block: bool) {
-        let owed = u64::from(is_block) << 32 | u64::from(self.demux.window.cost(len));
-        self.demux.credit(index, peer).owed.fetch_add(owed, Ordering::Relaxed);
+    /// a block of `len` bytes. `was_read` says that this took an RDMA read. Returns true if the credit
+    /// is now due.
+    #[inline]
+    pub(super) fn add_credit(&self, index: usize, peer: usize, len: usize, was_read: bool) -> bool {
+        let more = u64::from(was_read) << 32 | u64::from(self.demux.window.cost(len));
+        self.is_due(self.demux.credit(index, peer).owed.fetch_add(more, Ordering::Relaxed) + more)
+    }
+
+    #[inline]
+    fn is_due(&self, owed: u64) -> bool {
+        self.demux.window.must_return(owed as u32) || owed >> 32 != 0
     }
 
     /// Sends `peer` its credit if enough is owed, or if a block has been read. Returns false if the
     /// credit is due but the network has no room.
     pub(super) fn return_credit(&self, index: usize, peer: usize) -> bool {
-        let owed = self.demux.credit(index, peer).owed.load(Ordering::Relaxed);
-        let is_due = self.demux.window.must_return(owed as u32) || owed >> 32 != 0;
-        !is_due || self.send(index, peer, Flags::CREDIT_ONLY, &[])
+        let send = |envelope| self.driver_to(peer).send(envelope, &[]);
+        !self.is_due(self.demux.credit(index, peer).owed.load(Ordering::Relaxed))
+            || self.send(index, peer, Flags::CREDIT_ONLY, send)
     }
 
-    /// Sends a message from the local thread `index`, with all the credit that it owes `to`. Returns
-    /// false if the network has no room.
-    pub(super) fn send(&self, index: usize, to: usize, flags: Flags, payload: &[u8]) -> bool {
+    /// Passes `send` the envelope of a message from the local thread `index`, with the credit that it
+    /// owes `to`. Returns false if the network has no room.
+    #[inline(always)]
+    pub(super) fn send(
+        &self,
+        index: usize,
+        to: usize,
+        flags: Flags,
+        send: impl FnOnce(Envelope) -> bool,
+    ) -> bool {
         let local = &self.demux.local;
         let owed = &self.demux.credit(index, to).owed;
-        let returned = owed.swap(0, Ordering::Relaxed);
-        let envelope = Envelope {
-            from: local.shape.id(local.rank, index) as u32,
-            to: to as u32,
+        let pending = owed.load(Ordering::Relaxed);
+        let is_worth_it = self.demux.window.may_return(pending as u32) || self.is_due(pending);
+        let returned = if is_worth_it { owed.swap(0, Ordering::Relaxed) } else { 0 };
+        let sent = send(Envelope {
             credit: returned as u32,
             blocks_read: (returned >> 32) as u16,
-            flags: flags.0.into(),
-        };
-        let sent = self.driver_to(to).send(envelope, payload);
+            ..Envelope::new(local.shape.id(local.rank, index), to, flags)
+        });
         if sent {
-            self.demux.sent.fetch_add(1, Ordering::Relaxed);
+            self.demux.count_sent(index);
         } else {
             // The packet stays with its sender, who will try again and take this credit along.
             owed.fetch_add(returned, Ordering::Relaxed);
+        }
+        sent
+    }
+
+    /// Sends a message that is on no lane. If the network has no room, it queues the message and returns
+    /// false. The service thread must then look at that queue, and is woken again when there is room.
+    pub(super) fn send_direct(&self, mut message: DirectMessage) -> bool {
+        let envelope = message.envelope;
+        let sent = self.driver_to(envelope.to as usize).send_vec(envelope, &mut message.payload);
+        if sent {
+            self.demux.count_sent(self.demux.local.shape.locate(envelope.from as usize).1);
+        } else {
+            self.demux.push_direct(message);
         }
         sent
     }
@@ -135,9 +175,11 @@ impl Mux {
     pub fn drain(&self, bootstrap: &dyn Bootstrap) {
         let start = clock::now();
         loop {
-            self.progress();
-            let [sent, received] =
-                [&self.demux.sent, &self.demux.received].map(|count| count.load(Ordering::Relaxed));
+            self.progress(Occasion::Once);
+            parking::yield_now();
+            let counts = (0..self.demux.local.shape.threads_per_rank())
+                .map(|index| self.demux.messages(index));
+            let [sent, received] = [0, 1].map(|nth| counts.clone().map(|counts| counts[nth]).sum());
             let is_late = clock::since(start) > DRAIN_LIMIT;
             let has_failed = self.demux.local.failure().is_some();
             let [sent, received, late, failed] =

@@ -18,6 +18,8 @@ use crate::sync::spsc::{Pushed, Reader, Writer};
 use crate::sys::copy::prefetch_for_write;
 use crate::transport::link::{Link, Sink, Source, ZeroCopy};
 
+/// The fewest bytes that are copied into a block, instead of through the ring.
+const MIN_BOUNCE_BYTES: usize = 32 << 10;
 /// A ring that stays empty for this many polls becomes idle.
 const MAX_EMPTY_POLLS: u32 = 256;
 /// While a thread polls no more rings than this, they become idle only when it sleeps.
@@ -85,7 +87,8 @@ impl<M: LaneMemory> Link for RingLink<M> {
     }
 
     fn zero_copy(&self) -> ZeroCopy {
-        ZeroCopy::All
+        let min_bounce_bytes = Some(MIN_BOUNCE_BYTES.max(self.max_packet_bytes() + 1));
+        ZeroCopy { min_buffer_bytes: 1, min_bounce_bytes }
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use super::network::{Delivery, Port, SimulatedNetwork};
 use super::registrations::Registrations;
 use crate::error::Result;
-use crate::platform::parking;
 use crate::protocol::packet::Envelope;
-use crate::transport::net::{DeviceCounters, Driver, Provider, Rdma, RdmaTransfer, Setup};
+use crate::transport::Occasion;
+use crate::transport::net::{
+    Bulk, DeviceCounters, Driver, Provider, Rdma, RdmaTransfer, Setup, Tagged, TaggedTransfer,
+};
 
 const NAME: &str = "simulated";
 
@@ -67,17 +69,23 @@ impl Driver for SimulatedDriver {
         sent
     }
 
-    fn rdma(&self) -> Option<&dyn Rdma> {
-        self.network.properties.has_rdma.then_some(self)
+    fn bulk(&self) -> Bulk<'_> {
+        if self.network.properties.has_rdma { Bulk::Rdma(self) } else { Bulk::Tagged(self) }
     }
 
-    fn progress(&self) {
-        parking::yield_now();
+    fn progress(&self, _: Occasion) -> bool {
+        false
     }
 
     fn prepare_to_sleep(&self) {}
 
     fn stop(&self) {}
+}
+
+impl Tagged for SimulatedDriver {
+    fn start(&self, transfer: TaggedTransfer) {
+        self.network.start_half(self.rank, transfer);
+    }
 }
 
 impl Rdma for SimulatedDriver {

@@ -2,6 +2,7 @@
 //! lanes. Inside a host, it uses the real rings.
 
 mod driver;
+mod matching;
 mod network;
 mod registrations;
 mod switching;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::matching::{self, Unmatched};
 use super::registrations::Registrations;
 use crate::platform::clock;
 use crate::platform::parking::Condvar;
@@ -16,7 +17,7 @@ use crate::platform::random::HashMap;
 use crate::platform::simulation::rare_delay;
 use crate::protocol::packet::Envelope;
 use crate::sys::sync::lock;
-use crate::transport::net::{Demux, RdmaTransfer};
+use crate::transport::net::{Demux, RdmaTransfer, TaggedTransfer};
 
 /// The least time that a message takes.
 const LATENCY: Duration = Duration::from_micros(1);
@@ -44,6 +45,10 @@ pub(super) enum Delivery {
     Transfer(RdmaTransfer),
     /// The news that a transfer has been served.
     Completion(RdmaTransfer),
+    /// The bytes of a tagged send, on their way to the receive that has matched it.
+    Matched { send: TaggedTransfer, receive: TaggedTransfer },
+    /// The news that a tagged send has been received.
+    Received(TaggedTransfer),
     /// A test of the link.
     Probe,
     /// The moment at which the sender gives up on something that was lost.
@@ -68,6 +73,7 @@ struct Traffic {
     queued: Vec<usize>,
     /// The pairs of hosts that lose their link, and when.
     cuts: Vec<([usize; 2], Instant)>,
+    unmatched: Unmatched,
     is_closed: bool,
 }
 
@@ -94,9 +100,10 @@ impl SimulatedNetwork {
             send_queue: [short_queue, 4 * short_queue, usize::MAX][random.usize(..3)],
             late_odds: [2, 8, 64][random.usize(..3)],
         };
-        let (arrivals, sent, last_arrivals, cuts, is_closed) = Default::default();
+        let (arrivals, sent, last_arrivals, cuts, unmatched, is_closed) = Default::default();
         let queued = vec![0; hosts.len()];
-        let traffic = Traffic { random, arrivals, sent, last_arrivals, queued, cuts, is_closed };
+        let traffic =
+            Traffic { random, arrivals, sent, last_arrivals, queued, cuts, unmatched, is_closed };
         let (ports, traffic) = (hosts.iter().map(|_| OnceLock::new()).collect(), traffic.into());
         Arc::new(Self { properties, hosts, ports, traffic, changed: Condvar::default() })
     }
@@ -148,14 +155,21 @@ impl SimulatedNetwork {
                     self.schedule(traffic, now + 2 * RETRY_TIME, from, to, delivery);
                 }
             }
-            Delivery::Message(message) => target.demux.deliver(&message),
+            Delivery::Message(message) => target.demux.deliver_copy(&message),
             Delivery::Transfer(transfer) => match target.registrations.serve(&transfer) {
                 Some(()) => self.post(from, to, Delivery::Completion(transfer)),
                 None => source.demux.fail(&format!("was refused an RDMA access by {}", peer())),
             },
             Delivery::Completion(transfer) => transfer.finish(),
+            Delivery::Matched { send, receive } => {
+                matching::copy(&send, &receive);
+                receive.finish(&target.demux);
+                self.post(from, to, Delivery::Received(send));
+            }
+            Delivery::Received(send) => send.finish(&source.demux),
             Delivery::Probe => {}
         }
+        target.demux.pass_on_accesses();
         source.demux.notify_room();
     }
 
@@ -175,7 +189,7 @@ impl SimulatedNetwork {
         let arrival = self.draw_arrival(traffic);
         let last = traffic.last_arrivals.entry((envelope.from, envelope.to)).or_insert(arrival);
         *last = arrival.max(*last + Duration::from_nanos(1));
-        let (arrival, message) = (*last, [bytemuck::bytes_of(&envelope), payload].concat());
+        let (arrival, message) = (*last, [payload, bytemuck::bytes_of(&envelope)].concat());
         self.schedule(traffic, arrival, from, to, Delivery::Message(message));
         true
     }
@@ -185,6 +199,14 @@ impl SimulatedNetwork {
         let traffic = &mut *lock(&self.traffic);
         let arrival = self.draw_arrival(traffic);
         self.schedule(traffic, arrival, from, to, delivery);
+    }
+
+    /// Starts the half of a tagged transfer that `rank` has.
+    pub(super) fn start_half(&self, rank: usize, half: TaggedTransfer) {
+        let matched = lock(&self.traffic).unmatched.add(rank, half);
+        if let Some((send, receive)) = matched {
+            self.post(receive.peer, send.peer, Delivery::Matched { send, receive });
+        }
     }
 
     /// Probes the links of `rank` that are cut. Probes of the others would change nothing.

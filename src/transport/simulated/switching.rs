@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::memory::Block;
 use crate::platform::{parking, simulation};
 use crate::protocol::packet::Flags;
-use crate::transport::link::{Link, Sink, Source, ZeroCopy};
+use crate::transport::link::{Link, Occasion, Sink, Source, ZeroCopy};
 
 /// A link whose thread may lose its turn after each packet, and whenever the lane is full.
 pub(in crate::transport) struct SwitchingLink(pub Box<dyn Link>);
@@ -53,8 +53,9 @@ impl<S: Sink> Source<S> for SwitchingSource<S> {
         changed
     }
 
-    fn progress(&self) {
+    fn progress(&mut self, occasion: Occasion) -> bool {
         parking::yield_now();
+        self.0.as_mut().is_some_and(|source| source.progress(occasion))
     }
 
     fn prepare_to_sleep(&mut self) {

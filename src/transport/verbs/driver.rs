@@ -16,7 +16,8 @@ use crate::sys::mapping::locked_memory_limit;
 use crate::sys::stack;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Endpoint, PathAttributes};
-use crate::transport::net::{DeviceCounters, Driver, PollerSetup, Rdma, RdmaTransfer};
+use crate::transport::Occasion;
+use crate::transport::net::{Bulk, DeviceCounters, Driver, PollerSetup, Rdma, RdmaTransfer};
 
 /// The addresses of the port that a rank uses.
 pub(super) struct LocalPort {
@@ -94,7 +95,9 @@ impl VerbsDriver {
 
     /// Proves that every queue pair carries a packet. Call it once all ranks have connected.
     pub fn verify(&self) -> Result<()> {
-        health::verify(&self.connections, &self.port.description, || self.progress())
+        health::verify(&self.connections, &self.port.description, || {
+            _ = self.progress(Occasion::Once)
+        })
     }
 }
 
@@ -146,7 +149,7 @@ impl Driver for VerbsDriver {
         let connection = connections.of_lane(index, envelope.to as usize);
         let attempt = || {
             let sent =
-                connection.send([bytemuck::bytes_of(&envelope), payload], &send_pools[index]);
+                connection.send([payload, bytemuck::bytes_of(&envelope)], &send_pools[index]);
             sent.inspect_err(|error| connections.fail_post(connection, error)).unwrap_or(false)
         };
         attempt() || {
@@ -155,12 +158,13 @@ impl Driver for VerbsDriver {
         }
     }
 
-    fn rdma(&self) -> Option<&dyn Rdma> {
-        Some(self)
+    fn bulk(&self) -> Bulk<'_> {
+        Bulk::Rdma(self)
     }
 
-    fn progress(&self) {
+    fn progress(&self, _: Occasion) -> bool {
         self.pollers.iter().for_each(|poller| poller.progress());
+        false
     }
 
     fn prepare_to_sleep(&self) {

@@ -77,7 +77,9 @@ impl Poller {
     /// The poller's main function.
     pub fn run(&self, idle: Idle, stop: &StopFlag) {
         while !stop.is_set() {
-            if self.poll(&lock(&self.buffers)) {
+            let found = self.poll(&lock(&self.buffers));
+            self.demux.pass_on_accesses();
+            if found {
                 continue;
             }
             match idle {
@@ -161,7 +163,7 @@ impl Poller {
             }
             Ok(len) => {
                 let buffer = &buffers[id as usize];
-                self.demux.deliver(&buffer[..len]);
+                self.demux.deliver_copy(&buffer[..len]);
                 self.check(self.post(id, buffer));
             }
             // Devices differ in their statuses, and after any of them the queue pair is dead.

@@ -1,8 +1,10 @@
-//! MPI: its life cycle, the collectives of start-up, and owned non-blocking requests.
+//! MPI: its life cycle, the collectives of start-up, and non-blocking requests.
+
+mod request;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, Once};
@@ -17,10 +19,13 @@ use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{AsRaw, Communicator, CommunicatorCollectives, Destination, Source};
 
+pub(crate) use self::request::{Request, SendMode, Status};
 use crate::error::{Error, Result};
 
-/// The tag of blocking messages. It keeps them apart from the transport's, whose tag is 0.
-const BLOCKING_TAG: c_int = 1;
+/// The tag of blocking messages.
+const BLOCKING_TAG: c_int = 0;
+/// The lowest tag that requests may have.
+pub(crate) const FIRST_FREE_TAG: u32 = 1;
 
 /// The number of live [`Comm`]s. They may be in use on other threads, so MPI must outlast them.
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -140,33 +145,6 @@ impl Comm {
             drop(UNIVERSE.take().map(ManuallyDrop::into_inner));
         }
     }
-
-    pub fn start_send(&self, to: usize, bytes: Vec<u8>) -> Request {
-        let (start, count) = (bytes.as_ptr().cast(), bytes.len() as c_int);
-        let comm = self.comm().as_raw();
-        // SAFETY: the `Request` keeps the bytes in place and unchanged until the send completes.
-        Request::start(bytes, |request| unsafe {
-            ffi::MPI_Isend(start, count, ffi::RSMPI_UINT8_T, to as c_int, 0, comm, request)
-        })
-    }
-
-    /// Receives up to `bytes.len()` bytes from any rank.
-    pub fn start_receive(&self, mut bytes: Vec<u8>) -> Request {
-        let (start, count) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
-        let comm = self.comm().as_raw();
-        // SAFETY: the `Request` keeps the bytes in place and unread until the receive completes.
-        Request::start(bytes, |request| unsafe {
-            ffi::MPI_Irecv(
-                start,
-                count,
-                ffi::RSMPI_UINT8_T,
-                ffi::RSMPI_ANY_SOURCE,
-                0,
-                comm,
-                request,
-            )
-        })
-    }
 }
 
 /// Makes `MPI_Finalize` abort the job while a `Comm` is live. It can tell because `MPI_Finalize`
@@ -238,50 +216,4 @@ fn receive_parts(counts: &[c_int], receive: impl FnOnce(&mut Parts<'_>)) -> Vec<
 
 fn offsets(counts: &[c_int]) -> Vec<c_int> {
     counts.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect()
-}
-
-/// A non-blocking send or receive. If it is dropped unfinished, it leaks its buffer, which MPI may
-/// still use.
-pub(crate) struct Request {
-    request: ffi::MPI_Request,
-    bytes: ManuallyDrop<Vec<u8>>,
-}
-
-// SAFETY: a request is a plain handle, and requests exist only under `MPI_THREAD_MULTIPLE`.
-unsafe impl Send for Request {}
-
-impl Request {
-    fn start(bytes: Vec<u8>, post: impl FnOnce(*mut ffi::MPI_Request) -> c_int) -> Self {
-        debug_assert_eq!(environment::threading_support(), Threading::Multiple);
-        let mut request = MaybeUninit::uninit();
-        post(request.as_mut_ptr());
-        // SAFETY: the call wrote the request, or else it ended the job.
-        Self { request: unsafe { request.assume_init() }, bytes: ManuallyDrop::new(bytes) }
-    }
-
-    /// Tests the request. If it is complete, returns its buffer and, for a receive, the number of
-    /// bytes that came.
-    pub fn finish(mut self) -> Result<(Vec<u8>, usize), Self> {
-        let (mut done, mut count) = (0, 0);
-        let mut status = MaybeUninit::zeroed();
-        // SAFETY: the request is active, and the status is read only after it is written.
-        unsafe {
-            ffi::MPI_Test(&mut self.request, &mut done, status.as_mut_ptr());
-            if done == 0 {
-                return Err(self);
-            }
-            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut count);
-        }
-        Ok((ManuallyDrop::into_inner(self.bytes), count.max(0) as usize))
-    }
-
-    /// Cancels a receive.
-    pub fn cancel(mut self) {
-        // SAFETY: the request is active, and a wait after a cancel always returns.
-        unsafe {
-            ffi::MPI_Cancel(&mut self.request);
-            ffi::MPI_Wait(&mut self.request, ffi::RSMPI_STATUS_IGNORE);
-        }
-        drop(ManuallyDrop::into_inner(self.bytes));
-    }
 }
