@@ -2,6 +2,7 @@
 
 mod bulk;
 mod calls;
+mod echo;
 mod gpu;
 mod harness;
 mod measurement;
@@ -72,6 +73,8 @@ enum Workload {
     Sweep,
     /// Send 1 MiB payloads that the target sums, as views and as buffers, beside MPI messages
     Bandwidth,
+    /// Call with a 4 MiB buffer that the target returns, beside an MPI ping-pong
+    Echo,
     /// Put 8 bytes and 1 MiB and wait for each, beside MPI_Put and a flush
     Put,
     /// Get 8 bytes and 1 MiB and wait for each, beside MPI_Get and a flush
@@ -118,6 +121,7 @@ impl Workload {
             Self::AllToAll => patterns::all_to_all(bench),
             Self::Sweep => sweep::sweep(bench),
             Self::Bandwidth => bulk::bandwidth(bench),
+            Self::Echo => echo::echo(bench),
             Self::Put => one_sided::put(bench),
             Self::Get => one_sided::get(bench),
             Self::Atomic => one_sided::atomic(bench),
