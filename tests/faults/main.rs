@@ -9,6 +9,7 @@ mod damage;
 mod failures;
 mod hosts;
 mod inside_mpi;
+mod mpi_transport;
 mod reports;
 mod soak;
 mod stacks;

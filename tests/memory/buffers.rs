@@ -93,16 +93,12 @@ fn buffers_move_in_calls_and_replies_without_a_copy(w: &Worker) -> Outcome {
         w.barrier()?;
 
         // The target has sent a reply to everyone.
-        let sent: Vec<_> = [to].into_iter().chain((0..w.size()).filter(|_| to == w.id())).collect();
-        let over_mpi = sent.iter().filter(|&&id| path_to(w, id) == Path::Mpi).count();
+        let sent = 1 + if to == w.id() { w.size() } else { 0 };
         let (copied, moved) = (
             w.stats().bytes_copied - before.bytes_copied,
             w.stats().bytes_moved - before.bytes_moved,
         );
-        assert_eq!(
-            (copied as usize / (8 * len), moved as usize),
-            (over_mpi, 8 * len * (sent.len() - over_mpi))
-        );
+        assert_eq!((copied as usize / (8 * len), moved as usize), (0, 8 * len * sent));
     }
     Ok(())
 }
@@ -223,7 +219,6 @@ fn large_views_and_values_leave_whole_while_the_target_computes(w: &Worker) -> O
     if w.id() == w.size() - 1 {
         let words: Vec<_> = (0..LEN as u64).collect();
         let calls = w.countdown();
-        let moves_blocks = path_to(w, target) != Path::Mpi;
         let release = || {
             go.send(
                 w,
@@ -232,9 +227,6 @@ fn large_views_and_values_leave_whole_while_the_target_computes(w: &Worker) -> O
                 (),
             )
         };
-        if !moves_blocks {
-            release();
-        }
         calls.add(w.call(
             target,
             |_, ((), words)| assert!(is_numbered(words, 0, LEN)),

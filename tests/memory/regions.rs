@@ -1,6 +1,8 @@
 //! One-sided access.
 
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use rankwire::{ErrorKind, Exposed, Region, State, Worker};
 use serde::Deserialize;
@@ -12,10 +14,13 @@ use crate::{Path, path_to};
 
 crate::cases![
     puts_and_gets_need_no_attention_from_the_owner,
+    gets_fill_the_callers_memory,
+    small_accesses_need_no_service_thread_while_a_worker_polls,
     a_put_is_seen_by_the_call_that_follows_it,
     atomics_from_every_path_at_once_lose_nothing,
     empty_accesses_and_empty_regions,
     an_access_outside_a_region_moves_nothing,
+    large_accesses_to_a_released_region_leave_no_bytes_behind,
     a_forged_region_reaches_nothing_else,
     a_release_waits_for_or_fails_the_accesses_in_flight,
     a_dropped_region_is_closed_and_freed,
@@ -70,11 +75,95 @@ fn puts_and_gets_need_no_attention_from_the_owner(w: &Worker) -> Outcome {
                 (8 * len as u64 + 16, middle.bytes_copied)
             ),
             Path::Shared => assert_eq!(w.stats().bytes_copied, before.bytes_copied),
-            Path::Mpi => assert_eq!(w.stats().bytes_by_rdma, before.bytes_by_rdma),
+            Path::Mpi => assert_eq!(
+                (w.stats().bytes_moved - middle.bytes_moved, w.stats().bytes_copied),
+                (8 * len as u64, middle.bytes_copied)
+            ),
         }
         assert_eq!(region.fetch_add(w, len, 1).wait()?, 0);
     }
     Ok(())
+}
+
+fn gets_fill_the_callers_memory(w: &Worker) -> Outcome {
+    let most = scaled(300_000, 6000);
+    let (_mine, regions) = expose_everywhere(w, most + 3)?;
+    let region = regions[far(w)];
+    for len in [0, 1, 8, 9, 1024, 1025, most] {
+        let mut words = vec![u64::MAX; len];
+        region.get_into(w, 3, &mut words)?;
+        assert!(is_numbered(&words, 3, len));
+
+        let buffer = w.buffer(len)?;
+        let address = buffer.as_ptr();
+        let buffer = region.get_buffer(w, 2, buffer).wait()?;
+        assert!(is_numbered(&buffer, 2, len) && buffer.as_ptr() == address);
+    }
+    let mut words = [7; 2];
+    assert_error(region.get_into(w, most + 2, &mut words), ErrorKind::Region, &["outside"]);
+    assert_eq!(words, [7; 2]);
+    let outside = region.get_buffer(w, most + 2, w.buffer(2)?);
+    assert_error(outside.wait(), ErrorKind::Region, &["outside"]);
+    let in_handler = |w: &Worker, region: Region<u64>| {
+        assert_error(region.get_into(w, 0, &mut [0]), ErrorKind::Usage, &["cannot wait"]);
+    };
+    w.call(w.id(), in_handler, region).wait()?;
+    Ok(w.barrier()?)
+}
+
+fn small_accesses_need_no_service_thread_while_a_worker_polls(w: &Worker) -> Outcome {
+    let (_mine, regions) = expose_everywhere(w, 1)?;
+    let (target, flags) = (w.size() - 1, w.rank_state(<[AtomicBool; 2]>::default)?);
+    let [is_held, is_done] = [0, 1];
+    let own_flags = flags.with(w, |flags| flags.clone());
+    // Over verbs, the lease may still be on its way.
+    let by_rdma = w.stats().bytes_by_rdma;
+    while w.id() == 0 && path_to(w, target) == Path::Verbs && w.stats().bytes_by_rdma == by_rdma {
+        regions[target].get(w, ..).wait()?;
+    }
+    w.barrier()?;
+    if w.id() == target {
+        let hold = |_: &Worker, flags: &mut std::sync::Arc<[AtomicBool; 2]>, ()| {
+            flags[0].store(true, SeqCst);
+            compute_until(|| flags[1].load(SeqCst));
+        };
+        flags.send(w, w.service_of(w.rank()), hold, ());
+        w.wait_until(|| own_flags[is_held].load(SeqCst))?;
+        let access = async |w: &Worker, region: Region<u64>| {
+            region.put(w, 0, &[40]).await?;
+            Ok((region.fetch_add(w, 0, 2).await?, region.get(w, ..).await?[0]))
+        };
+        let (seen, start) = (std::rc::Rc::new(std::cell::OnceCell::new()), Instant::now());
+        let set = seen.clone();
+        w.call_async(0, access, regions[target]).then(move |_, result| drop(set.set(result)));
+        w.flush();
+        while seen.get().is_none() && start.elapsed() < Duration::from_secs(30) {
+            w.poll();
+            std::thread::yield_now();
+        }
+        own_flags[is_done].store(true, SeqCst);
+        assert_eq!(
+            seen.get().expect("the accesses waited for the service thread").clone()?,
+            (40, 42)
+        );
+    }
+    Ok(w.barrier()?)
+}
+
+fn large_accesses_to_a_released_region_leave_no_bytes_behind(w: &Worker) -> Outcome {
+    let len = scaled(100_000, 6000);
+    let (mine, old) = expose_everywhere(w, len)?;
+    mine.release(w).wait()?;
+    let (_mine, new) = expose_everywhere(w, len)?;
+    let (old, new) = (old[far(w)], new[far(w)]);
+    for first in 1..4 {
+        assert_error(old.put(w, 0, &vec![0; len]).wait(), ErrorKind::Region, &["released"]);
+        assert_error(old.get(w, ..).wait(), ErrorKind::Region, &["released"]);
+        // These have the same tags over MPI, and so would meet what the others had left.
+        new.put(w, 0, &numbered(w, first, len)?).wait()?;
+        assert!(is_numbered(&new.get(w, ..).wait()?, first, len));
+    }
+    Ok(w.barrier()?)
 }
 
 fn a_put_is_seen_by_the_call_that_follows_it(w: &Worker) -> Outcome {

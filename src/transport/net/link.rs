@@ -8,7 +8,7 @@ use super::driver::{Bulk, Driver};
 use super::mux::Mux;
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
 use super::tagged::{Content, Tagged, TaggedTransfer};
-use crate::memory::Block;
+use crate::memory::{Block, Purpose};
 use crate::protocol::packet::{Envelope, Flags};
 use crate::transport::link::{Link, ZeroCopy};
 
@@ -94,6 +94,13 @@ impl NetworkLink {
         if !self.announce(flags, request) {
             return Err(block);
         }
+        // A send ends some time after its target has the bytes, and until then a buffer would count
+        // against the memory limit.
+        let local = &self.mux.demux.local;
+        let copy = || local.allocator(self.index).copy_of(Purpose::Bounce, &block).ok();
+        let is_limited =
+            block.purpose() == Purpose::Buffers && local.memory.is_limited(Purpose::Buffers);
+        let block = is_limited.then(copy).flatten().unwrap_or(block);
         let content = Content::Block(Arc::new(block), whole, None);
         network.start(TaggedTransfer { peer, is_send: true, tag, content });
         Ok(())

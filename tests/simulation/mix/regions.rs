@@ -25,6 +25,7 @@ enum Kind {
     /// A put that is read back. By then the rank may have a lease.
     PutThenGet,
     Get,
+    GetBuffer,
     FetchAdd,
     CompareSwap,
     /// A put that ends beyond the region.
@@ -33,9 +34,9 @@ enum Kind {
     Stale,
 }
 
-const KINDS: [Kind; 9] = {
+const KINDS: [Kind; 10] = {
     use Kind::*;
-    [Put, PutBuffer, PutAndCall, PutThenGet, Get, FetchAdd, CompareSwap, Outside, Stale]
+    [Put, PutBuffer, PutAndCall, PutThenGet, Get, GetBuffer, FetchAdd, CompareSwap, Outside, Stale]
 };
 
 #[derive(Clone)]
@@ -152,6 +153,13 @@ impl Regions {
                 done(put.map(|()| 0));
             }
             Kind::Get => get(phase, items(0, range.clone())),
+            Kind::GetBuffer => {
+                let reply = region.get_buffer(w, range.start, w.buffer_from(&data)?);
+                let expected = items(0, range.clone());
+                phase.settle(reply, move |result| {
+                    result.map_or_else(check_error, |got| assert!(*got == expected, "{tag}"));
+                });
+            }
             Kind::FetchAdd => phase.settle(region.fetch_add(w, TICKET, 1), done),
             Kind::CompareSwap => phase.settle(region.compare_swap(w, WINNER, 0, tag), done),
             Kind::Stale if !self.previous.is_empty() => {
