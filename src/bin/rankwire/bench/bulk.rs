@@ -4,9 +4,11 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::hint::black_box;
 
+use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, Destination, Source};
 use rankwire::{Buffer, Reply, View, Worker};
 
+use super::mpi_side::{Body, MpiSide, Role, ends};
 use super::{Bench, Figure, Outcome, check};
 
 const PAYLOADS: usize = 64;
@@ -22,13 +24,20 @@ pub fn sum_of(words: &[u64]) -> u64 {
     (0..len).map(|at| quarters.iter().map(|quarter| quarter[at]).sum::<u64>()).sum()
 }
 
+/// Only the sender has any.
+fn payloads(is_sender: bool) -> Vec<Vec<u64>> {
+    (0..if is_sender { PAYLOADS } else { 0 }).map(|nth| vec![nth as u64; WORDS]).collect()
+}
+
+/// The sum of all payloads, sent so many times.
+fn expected(passes: u64) -> u64 {
+    passes * (WORDS * PAYLOADS * (PAYLOADS - 1) / 2) as u64
+}
+
 /// Each operation sends all the payloads once, so that none is still in a cache from its last turn.
 pub fn bandwidth(bench: &Bench<'_>) -> Outcome {
     let (w, last) = (bench.w, bench.last());
-    let payloads: Vec<_> = (0..if bench.is_first() { PAYLOADS } else { 0 })
-        .map(|nth| vec![nth as u64; WORDS])
-        .collect();
-    let expected = |passes: u64| passes * (WORDS * PAYLOADS * (PAYLOADS - 1) / 2) as u64;
+    let payloads = payloads(bench.is_first());
     let sum = w.state(0u64)?;
     let conclude = |passes| {
         w.barrier()?;
@@ -67,36 +76,30 @@ pub fn bandwidth(bench: &Bench<'_>) -> Outcome {
         conclude(passes)
     };
 
-    let landing = RefCell::new(vec![0u64; WORDS]);
-    let theirs = |passes: u64| {
-        if bench.is_first() {
-            let peer = bench.world.process_at_rank(last as i32);
+    let figure = Figure::GigabytesPerSecond(PAYLOADS * BYTES);
+    bench.compare_with_mpi("bandwidth View", figure, views, MpiSide::Bandwidth)?;
+    bench.compare_with_mpi("bandwidth Buffer", figure, moves, MpiSide::Bandwidth)
+}
+
+pub fn mpi_bandwidth(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let (role, other) = ends(world);
+    let peer = world.process_at_rank(other);
+    let (payloads, mut landing) = (payloads(role == Role::First), vec![0u64; WORDS]);
+    body(&mut |passes| {
+        if role == Role::First {
             (0..passes).flat_map(|_| &payloads).for_each(|payload| peer.send(&payload[..]));
             peer.receive::<u8>();
-        } else if bench.is_last() {
-            let (peer, landing) = (bench.world.process_at_rank(0), &mut landing.borrow_mut()[..]);
+        } else if role == Role::Last {
             let mut sum = 0;
             for _ in 0..passes * PAYLOADS as u64 {
-                peer.receive_into(landing);
-                sum += sum_of(landing);
+                peer.receive_into(&mut landing[..]);
+                sum += sum_of(&landing);
             }
             peer.send(&0u8);
             check("MPI's bandwidth", sum, expected(passes))?;
         }
         Ok(())
-    };
-    bench.compare(
-        "bandwidth View",
-        Figure::GigabytesPerSecond(PAYLOADS * BYTES),
-        views,
-        ("MPI", theirs),
-    )?;
-    bench.compare(
-        "bandwidth Buffer",
-        Figure::GigabytesPerSecond(PAYLOADS * BYTES),
-        moves,
-        ("MPI", theirs),
-    )
+    })
 }
 
 /// Neither side fills the memory.

@@ -1,8 +1,10 @@
 //! Small calls, beside the same bytes over plain MPI.
 
+use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, Destination, Source};
 use rankwire::{State, Worker};
 
+use super::mpi_side::{Body, MpiSide, Role, ends};
 use super::{Bench, Figure, Outcome, check, messages};
 
 pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
@@ -15,25 +17,28 @@ pub fn roundtrip(bench: &Bench<'_>) -> Outcome {
         }
         Ok(w.barrier()?)
     };
-    let theirs = |count| {
+    bench.compare_with_mpi("roundtrip", Figure::Nanoseconds, ours, MpiSide::Roundtrip)
+}
+
+pub fn mpi_roundtrip(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let (role, other) = ends(world);
+    let peer = world.process_at_rank(other);
+    body(&mut |count| {
         let mut value = 0u64;
-        if bench.is_first() {
-            let peer = bench.world.process_at_rank(last as i32);
+        if role == Role::First {
             for _ in 0..count {
                 peer.send(&value);
                 peer.receive_into(&mut value);
             }
             check("MPI's roundtrip", value, count)?;
-        } else if bench.is_last() {
-            let peer = bench.world.process_at_rank(0);
+        } else if role == Role::Last {
             for _ in 0..count {
                 peer.receive_into(&mut value);
                 peer.send(&(value + 1));
             }
         }
         Ok(())
-    };
-    bench.compare("roundtrip", Figure::Nanoseconds, ours, ("MPI", theirs))
+    })
 }
 
 pub fn rate(bench: &Bench<'_>) -> Outcome {
@@ -50,24 +55,24 @@ pub fn rate(bench: &Bench<'_>) -> Outcome {
             Ok(())
         }
     };
-    bench.compare("rate", Figure::MillionsPerSecond, ours, ("MPI", |count| mpi_rate(bench, count)))
+    bench.compare_with_mpi("rate", Figure::MillionsPerSecond, ours, MpiSide::Rate)
 }
 
-/// Sends `count` numbers from the first rank to the last, which sums them.
-pub fn mpi_rate(bench: &Bench<'_>, count: u64) -> Outcome {
-    if !bench.speaks_mpi() {
-        return Ok(());
-    }
-    let last = bench.w.ranks() - 1;
-    if bench.is_first() {
-        messages::stream(&bench.world, &[], &[last], count);
-        bench.world.process_at_rank(last as i32).receive::<u8>();
-    } else if bench.w.rank() == last {
-        let sum = messages::stream(&bench.world, &[0], &[], count);
-        bench.world.process_at_rank(0).send(&0u8);
-        check("MPI's rate", sum, sum_below(count))?;
-    }
-    Ok(())
+/// Sends numbers from the first rank to the last, which sums them.
+pub fn mpi_rate(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let (role, other) = ends(world);
+    let peer = world.process_at_rank(other);
+    body(&mut |count| {
+        if role == Role::First {
+            messages::stream(world, &[], &[other as usize], count);
+            peer.receive::<u8>();
+        } else if role == Role::Last {
+            let sum = messages::stream(world, &[0], &[], count);
+            peer.send(&0u8);
+            check("MPI's rate", sum, sum_below(count))?;
+        }
+        Ok(())
+    })
 }
 
 pub fn sum_below(count: u64) -> u64 {

@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 
+use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, Destination, Source};
 use rankwire::{Buffer, Worker};
 
+use super::mpi_side::{Body, MpiSide, Role, ends};
 use super::{Bench, Figure, Outcome, check};
 
 const WORDS: usize = (4 << 20) / 8;
@@ -47,18 +49,20 @@ pub fn echo(bench: &Bench<'_>) -> Outcome {
         }
         Ok(w.barrier()?)
     };
-    let array = RefCell::new(payload());
-    let theirs = |count| {
-        let words = &mut array.borrow_mut()[..];
-        if bench.is_first() {
-            let peer = bench.world.process_at_rank(last as i32);
+    bench.compare_with_mpi("echo", Figure::Nanoseconds, ours, MpiSide::Echo)
+}
+
+pub fn mpi_echo(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let (role, other) = ends(world);
+    let (peer, words) = (world.process_at_rank(other), &mut payload()[..]);
+    body(&mut |count| {
+        if role == Role::First {
             for _ in 0..count {
                 peer.send(words);
                 peer.receive_into(words);
             }
             verify("MPI's echo", words, count)?;
-        } else if bench.is_last() {
-            let peer = bench.world.process_at_rank(0);
+        } else if role == Role::Last {
             for _ in 0..count {
                 peer.receive_into(words);
                 advance(words);
@@ -66,6 +70,5 @@ pub fn echo(bench: &Bench<'_>) -> Outcome {
             }
         }
         Ok(())
-    };
-    bench.compare("echo", Figure::Nanoseconds, ours, ("MPI", theirs))
+    })
 }

@@ -6,12 +6,15 @@ use rankwire::Worker;
 use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::CommunicatorCollectives;
 
+use super::mpi_side::{MpiSide, Round};
+use super::ranks::{Ranks, Timer};
 use super::{Measurement, Outcome, Output};
 
 pub struct Bench<'a> {
     pub w: &'a Worker,
     /// Only the first worker of each rank may use it.
-    pub world: SimpleCommunicator,
+    pub world: &'a SimpleCommunicator,
+    pub ranks: &'a Ranks,
     pub rounds: u32,
     pub output: &'a Output<'a>,
 }
@@ -31,6 +34,9 @@ pub struct Side<'a> {
     pub operations: usize,
 }
 
+/// Does so many steps of a side, and returns their seconds on the first worker.
+type Timed<'a> = &'a mut dyn FnMut(u64) -> Outcome<f64>;
+
 impl Bench<'_> {
     const SECONDS_PER_ROUND: f64 = 0.02;
 
@@ -49,7 +55,7 @@ impl Bench<'_> {
     }
 
     /// Whether this worker does its rank's part of MPI's side.
-    pub fn speaks_mpi(&self) -> bool {
+    fn speaks_mpi(&self) -> bool {
         self.w.index() == 0
     }
 
@@ -65,7 +71,7 @@ impl Bench<'_> {
         }
     }
 
-    /// Records a comparison of two sides whose steps are single operations.
+    /// Records a comparison with a peer other than MPI. The steps of both are single operations.
     pub fn compare(
         &self,
         name: &str,
@@ -73,24 +79,67 @@ impl Bench<'_> {
         ours: impl Fn(u64) -> Outcome,
         (peer, theirs): (&str, impl Fn(u64) -> Outcome),
     ) -> Outcome {
-        let sides = [Side { run: &ours, operations: 1 }, Side { run: &theirs, operations: 1 }];
-        self.measure(name, peer, figure, sides).map(|measurement| self.record(measurement))
+        let ours: Timed<'_> = &mut |steps| self.time(&ours, steps);
+        let theirs: Timed<'_> = &mut |steps| self.time(&theirs, steps);
+        self.record(self.alternate(name, peer, figure, [(ours, 1), (theirs, 1)])?);
+        Ok(())
     }
 
-    /// Times our side and the peer's in turn.
-    pub fn measure(
+    /// Records a comparison with MPI. The steps of both sides are single operations.
+    pub fn compare_with_mpi(
+        &self,
+        name: &str,
+        figure: Figure,
+        ours: impl Fn(u64) -> Outcome,
+        theirs: MpiSide,
+    ) -> Outcome {
+        let ours = Side { run: &ours, operations: 1 };
+        self.record(self.measure_with_mpi(name, figure, ours, (theirs, 1))?);
+        Ok(())
+    }
+
+    /// Times our side and MPI's in turn. A step of MPI's side has `operations` operations.
+    pub fn measure_with_mpi(
+        &self,
+        name: &str,
+        figure: Figure,
+        ours: Side<'_>,
+        (theirs, operations): (MpiSide, usize),
+    ) -> Outcome<Measurement> {
+        let mut measurement = None;
+        let mut body = |time: Timer<'_>| {
+            let theirs: Timed<'_> = &mut |steps| {
+                let seconds = time(Round { samples: 1, steps })?.pop();
+                Ok(self.w.broadcast(0, seconds)?)
+            };
+            let timed: Timed<'_> = &mut |steps| self.time(ours.run, steps);
+            let sides = [(timed, ours.operations), (theirs, operations)];
+            measurement = Some(self.alternate(name, "MPI", figure, sides)?);
+            Ok(())
+        };
+        if self.speaks_mpi() {
+            self.ranks.with_side(theirs, body)?;
+        } else {
+            body(&mut |_| Ok(Vec::new()))?;
+        }
+        Ok(measurement.expect("the body has run"))
+    }
+
+    /// Times our side and the peer's in turn. Each comes with the operations in one of its steps.
+    fn alternate(
         &self,
         name: &str,
         peer: &str,
         figure: Figure,
-        sides: [Side<'_>; 2],
+        mut sides: [(Timed<'_>, usize); 2],
     ) -> Outcome<Measurement> {
-        let steps = [self.calibrate(&sides[0])?, self.calibrate(&sides[1])?];
+        let steps = [Self::calibrate(sides[0].0)?, Self::calibrate(sides[1].0)?];
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..self.rounds {
-            for ((side, steps), samples) in sides.iter().zip(steps).zip(&mut samples) {
-                let per_second =
-                    (steps * side.operations as u64) as f64 / self.time(side, steps)?;
+            for (((time, operations), steps), samples) in
+                sides.iter_mut().zip(steps).zip(&mut samples)
+            {
+                let per_second = (steps * *operations as u64) as f64 / time(steps)?;
                 samples.push(match figure {
                     Figure::Nanoseconds => 1e9 / per_second,
                     Figure::MillionsPerSecond => per_second / 1e6,
@@ -107,17 +156,17 @@ impl Bench<'_> {
     }
 
     /// Warms a side up, and finds how many steps fill a round.
-    fn calibrate(&self, side: &Side<'_>) -> Outcome<u64> {
-        (side.run)(1)?;
+    fn calibrate(time: Timed<'_>) -> Outcome<u64> {
+        time(1)?;
         let mut steps = 1;
-        while self.time(side, steps)?.min(self.time(side, steps)?) < Self::SECONDS_PER_ROUND / 1.5 {
+        while time(steps)?.min(time(steps)?) < Self::SECONDS_PER_ROUND / 1.5 {
             steps *= 2;
         }
         Ok(steps)
     }
 
     /// Seconds, as the first worker measured them.
-    fn time(&self, side: &Side<'_>, steps: u64) -> Outcome<f64> {
+    fn time(&self, run: &dyn Fn(u64) -> Outcome, steps: u64) -> Outcome<f64> {
         if self.speaks_mpi() {
             self.world.barrier();
         }
@@ -125,7 +174,7 @@ impl Bench<'_> {
             self.w.barrier()?;
         }
         let start = Instant::now();
-        (side.run)(steps)?;
+        run(steps)?;
         let seconds = start.elapsed().as_secs_f64();
         // A rank that has received everything may still owe an acknowledgement, which MPI sends
         // only from inside one of its calls.

@@ -7,12 +7,14 @@ mod gpu;
 mod harness;
 mod measurement;
 mod messages;
+mod mpi_side;
 mod multicast;
 mod one_sided;
 mod output;
 mod patterns;
 mod plot;
 mod queue;
+mod ranks;
 mod scale;
 mod sweep;
 mod tables;
@@ -25,7 +27,7 @@ use clap::ValueEnum;
 use harness::{Bench, Figure, check};
 use measurement::Measurement;
 use output::Output;
-use rankwire::mpi::topology::SimpleCommunicator;
+use ranks::Ranks;
 use rankwire::mpi::traits::Communicator;
 use rankwire::mpi::{self, Threading};
 use rankwire::{Config, Runtime};
@@ -49,6 +51,11 @@ pub struct Options {
     /// Also draw the results, as SVG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+
+    /// Run only MPI's side, at MPI_THREAD_SINGLE, for as many other ranks on the same hosts and
+    /// cores: `mpirun -n 2 rankwire bench : -n 2 rankwire bench --peer-only`
+    #[arg(long, exclusive = true)]
+    peer_only: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -138,9 +145,24 @@ impl Workload {
 
 pub fn run(options: &Options) -> Outcome {
     // The lowest level that works, since a higher one slows MPI's side of each comparison.
+    let threading = if options.peer_only { Threading::Single } else { threading_needed() };
     let (universe, _) =
-        mpi::initialize_with_threading(threading_needed()).ok_or("MPI was already initialised")?;
-    let world = universe.world();
+        mpi::initialize_with_threading(threading).ok_or("MPI was already initialised")?;
+    let ranks = Ranks::divide(&universe.world(), options.peer_only)?;
+    if !options.peer_only {
+        let outcome = run_workloads(options, &ranks);
+        return outcome.and(ranks.dismiss_partner());
+    }
+    if let Err(error) = ranks.serve_partner() {
+        // The other ranks may be waiting for this one, so MPI cannot be finalised.
+        eprintln!("rankwire: {error}");
+        universe.world().abort(1);
+    }
+    Ok(())
+}
+
+fn run_workloads(options: &Options, ranks: &Ranks) -> Outcome {
+    let world = &ranks.world;
     if world.size() < 2 {
         return Err("a benchmark needs two ranks: run it as `mpirun -n 2 rankwire bench`".into());
     }
@@ -150,11 +172,11 @@ pub fn run(options: &Options) -> Outcome {
     for alike in workloads.chunk_by(|a, b| a.takes_all_workers() == b.takes_all_workers()) {
         let config = Config::new();
         let config = if alike[0].takes_all_workers() { config } else { config.workers(1) };
-        let mut runtime = Runtime::with_communicator(&world, config.clone())?;
-        output.describe_job(&mut runtime, &config)?;
+        let mut runtime = Runtime::with_communicator(world, config.clone())?;
+        output.describe_job(&mut runtime, &config, &ranks.peer_thread_level)?;
         runtime.run(|w| {
-            let world = SimpleCommunicator::world();
-            let bench = Bench { w, world, rounds: options.rounds, output: &output };
+            let bench =
+                Bench { w, world: &ranks.world, ranks, rounds: options.rounds, output: &output };
             for workload in alike {
                 if bench.is_first() {
                     output.begin(workload.name())?;
@@ -165,7 +187,7 @@ pub fn run(options: &Options) -> Outcome {
         })?;
         runtime.finish()?;
     }
-    output.finish(&world)
+    output.finish(world)
 }
 
 /// The MPI transport needs `Multiple`, and only a job on one host is sure not to choose it.

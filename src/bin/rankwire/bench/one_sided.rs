@@ -1,10 +1,12 @@
 //! One access at a time from the first rank to the last rank's memory, beside MPI's.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use rankwire::Region;
-use rankwire::mpi::traits::CommunicatorCollectives;
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
 
+use super::mpi_side::{Body, MpiSide};
 use super::window::Window;
 use super::{Bench, Figure, Outcome, check};
 
@@ -17,16 +19,12 @@ fn sizes(workload: &str) -> [(String, usize, Figure); 2] {
     ]
 }
 
-/// Runs `body` with the last rank's region and window. With MPICH, an access to the window completes
-/// only while its target is inside MPI, so the others wait for each in MPI's barrier.
-fn with_memory(bench: &Bench<'_>, body: impl FnOnce(Region<u64>, &Window) -> Outcome) -> Outcome {
+/// Runs `body` with the last rank's region.
+fn with_region(bench: &Bench<'_>, body: impl FnOnce(Region<u64>) -> Outcome) -> Outcome {
     let w = bench.w;
     let exposed = w.expose(w.buffer::<u64>(WORDS)?)?;
-    let window = Window::new(WORDS, bench.last());
-    body(w.broadcast(bench.last(), Some(exposed.region()))?, &window)?;
-    w.barrier()?;
-    window.free();
-    Ok(())
+    body(w.broadcast(bench.last(), Some(exposed.region()))?)?;
+    Ok(w.barrier()?)
 }
 
 /// Compares two accesses, which the first rank repeats while the others wait in a barrier.
@@ -35,66 +33,109 @@ fn compare(
     name: &str,
     figure: Figure,
     ours: impl Fn() -> Outcome,
-    theirs: impl Fn() -> Outcome,
+    theirs: MpiSide,
 ) -> Outcome {
-    let turns = |count| 0..if bench.is_first() { count } else { 0 };
     let ours = |count| {
-        turns(count).try_for_each(|_| ours())?;
+        (0..if bench.is_first() { count } else { 0 }).try_for_each(|_| ours())?;
         Ok(bench.w.barrier()?)
     };
-    let theirs = |count| turns(count).try_for_each(|_| theirs()).map(|()| bench.world.barrier());
-    bench.compare(name, figure, ours, ("MPI", theirs))
+    bench.compare_with_mpi(name, figure, ours, theirs)
+}
+
+/// Runs `access` so many times on the first rank. With MPICH, an access to a window completes only
+/// while its target is inside MPI, so the others wait in MPI's barrier.
+fn on_first(
+    world: &SimpleCommunicator,
+    count: u64,
+    mut access: impl FnMut() -> Outcome,
+) -> Outcome {
+    (0..if world.rank() == 0 { count } else { 0 }).try_for_each(|_| access())?;
+    world.barrier();
+    Ok(())
 }
 
 pub fn put(bench: &Bench<'_>) -> Outcome {
-    with_memory(bench, |region, window| {
+    with_region(bench, |region| {
         for (name, len, figure) in sizes("put") {
-            let mut words = vec![len as u64; len];
-            let theirs = || {
-                window.put(&words);
-                Ok(())
-            };
-            compare(bench, &name, figure, || Ok(region.put(bench.w, 0, &words).wait()?), theirs)?;
+            let words = vec![len as u64; len];
+            let ours = || Ok(region.put(bench.w, 0, &words).wait()?);
+            compare(bench, &name, figure, ours, MpiSide::Put(len))?;
             if bench.is_first() {
                 check("put", region.get(bench.w, ..len).wait()?.iter().sum(), (len * len) as u64)?;
-                words.fill(0);
-                window.get(&mut words);
-                check("MPI_Put", words.iter().sum(), (len * len) as u64)?;
             }
-            bench.world.barrier();
+            bench.w.barrier()?;
         }
         Ok(())
     })
+}
+
+pub fn mpi_put(world: &SimpleCommunicator, len: usize, body: Body<'_>) -> Outcome {
+    let (window, mut words) = (Window::new(world, WORDS), vec![len as u64; len]);
+    body(&mut |count| {
+        on_first(world, count, || {
+            window.put(&words);
+            Ok(())
+        })
+    })?;
+    on_first(world, 1, || {
+        words.fill(0);
+        window.get(&mut words);
+        check("MPI_Put", words.iter().sum(), (len * len) as u64)
+    })?;
+    window.free();
+    Ok(())
 }
 
 pub fn get(bench: &Bench<'_>) -> Outcome {
-    with_memory(bench, |region, window| {
-        let words = RefCell::new((1..=WORDS as u64).collect::<Vec<_>>());
+    with_region(bench, |region| {
         if bench.is_first() {
-            region.put(bench.w, 0, &words.borrow()).wait()?;
-            window.put(&words.borrow());
+            region.put(bench.w, 0, &Vec::from_iter(1..=WORDS as u64)).wait()?;
         }
-        bench.world.barrier();
+        bench.w.barrier()?;
         for (name, len, figure) in sizes("get") {
             let ours = || check("get", region.get(bench.w, ..len).wait()?[len - 1], len as u64);
-            let theirs = || {
-                let words = &mut words.borrow_mut()[..len];
-                words[len - 1] = 0;
-                window.get(words);
-                check("MPI_Get", words[len - 1], len as u64)
-            };
-            compare(bench, &name, figure, ours, theirs)?;
+            compare(bench, &name, figure, ours, MpiSide::Get(len))?;
         }
         Ok(())
     })
 }
 
+pub fn mpi_get(world: &SimpleCommunicator, len: usize, body: Body<'_>) -> Outcome {
+    let (window, mut words) = (Window::new(world, WORDS), Vec::from_iter(1..=len as u64));
+    on_first(world, 1, || {
+        window.put(&words);
+        Ok(())
+    })?;
+    body(&mut |count| {
+        on_first(world, count, || {
+            words[len - 1] = 0;
+            window.get(&mut words);
+            check("MPI_Get", words[len - 1], len as u64)
+        })
+    })?;
+    window.free();
+    Ok(())
+}
+
 pub fn atomic(bench: &Bench<'_>) -> Outcome {
-    with_memory(bench, |region, window| {
-        let (our_count, their_count) = (RefCell::new(0), RefCell::new(0));
-        let next = |count: &RefCell<u64>| count.replace_with(|count| *count + 1);
-        let ours = || check("fetch_add", region.fetch_add(bench.w, 0, 1).wait()?, next(&our_count));
-        let theirs = || check("MPI_Fetch_and_op", window.fetch_add(1), next(&their_count));
-        compare(bench, "atomic", Figure::Nanoseconds, ours, theirs)
+    with_region(bench, |region| {
+        let added = Cell::new(0);
+        let ours = || {
+            let before = region.fetch_add(bench.w, 0, 1).wait()?;
+            check("fetch_add", before, added.replace(added.get() + 1))
+        };
+        compare(bench, "atomic", Figure::Nanoseconds, ours, MpiSide::Atomic)
     })
+}
+
+pub fn mpi_atomic(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let (window, mut added) = (Window::new(world, WORDS), 0);
+    body(&mut |count| {
+        on_first(world, count, || {
+            added += 1;
+            check("MPI_Fetch_and_op", window.fetch_add(1), added - 1)
+        })
+    })?;
+    window.free();
+    Ok(())
 }

@@ -27,6 +27,8 @@ struct Job {
     cpu: String,
     kernel: String,
     mpi: String,
+    /// The thread level of the processes that ran MPI's side, such as `MPI_THREAD_SINGLE`.
+    peer_thread_level: String,
     settings: BTreeMap<String, String>,
 }
 
@@ -61,7 +63,12 @@ impl<'a> Output<'a> {
     }
 
     /// Collective.
-    pub fn describe_job(&self, runtime: &mut Runtime, config: &Config) -> Outcome {
+    pub fn describe_job(
+        &self,
+        runtime: &mut Runtime,
+        config: &Config,
+        peer_thread_level: &str,
+    ) -> Outcome {
         let (system, mut startup) =
             (internals::system_info(config, false), internals::startup_info(runtime));
         let hosts = runtime.run(|w| Ok(w.all_gather(system.host.clone())?))?.swap_remove(0);
@@ -78,6 +85,7 @@ impl<'a> Output<'a> {
             cpu: cpu.map_or(std::env::consts::ARCH, |(_, name)| name).to_owned(),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             mpi: library.split([',', '\n', '\0']).next().unwrap_or_default().replace('\t', " "),
+            peer_thread_level: peer_thread_level.to_owned(),
             settings: system
                 .settings
                 .into_iter()
@@ -88,7 +96,8 @@ impl<'a> Output<'a> {
         if !self.options.json && job.workers != log.job.workers {
             let Job { ranks, workers, hosts, transport, cpu, mpi, .. } = &job;
             self.print(&format!(
-                "ranks {ranks}, workers {workers}, hosts {hosts}, over {transport}; {cpu}; {mpi}"
+                "ranks {ranks}, workers {workers}, hosts {hosts}, over {transport}; {cpu}; \
+                 {mpi} at {peer_thread_level}"
             ));
             self.print(&row(
                 ["", "", "median", "p99", "peer", "median", "p99", "ratio"].map(str::to_owned)
@@ -162,8 +171,9 @@ impl<'a> Output<'a> {
         self.record(Measurement::alone("peak memory of a rank", "MiB", vec![peak]));
         self.bar.finish_and_clear();
         let Log { job, measurements, .. } = &*self.log();
+        let Job { ranks, transport, cpu, mpi, peer_thread_level, .. } = job;
         let caption =
-            format!("{} ranks over {}, {}, {}", job.ranks, job.transport, job.cpu, job.mpi);
+            format!("{ranks} ranks over {transport}, {cpu}, {mpi} at {peer_thread_level}");
         let path = self.options.plot.as_ref().filter(|_| self.prints);
         path.map_or(Ok(()), |path| plot::draw(path, &caption, measurements))
     }

@@ -1,22 +1,41 @@
 //! Small calls and barriers among all workers, beside MPI among all ranks.
 
-use rankwire::mpi::traits::CommunicatorCollectives;
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
 use rankwire::{State, Worker};
+use serde::{Deserialize, Serialize};
 
-use super::calls::{mpi_rate, sum_below};
+use super::calls::sum_below;
 use super::harness::Side;
+use super::mpi_side::{Body, MpiSide};
 use super::{Bench, Figure, Outcome, check, messages};
 
-/// Whether the first of two workers, or of two ranks, sends to the second.
-type Pattern = fn(usize, usize) -> bool;
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub enum Pattern {
+    ManyToOne,
+    AllToAll,
+}
+
+impl Pattern {
+    /// Whether the first of two workers, or of two ranks, sends to the second.
+    fn sends(self, from: usize, to: usize) -> bool {
+        match self {
+            Self::ManyToOne => from != 0 && to == 0,
+            Self::AllToAll => from != to,
+        }
+    }
+}
 
 pub fn barrier(bench: &Bench<'_>) -> Outcome {
     let ours = |count| Ok((0..count).try_for_each(|_| bench.w.barrier())?);
-    let theirs = |count| {
-        (0..count).filter(|_| bench.speaks_mpi()).for_each(|_| bench.world.barrier());
+    bench.compare_with_mpi("barrier", Figure::Nanoseconds, ours, MpiSide::Barrier)
+}
+
+pub fn mpi_barrier(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    body(&mut |count| {
+        (0..count).for_each(|_| world.barrier());
         Ok(())
-    };
-    bench.compare("barrier", Figure::Nanoseconds, ours, ("MPI", theirs))
+    })
 }
 
 pub fn alternation(bench: &Bench<'_>) -> Outcome {
@@ -37,18 +56,17 @@ pub fn alternation(bench: &Bench<'_>) -> Outcome {
         let expected = if bench.is_last() { sum_below(pairs) } else { 0 };
         check("alternation", once, expected).and(check("alternation", twice, 2 * expected))
     };
-    let theirs = |count| mpi_rate(bench, count);
-    let sides = [Side { run: &ours, operations: 2 }, Side { run: &theirs, operations: 1 }];
-    bench.record(bench.measure("alternation", "MPI", Figure::MillionsPerSecond, sides)?);
+    let (ours, theirs) = (Side { run: &ours, operations: 2 }, (MpiSide::Rate, 1));
+    bench.record(bench.measure_with_mpi("alternation", Figure::MillionsPerSecond, ours, theirs)?);
     Ok(())
 }
 
 pub fn many_to_one(bench: &Bench<'_>) -> Outcome {
-    compare(bench, "many-to-one", |from, to| from != 0 && to == 0)
+    compare(bench, "many-to-one", Pattern::ManyToOne)
 }
 
 pub fn all_to_all(bench: &Bench<'_>) -> Outcome {
-    compare(bench, "all-to-all", |from, to| from != to)
+    compare(bench, "all-to-all", Pattern::AllToAll)
 }
 
 /// A step is one message on every lane of the pattern, and the figure is the job's total.
@@ -69,13 +87,21 @@ fn compare(bench: &Bench<'_>, name: &str, pattern: Pattern) -> Outcome {
         w.barrier()?;
         check(name, sum.with(w, std::mem::take), workers.sources.len() as u64 * sum_below(steps))
     };
-    let theirs = |steps| if bench.speaks_mpi() { ranks.exchange(bench, steps) } else { Ok(()) };
-    let sides = [
-        Side { run: &ours, operations: workers.lanes },
-        Side { run: &theirs, operations: ranks.lanes },
-    ];
-    bench.record(bench.measure(name, "MPI", Figure::MillionsPerSecond, sides)?);
+    let ours = Side { run: &ours, operations: workers.lanes };
+    let theirs = (MpiSide::Exchange(pattern), ranks.lanes);
+    bench.record(bench.measure_with_mpi(name, Figure::MillionsPerSecond, ours, theirs)?);
     Ok(())
+}
+
+/// Sends and receives a window of messages for each peer at a time.
+pub fn mpi_exchange(world: &SimpleCommunicator, pattern: Pattern, body: Body<'_>) -> Outcome {
+    let Peers { sources, targets, .. } =
+        Peers::of(world.rank() as usize, world.size() as usize, pattern);
+    body(&mut |steps| {
+        let sum = messages::stream(world, &sources, &targets, steps);
+        world.barrier();
+        check("MPI's messages", sum, sources.len() as u64 * sum_below(steps))
+    })
 }
 
 struct Peers {
@@ -89,16 +115,11 @@ impl Peers {
     fn of(me: usize, all: usize, pattern: Pattern) -> Self {
         let others = |from: usize| (from..from + all).map(move |other| other % all);
         Self {
-            sources: others(me).filter(|&from| pattern(from, me)).collect(),
-            targets: others(me).filter(|&to| pattern(me, to)).collect(),
-            lanes: (0..all).map(|from| others(from).filter(|&to| pattern(from, to)).count()).sum(),
+            sources: others(me).filter(|&from| pattern.sends(from, me)).collect(),
+            targets: others(me).filter(|&to| pattern.sends(me, to)).collect(),
+            lanes: (0..all)
+                .map(|from| others(from).filter(|&to| pattern.sends(from, to)).count())
+                .sum(),
         }
-    }
-
-    /// MPI's side: a window of messages to and from each peer at a time.
-    fn exchange(&self, bench: &Bench<'_>, steps: u64) -> Outcome {
-        let sum = messages::stream(&bench.world, &self.sources, &self.targets, steps);
-        bench.world.barrier();
-        check("MPI's messages", sum, self.sources.len() as u64 * sum_below(steps))
     }
 }

@@ -4,7 +4,7 @@
 use rankwire::containers::{Array, Layout};
 use rankwire::{State, View, Worker};
 
-use super::calls::mpi_rate;
+use super::mpi_side::MpiSide;
 use super::{Bench, Figure, Outcome, check};
 
 const CELLS: usize = 200_000;
@@ -120,7 +120,7 @@ fn compare_with_both(
     by_hand: impl Fn(u64) -> Outcome,
 ) -> Outcome {
     bench.compare(&format!("{name} time"), Figure::Nanoseconds, &ours, ("State", by_hand))?;
-    bench.compare(name, Figure::MillionsPerSecond, &ours, ("MPI", |count| mpi_rate(bench, count)))
+    bench.compare_with_mpi(name, Figure::MillionsPerSecond, &ours, MpiSide::Rate)
 }
 
 /// This worker's random indices.

@@ -5,6 +5,9 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use rankwire::mpi::ffi;
+use rankwire::mpi::raw::AsRaw;
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::Communicator;
 
 /// Words on every rank, all locked for shared access. MPI's default handler makes errors fatal.
 pub struct Window {
@@ -14,8 +17,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// Collective. The words start as zeros, and all accesses go to the rank `target`.
-    pub fn new(words: usize, target: usize) -> Self {
+    /// Collective. The words start as zeros, and all accesses go to the last rank.
+    pub fn new(world: &SimpleCommunicator, words: usize) -> Self {
         let (mut base, mut raw) = (std::ptr::null_mut::<u64>(), MaybeUninit::uninit());
         // SAFETY: MPI writes both outputs, and `base` then points to `words` words.
         let raw = unsafe {
@@ -24,16 +27,16 @@ impl Window {
                 bytes,
                 8,
                 ffi::RSMPI_INFO_NULL,
-                ffi::RSMPI_COMM_WORLD,
+                world.as_raw(),
                 (&raw mut base).cast(),
                 raw.as_mut_ptr(),
             );
             base.write_bytes(0, words);
-            ffi::MPI_Barrier(ffi::RSMPI_COMM_WORLD);
+            ffi::MPI_Barrier(world.as_raw());
             ffi::MPI_Win_lock_all(0, raw.assume_init());
             raw.assume_init()
         };
-        Self { raw, words, target: target as c_int }
+        Self { raw, words, target: world.size() - 1 }
     }
 
     pub fn put(&self, words: &[u64]) {
