@@ -87,6 +87,11 @@ mod ranks {
     }
 
     #[test]
+    fn on_hosts_over_tcp() {
+        common::suite::on_hosts_over_tcp(ALL, &Config::new());
+    }
+
+    #[test]
     fn bounds_over_shm_and_mpi() {
         for transport in [Transport::Shm, Transport::Mpi] {
             let config = bounds::config().transport(transport);

@@ -1,4 +1,4 @@
-//! What several test files use: the lab, and programs with a time limit.
+//! What several test files use: the labs, and programs with a time limit.
 #![allow(dead_code)]
 
 pub mod events;
@@ -17,11 +17,17 @@ pub use launch::{text_of, time_limited};
 pub type Outcome<T = ()> = Result<T, rankwire::BoxError>;
 
 const IN_LAB: &str = "TEST_IN_RDMA_LAB";
-/// What `rdma-lab` exits with when the lab itself fails.
+const IN_NET_LAB: &str = "TEST_IN_NET_LAB";
+/// What `rdma-lab` and `net-lab` exit with when the lab itself fails.
 const LAB_FAILED: i32 = 125;
 
+/// Whether this process runs in the RDMA lab.
 pub fn is_in_lab() -> bool {
     env::var_os(IN_LAB).is_some()
+}
+
+pub fn is_in_net_lab() -> bool {
+    env::var_os(IN_NET_LAB).is_some()
 }
 
 /// Whether this process is a rank of a `Job`, and not the test that starts it.
@@ -53,19 +59,42 @@ pub fn skip(why: &str) {
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
-/// Boots the lab with these options, runs the calling test again inside it, and there runs `body`.
+/// Boots the RDMA lab with these options, runs the calling test again inside it, and there runs `body`.
 pub fn in_lab(options: &str, body: impl FnOnce()) {
     if is_in_lab() {
         return body();
     }
     let mut lab = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/rdma-lab"));
     lab.args(options.split_whitespace()).arg("--").env(IN_LAB, "1");
-    let rerun = rerun_under(lab);
-    if rerun.0.status.code() == Some(LAB_FAILED) && env::var("CI").as_deref() != Ok("true") {
-        let text = text_of(&rerun.0);
-        return skip(&format!("VERBS WERE NOT TESTED, because the lab cannot start:\n{text}"));
+    rerun_in_lab(lab, "VERBS WERE NOT TESTED");
+}
+
+/// Starts `net-lab` with these options, runs the calling test again inside it, and there runs `body`.
+pub fn in_net_lab(options: &str, body: impl FnOnce()) {
+    if is_in_net_lab() {
+        return body();
     }
-    rerun.assert_passed();
+    let mut lab = time_limited(600, Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/net-lab"));
+    lab.args(options.split_whitespace()).arg("--").env(IN_NET_LAB, "1");
+    rerun_in_lab(lab, "TCP BETWEEN HOSTS WAS NOT TESTED");
+}
+
+fn rerun_in_lab(lab: Command, consequence: &str) {
+    let rerun = rerun_under(lab);
+    if !is_skipped(&rerun.0, consequence) {
+        rerun.assert_passed();
+    }
+}
+
+/// Returns true, and says so, if `output` is that of a lab that could not start. With `CI=true` no
+/// test is skipped.
+pub fn is_skipped(output: &Output, consequence: &str) -> bool {
+    let is_skipped =
+        output.status.code() == Some(LAB_FAILED) && env::var("CI").as_deref() != Ok("true");
+    if is_skipped {
+        skip(&format!("{consequence}, because the lab cannot start:\n{}", text_of(output)));
+    }
+    is_skipped
 }
 
 /// `cargo test` builds the examples beside the tests, unless it is told to build one test only.

@@ -109,3 +109,21 @@ pub fn on_three_transports(cases: &[&[Case]]) {
             .main(|| run_cases(Config::new(), cases));
     });
 }
+
+/// Three hosts of `net-lab`, with the default transport. Ranks 0 and 3 share node0.
+#[cfg(feature = "mpi")]
+pub fn on_hosts_over_tcp(cases: &[&[Case]], config: &Config) {
+    super::in_net_lab("--nodes 3", || {
+        let paths = [(0, 0, "1, 2"), (1, 1, "0, 2, 3"), (2, 2, "0, 1, 3"), (3, 0, "1, 2")];
+        let job = paths.into_iter().fold(job(4, 2), |job, (rank, node, others)| {
+            job.expect_output(&format!(
+                "rank {rank} on node{node} reaches ranks [] over verbs, [{others}] over MPI, \
+                 and the rest through shared memory"
+            ))
+        });
+        // The hosts share their CPUs, so pinned ranks would all take the same ones.
+        let job = job.env("RANKWIRE_LOG", "info").env("RANKWIRE_PIN", "off");
+        // With no other component to choose, MPI can only use TCP.
+        job.env("OMPI_MCA_btl", "self,tcp").main(|| run_cases(config.clone(), cases));
+    });
+}

@@ -38,6 +38,12 @@ fn over_shm_and_mpi() {
     job(2, 2).main(|| run_cases(config().transport(Transport::Mpi), ALL));
 }
 
+#[cfg(feature = "mpi")]
+#[test]
+fn on_hosts_over_tcp() {
+    common::suite::on_hosts_over_tcp(ALL, &config());
+}
+
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 #[test]
 fn containers_and_examples_over_verbs() {

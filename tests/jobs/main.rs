@@ -6,3 +6,4 @@ mod case_filter;
 mod common;
 mod examples;
 mod harness;
+mod net_lab;

@@ -31,9 +31,9 @@ fn path_to(w: &Worker, id: usize) -> Path {
         Ok("shm") => Path::Shared,
         Ok("verbs") => Path::Verbs,
         Ok("mpi") => Path::Mpi,
-        // The job of `on_three_transports`.
+        // The jobs of `on_three_transports` and `on_hosts_over_tcp`.
         _ if ours % 3 == theirs % 3 => Path::Shared,
-        _ if ours == 2 || theirs == 2 => Path::Mpi,
+        _ if ours == 2 || theirs == 2 || common::is_in_net_lab() => Path::Mpi,
         _ => Path::Verbs,
     }
 }
@@ -116,6 +116,11 @@ mod ranks {
             .env("RANKWIRE_TRANSPORT", "mpi")
             .env("RANKWIRE_SPILL_LIMIT", "1M")
             .run(regions::many_gets_stay_within_the_owners_spill_limit);
+    }
+
+    #[test]
+    fn on_hosts_over_tcp() {
+        common::suite::on_hosts_over_tcp(ALL, &Config::new());
     }
 
     #[test]

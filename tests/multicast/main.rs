@@ -25,6 +25,11 @@ fn over_shm_and_mpi() {
 }
 
 #[test]
+fn on_hosts_over_tcp() {
+    common::suite::on_hosts_over_tcp(ALL, &Config::new());
+}
+
+#[test]
 fn more_than_65535_blocks() {
     job(3, 1).env("RANKWIRE_TRANSPORT", "shm").run(groups::more_than_65535_blocks);
     job(2, 1).env("RANKWIRE_TRANSPORT", "mpi").run(groups::more_than_65535_blocks);
