@@ -38,7 +38,7 @@ impl Spread {
     }
 }
 
-fn is_rate(unit: &str) -> bool {
+pub fn is_rate(unit: &str) -> bool {
     unit.ends_with("/s")
 }
 

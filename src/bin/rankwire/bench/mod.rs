@@ -6,6 +6,7 @@ mod echo;
 mod gpu;
 mod harness;
 mod measurement;
+mod merge;
 mod messages;
 mod mpi_side;
 mod multicast;
@@ -56,6 +57,11 @@ pub struct Options {
     /// cores: `mpirun -n 2 rankwire bench : -n 2 rankwire bench --peer-only`
     #[arg(long, exclusive = true)]
     peer_only: bool,
+
+    /// Measure nothing, but print one table from files of --json, without mpirun. Each file holds
+    /// the jobs of one setting, and gives it its name
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["workloads", "rounds", "json"])]
+    merge: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -144,6 +150,9 @@ impl Workload {
 }
 
 pub fn run(options: &Options) -> Outcome {
+    if !options.merge.is_empty() {
+        return merge::run(&options.merge, options.plot.as_deref());
+    }
     // The lowest level that works, since a higher one slows MPI's side of each comparison.
     let threading = if options.peer_only { Threading::Single } else { threading_needed() };
     let (universe, _) =

@@ -10,15 +10,15 @@ use rankwire::internals::Size;
 
 use super::{Measurement, Outcome};
 
-const WIDTH: u32 = 800;
+pub const WIDTH: u32 = 800;
 const BAR_HEIGHT: u32 = 26;
 const MARGINS: u32 = 90;
-const SWEEP_HEIGHT: u32 = 300;
+pub const SWEEP_HEIGHT: u32 = 300;
 const OURS: RGBColor = RGBColor(0, 102, 172);
 const THEIRS: RGBColor = RGBColor(200, 90, 20);
-const FONT: (&str, u32) = ("sans-serif", 16);
+pub const FONT: (&str, u32) = ("sans-serif", 16);
 
-type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 pub fn create(path: &Path) -> Outcome<File> {
     Ok(File::create(path).map_err(|error| format!("cannot write {}: {error}", path.display()))?)
