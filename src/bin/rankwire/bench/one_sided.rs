@@ -1,6 +1,7 @@
 //! One access at a time from the first rank to the last rank's memory, beside MPI's.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::hint::black_box;
 
 use rankwire::Region;
 use rankwire::mpi::topology::SimpleCommunicator;
@@ -96,6 +97,22 @@ pub fn get(bench: &Bench<'_>) -> Outcome {
             let ours = || check("get", region.get(bench.w, ..len).wait()?[len - 1], len as u64);
             compare(bench, &name, figure, ours, MpiSide::Get(len))?;
         }
+        // These two fill memory that the caller has, as MPI_Get does.
+        let into_slice = || {
+            let mut word = [0];
+            region.get_into(bench.w, 0, black_box(&mut word[..]))?;
+            check("get_into", word[0], 1)
+        };
+        compare(bench, "get_into 8 B", Figure::Nanoseconds, into_slice, MpiSide::Get(1))?;
+        let kept = RefCell::new(bench.w.buffer::<u64>(WORDS)?);
+        let into_buffer = || {
+            let mut words = kept.take();
+            words[WORDS - 1] = 0;
+            kept.replace(region.get_buffer(bench.w, 0, words).wait()?);
+            check("get_buffer", kept.borrow()[WORDS - 1], WORDS as u64)
+        };
+        let figure = Figure::GigabytesPerSecond(8 * WORDS);
+        compare(bench, "get_buffer 1 MiB", figure, into_buffer, MpiSide::Get(WORDS))?;
         Ok(())
     })
 }
