@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use crate::platform::{clock, parking};
 
 const POLLS_PER_CLOCK_READING: u64 = 64;
+/// The most polls with no pause between them. It is a power of two.
+const POLLS_IN_A_ROW: u64 = 16;
 /// The polls before the processor's pause is used. It takes longer than a poll, and a reply may be
 /// near.
 const POLLS_WITHOUT_PAUSE: u64 = 64;
@@ -62,6 +64,17 @@ impl IdleBackoff {
             hint::spin_loop();
         }
         false
+    }
+
+    /// Returns how many polls the thread may make before its next pause, and counts all but one.
+    #[inline]
+    pub fn add_polls(&mut self, policy: &IdlePolicy) -> u32 {
+        if self.is_yielding || policy.is_oversubscribed {
+            return 1;
+        }
+        // The pause then brings the count to a multiple, and so misses no reading of the clock.
+        self.polls |= POLLS_IN_A_ROW - 1;
+        POLLS_IN_A_ROW as u32
     }
 
     /// Starts the time until sleep again, because the thread's polling is of use to a network.

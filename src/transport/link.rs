@@ -59,13 +59,14 @@ pub(crate) trait Sink {
     fn take_answer(&self, _owner: usize, _token: u32, _result: Option<&[u8]>) {}
 }
 
-/// Why a thread polls a network.
+/// What an idle thread has found on the networks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
-    /// It has nothing to do, and will poll again at once. So one message is enough.
-    Idle,
-    /// It wants all that has arrived.
-    Once,
+pub(crate) enum IdlePoll {
+    Nothing,
+    /// Nothing for itself, but its polling is of use: it serves accesses, or a transfer needs it.
+    Useful,
+    /// A packet of its own.
+    Work,
 }
 
 /// The receiving ends of the lanes that one transport leads into a thread. It is generic over the
@@ -74,10 +75,13 @@ pub(crate) trait Source<S: Sink>: Send {
     /// Offers `sink` some of the packets that have come. Returns true if anything changed.
     fn poll(&mut self, sink: &S) -> bool;
 
-    /// Does the pollers' work on the calling thread, which saves it the hop through them. Returns true
-    /// if the thread should stay awake, because a transfer needs polling.
-    fn progress(&mut self, _occasion: Occasion) -> bool {
-        false
+    /// Does the pollers' work on the calling thread, so that `poll` finds all that has arrived.
+    fn progress(&mut self) {}
+
+    /// Does the pollers' work on an idle thread, unless another does. It looks up to `tries` times,
+    /// and offers `sink` a packet that is for it at once.
+    fn poll_idle(&mut self, _sink: &S, _tries: u32) -> IdlePoll {
+        IdlePoll::Nothing
     }
 
     /// Makes every new packet ring the thread's doorbell, until a `poll` reports a change.

@@ -21,6 +21,6 @@ pub(crate) mod simulated;
 pub(crate) mod verbs;
 
 pub(crate) use fabric::{Fabric, Inbox};
-pub(crate) use link::{Link, Occasion, Sink, Source, ZeroCopy};
+pub(crate) use link::{IdlePoll, Link, Sink, Source, ZeroCopy};
 pub(crate) use local::{LocalRank, neighbours};
 pub(crate) use net::{AccessClient, DirectAccess, Direction, Operation, RemoteMemory};

@@ -13,7 +13,7 @@ use crate::metrics::{Awaited, SpanKind, Waiting};
 use crate::platform::{backoff, clock, simulation};
 use crate::sync::doorbell::{self, Doorbell, Found, Waiter};
 use crate::sys::sync::lock;
-use crate::transport::{LocalRank, Occasion};
+use crate::transport::LocalRank;
 
 /// How long `poll`, a `send` or a timeout goes on running calls that keep coming. A round that has
 /// begun is finished, and runs up to a batch from each lane.
@@ -138,7 +138,7 @@ impl Worker {
 
     /// Does rounds for as long as there is work, up to `SERVING_TIME`. Returns true if there was any.
     pub(crate) fn serve_arrived(&self) -> bool {
-        self.progress_networks(Occasion::Once);
+        self.progress_networks();
         let busy = self.serve();
         if busy {
             repeat_while_busy(clock::now(), || self.serve());
@@ -283,23 +283,15 @@ impl Waiter for WorkerWait<'_, '_> {
         if !w.serve() && !w.flush_all() {
             return Found::Nothing;
         }
-        if self.idle.polls > 0 {
-            *self.idle = IdleBackoff::default();
-        }
-        self.busy_rounds = self.busy_rounds.wrapping_add(1);
-        if self.busy_rounds == BUSY_ROUNDS_UNPUBLISHED {
-            publish(w, self.awaited, self.published);
-        }
+        self.note_work();
         Found::Work
     }
 
     #[inline(always)]
     fn pause(&mut self) -> bool {
-        let policy = &self.w.core.slot.idle_policy;
-        if self.w.progress_networks(Occasion::Idle) {
-            self.idle.stay_awake(policy);
-        }
-        if self.idle.pause(policy) {
+        if self.w.poll_networks_idly(self.idle) {
+            self.note_work();
+        } else if self.idle.pause(&self.w.core.slot.idle_policy) {
             self.publish_once();
         }
         self.idle.is_sleepy
@@ -313,6 +305,18 @@ impl Waiter for WorkerWait<'_, '_> {
 }
 
 impl WorkerWait<'_, '_> {
+    /// Ends the idle period, and publishes a wait that other work keeps busy.
+    #[inline(always)]
+    fn note_work(&mut self) {
+        if self.idle.polls > 0 {
+            *self.idle = IdleBackoff::default();
+        }
+        self.busy_rounds = self.busy_rounds.wrapping_add(1);
+        if self.busy_rounds == BUSY_ROUNDS_UNPUBLISHED {
+            publish(self.w, self.awaited, self.published);
+        }
+    }
+
     /// Publishes the wait, once in each idle period.
     #[inline(always)]
     fn publish_once(&mut self) {

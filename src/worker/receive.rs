@@ -6,12 +6,13 @@ use std::ops::ControlFlow;
 use super::core::{Context, Worker};
 use super::registry::call_trampoline;
 use crate::error::Result;
+use crate::exec::IdleBackoff;
 use crate::lane::{HandlerEntry, PreludeItems};
 use crate::memory::{Block, closed_region_error};
 use crate::metrics::{Running, SpanKind};
 use crate::protocol::frame::{self, Run, StateKey};
 use crate::protocol::packet::{self, Flags};
-use crate::transport::{Inbox, Occasion, Sink, Source};
+use crate::transport::{IdlePoll, Inbox, Sink, Source};
 
 /// A count of damaged frames. A worker that has one among its run's extensions goes on after such a
 /// frame, as the fuzzer's must.
@@ -72,11 +73,28 @@ impl Worker {
         rings.poll(self) | networks.as_mut().is_some_and(|networks| networks.poll(self))
     }
 
-    /// Polls the networks in their pollers' place. Returns true if they need more polling.
+    /// Polls the networks in their pollers' place.
     #[inline]
-    pub(super) fn progress_networks(&self, occasion: Occasion) -> bool {
-        let Inbox { networks, .. } = &mut *self.core.slot.inbox.borrow_mut();
-        networks.as_mut().is_some_and(|networks| networks.progress(occasion))
+    pub(super) fn progress_networks(&self) {
+        if let Some(networks) = &mut self.core.slot.inbox.borrow_mut().networks {
+            networks.progress();
+        }
+    }
+
+    /// Polls the networks between two rounds that have found nothing. Returns true if that has found
+    /// work.
+    #[inline]
+    pub(super) fn poll_networks_idly(&self, idle: &mut IdleBackoff) -> bool {
+        let Inbox { rings, networks } = &mut *self.core.slot.inbox.borrow_mut();
+        let Some(networks) = networks else { return false };
+        let policy = &self.core.slot.idle_policy;
+        // Several looks in a row find a message sooner, but would delay one from this host.
+        let tries = if rings.polls_any() { 1 } else { idle.add_polls(policy) };
+        let found = networks.poll_idle(self, tries);
+        if found == IdlePoll::Useful {
+            idle.stay_awake(policy);
+        }
+        found == IdlePoll::Work
     }
 
     /// Makes every new packet ring the doorbell, until `poll_inbox` reports a change.

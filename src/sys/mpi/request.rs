@@ -26,20 +26,19 @@ pub(crate) struct Request(ffi::MPI_Request);
 unsafe impl Send for Request {}
 
 /// What a complete receive has brought.
-pub(crate) struct Status(ffi::MPI_Status);
+#[derive(Clone, Copy)]
+pub(crate) struct Status {
+    pub source: u32,
+    pub bytes: u32,
+}
 
 impl Status {
-    #[inline]
-    pub fn source(&self) -> usize {
-        self.0.MPI_SOURCE as usize
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> usize {
+    #[inline(always)]
+    fn read(status: &ffi::MPI_Status) -> Self {
         let mut count = 0;
-        // SAFETY: MPI wrote the status.
-        unsafe { ffi::MPI_Get_count(&self.0, ffi::RSMPI_UINT8_T, &mut count) };
-        count as usize
+        // SAFETY: the status is valid.
+        unsafe { ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut count) };
+        Self { source: status.MPI_SOURCE as u32, bytes: count as u32 }
     }
 }
 
@@ -115,14 +114,23 @@ impl Request {
         Self(unsafe { ffi::RSMPI_REQUEST_NULL })
     }
 
-    /// Lets MPI work, unless the request is complete already. Returns its status if it is.
-    #[inline]
+    /// Lets MPI work, unless the request is complete already. Returns true if it is.
+    #[inline(always)]
+    pub fn is_complete(&mut self) -> bool {
+        let mut is_complete = 0;
+        // SAFETY: the request is valid.
+        unsafe { ffi::MPI_Test(&mut self.0, &mut is_complete, ffi::RSMPI_STATUS_IGNORE) };
+        is_complete != 0
+    }
+
+    /// As `is_complete`, with the status of a receive.
+    #[inline(always)]
     pub fn test(&mut self) -> Option<Status> {
         let (mut is_complete, mut status) = (0, MaybeUninit::zeroed());
         // SAFETY: the request is valid, and zeros are a valid status.
         unsafe {
             ffi::MPI_Test(&mut self.0, &mut is_complete, status.as_mut_ptr());
-            (is_complete != 0).then(|| Status(status.assume_init()))
+            (is_complete != 0).then(|| Status::read(status.assume_init_ref()))
         }
     }
 
@@ -136,7 +144,7 @@ impl Request {
         unsafe {
             ffi::MPI_Testany(count, first, &mut index, &mut is_complete, status.as_mut_ptr());
             let index = usize::try_from(index).ok().filter(|_| is_complete != 0)?;
-            Some((index, Status(status.assume_init())))
+            Some((index, Status::read(status.assume_init_ref())))
         }
     }
 

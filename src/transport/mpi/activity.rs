@@ -34,11 +34,10 @@ impl Activity {
         self.extend(clock::now() + AFTER_EVENT);
     }
 
-    /// Runs a test of large messages, which returns true if any completed. Returns true if it has
-    /// moved data.
-    pub fn measure(&self, test: impl FnOnce() -> bool) -> bool {
-        let start = clock::now();
-        let (has_completed, now) = (test(), clock::now());
+    /// Notes the end of a test of large messages that began at `start`. Returns true if it has moved
+    /// data.
+    pub fn note_test(&self, start: Instant, has_completed: bool) -> bool {
+        let now = clock::now();
         let is_long = now - start >= LONG_TEST;
         if has_completed {
             self.extend(now + AFTER_EVENT);

@@ -18,8 +18,7 @@ use crate::protocol::packet::Envelope;
 use crate::sys::mpi::Comm;
 use crate::sys::stack;
 use crate::sys::sync::lock;
-use crate::transport::Occasion;
-use crate::transport::net::{Bulk, Demux, Driver, Setup, Tagged, TaggedTransfer};
+use crate::transport::net::{Bulk, Demux, Driver, Polling, Setup, Tagged, TaggedTransfer};
 
 /// The bounds of the poller's pause. MPI cannot wake a sleeper, so an idle rank polls, ever less often.
 const MIN_PAUSE: Duration = Duration::from_micros(20);
@@ -105,7 +104,7 @@ impl DriverState {
     fn run_poller(&self, idle: Idle, stop: &StopFlag) {
         let mut backoff = Exponential::new(MIN_PAUSE..=MAX_PAUSE, PAUSE_FACTOR);
         while !stop.is_set() {
-            let is_busy = self.poll(RECEIVES, true);
+            let is_busy = self.poll_all();
             self.demux.pass_on_accesses();
             let stands_by = self.polled_by_others.swap(false, Ordering::Relaxed);
             if is_busy | stands_by | self.resets_backoff.swap(false, Ordering::Relaxed) {
@@ -123,25 +122,25 @@ impl DriverState {
         }
     }
 
-    /// Takes up to so many `messages`, and tests the other requests. It skips a set that another thread
-    /// has. Returns true if anything has come or moved.
-    #[inline]
-    fn poll(&self, messages: usize, is_thorough: bool) -> bool {
-        let receive = || {
-            let Ok(mut receives) = self.receives.try_lock() else { return false };
-            let mut next = || receives.as_mut().is_some_and(|it| it.poll(&self.demux, is_thorough));
-            (0..messages).take_while(|_| next()).count() > 0
+    /// Tests all requests. Returns true if anything has come or moved.
+    fn poll_all(&self) -> bool {
+        self.poll(|receives| {
+            (0..RECEIVES).take_while(|_| receives.poll_all(&self.demux)).count() > 0
+        })
+    }
+
+    /// Tests the receives with `receive`, and then the other requests, so that a buffer is free again
+    /// before the reply to it is seen. It skips a set that another thread has. Returns true if anything
+    /// has come or moved.
+    #[inline(always)]
+    fn poll(&self, receive: impl FnOnce(&mut Receives) -> bool) -> bool {
+        let start = self.has_open_requests().then(clock::now);
+        let has_received = match self.receives.try_lock().as_deref_mut() {
+            Ok(Some(receives)) => receive(receives),
+            _ => false,
         };
-        if !self.has_open_requests() {
-            return receive();
-        }
-        // The others are tested last, so that a buffer is free again before the reply to it is seen.
-        let mut has_received = false;
-        let has_moved = self.activity.measure(|| {
-            has_received = receive();
-            self.test_open_requests()
-        });
-        has_moved || has_received
+        start.is_some_and(|start| self.activity.note_test(start, self.test_open_requests()))
+            || has_received
     }
 
     #[inline]
@@ -201,12 +200,19 @@ impl Driver for MpiDriver {
         Bulk::Tagged(self)
     }
 
-    fn progress(&self, occasion: Occasion) -> bool {
+    fn progress(&self, polling: &mut Polling) -> bool {
         let shared = &*self.shared;
         if !shared.polled_by_others.load(Ordering::Relaxed) {
             shared.polled_by_others.store(true, Ordering::Relaxed);
         }
-        shared.poll(if occasion == Occasion::Idle { 1 } else { RECEIVES }, false);
+        let messages = if polling.tries == 0 { RECEIVES } else { 1 };
+        // A longer test would delay the open requests, and pass for one that has moved data.
+        if shared.has_open_requests() {
+            polling.tries = polling.tries.min(1);
+        }
+        shared.poll(|receives| {
+            (0..messages).take_while(|_| receives.poll(&shared.demux, polling)).count() > 0
+        });
         shared.activity.needs_polling()
     }
 
@@ -223,7 +229,7 @@ impl Driver for MpiDriver {
             && shared.has_open_requests()
             && clock::since(start) < FLUSH_LIMIT
         {
-            shared.poll(RECEIVES, true);
+            shared.poll_all();
         }
         *lock(&shared.receives) = None;
         *lock(&shared.sends) = None;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::memory::{PacketBuffer, PacketBufferPool};
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, FIRST_FREE_TAG, Request, Status};
-use crate::transport::net::{Demux, Lender};
+use crate::transport::net::{Demux, Lender, Polling};
 
 pub(super) const PACKET_TAG: u32 = FIRST_FREE_TAG;
 /// The size of a receive buffer, and so of the largest message on a lane.
@@ -19,14 +19,14 @@ pub(super) const RECEIVES: usize = 8;
 /// The most receive buffers, with those that threads have. Past that, messages are copied.
 const MAX_BUFFERS: usize = 64;
 /// The empty polls after which all receives are tested, and not only the oldest.
-const POLLS_PER_FULL_TEST: u32 = 64;
+const POLLS_PER_FULL_TEST: u32 = 32;
 
 /// The memory of one receive.
 struct Slot {
     /// `None` from when a thread gets it until the slot is posted again.
     buffer: Option<PacketBuffer>,
-    /// The source and the length of the message, from its completion until its delivery.
-    message: Option<(usize, usize)>,
+    /// The status of the message, from its completion until its delivery.
+    message: Option<Status>,
 }
 
 /// The receives, which MPI matches in the order of their posting.
@@ -76,24 +76,39 @@ impl Receives {
     }
 
     /// Delivers the next message, and any that waited for it. Returns true if one has come.
-    /// `is_thorough` makes it look behind the oldest receive.
-    #[inline]
-    pub fn poll(&mut self, demux: &Demux, is_thorough: bool) -> bool {
+    #[inline(always)]
+    pub fn poll(&mut self, demux: &Demux, polling: &mut Polling) -> bool {
         if !self.free.is_empty() {
             self.post(demux);
         }
-        self.empty_polls = self.empty_polls.wrapping_add(1);
         // The oldest holds no message, since nothing can have held it up.
         let oldest = self.posted[0];
-        let found = match self.requests[oldest].test() {
-            None if is_thorough || self.empty_polls.is_multiple_of(POLLS_PER_FULL_TEST) => {
-                Request::test_any(&mut self.requests)
-            }
-            status => status.map(|status| (oldest, status)),
+        let Some(status) = (0..polling.tries.max(1)).find_map(|_| self.requests[oldest].test())
+        else {
+            self.empty_polls = self.empty_polls.wrapping_add(1);
+            return self.empty_polls.is_multiple_of(POLLS_PER_FULL_TEST) && self.poll_all(demux);
         };
-        found.map(|(slot, status)| self.complete(demux, slot, &status)).is_some()
+        self.empty_polls = 0;
+        self.posted.pop_front();
+        self.deliver(demux, polling, oldest, status);
+        if self.complete > 0 {
+            self.deliver_complete(demux);
+        }
+        true
     }
 
+    /// As `poll`, and looks behind the oldest receive too.
+    #[inline(never)]
+    pub fn poll_all(&mut self, demux: &Demux) -> bool {
+        self.post(demux);
+        let Some((slot, status)) = Request::test_any(&mut self.requests) else { return false };
+        self.slots[slot].message = Some(status);
+        self.complete += 1;
+        self.deliver_complete(demux);
+        true
+    }
+
+    #[inline(never)]
     fn post(&mut self, demux: &Demux) {
         while let Some(slot) = self.free.pop() {
             let spare = || self.spare.pop().expect("one was kept for it");
@@ -106,7 +121,7 @@ impl Receives {
     }
 
     /// Returns true if, after the free slots have theirs, a buffer is left for one more.
-    #[inline]
+    #[inline(never)]
     fn find_spare(&mut self, demux: &Demux) -> bool {
         while self.spare.len() <= self.free.len() {
             let fresh = || {
@@ -121,47 +136,41 @@ impl Receives {
         true
     }
 
-    /// Notes a slot's message, and delivers those that are next from their ranks.
-    #[inline]
-    fn complete(&mut self, demux: &Demux, slot: usize, status: &Status) {
-        self.slots[slot].message = Some((status.source(), status.bytes()));
-        self.complete += 1;
-        self.empty_polls = 0;
+    /// Delivers the messages in slots that are next from their ranks.
+    #[inline(never)]
+    fn deliver_complete(&mut self, demux: &Demux) {
         let mut nth = 0;
-        while self.complete > 0 && nth < self.posted.len() {
-            if self.deliver_if_next(demux, self.posted[nth]) {
-                self.free.extend(if nth == 0 {
-                    self.posted.pop_front()
-                } else {
-                    self.posted.remove(nth)
-                });
-                self.complete -= 1;
-            } else {
-                nth += 1;
+        while let Some(&slot) = self.posted.get(nth) {
+            let Slot { buffer, message } = &mut self.slots[slot];
+            let is_next = |&mut Status { source, bytes }: &mut Status| {
+                let message =
+                    buffer.as_ref().and_then(|buffer| Envelope::split(&buffer[..bytes as usize]));
+                let expected = self.expected[source as usize];
+                nth == 0 || message.is_none_or(|(envelope, _)| envelope.sequence == expected)
+            };
+            match message.take_if(is_next) {
+                Some(status) => {
+                    self.posted.remove(nth);
+                    self.complete -= 1;
+                    self.deliver(demux, &mut Polling::all(), slot, status);
+                }
+                None => nth += 1,
             }
         }
     }
 
+    /// Passes a slot's message on, and frees the slot.
     #[inline(always)]
-    fn deliver_if_next(&mut self, demux: &Demux, slot: usize) -> bool {
-        let Slot { buffer: Some(buffer), message: Some((source, len)) } = &self.slots[slot] else {
-            return false;
-        };
-        let (expected, len) = (&mut self.expected[*source], *len);
-        let is_oldest = slot == self.posted[0];
-        let envelope = || Envelope::split(&buffer[..len]).map(|(envelope, _)| envelope);
-        if !is_oldest && envelope().is_some_and(|envelope| envelope.sequence != *expected) {
-            return false;
-        }
+    fn deliver(&mut self, demux: &Demux, polling: &mut Polling, slot: usize, status: Status) {
+        let (expected, len) = (&mut self.expected[status.source as usize], status.bytes as usize);
         *expected = expected.wrapping_add(1);
-        let can_lend = self.find_spare(demux);
-        let slot = &mut self.slots[slot];
-        slot.message = None;
-        match slot.buffer.take_if(|_| can_lend) {
-            Some(buffer) => demux.deliver(buffer, len, self.lender),
-            None => slot.buffer.iter().for_each(|buffer| demux.deliver_copy(&buffer[..len])),
+        let can_lend = self.spare.len() > self.free.len() || self.find_spare(demux);
+        let own = &mut self.slots[slot].buffer;
+        match own.take_if(|_| can_lend) {
+            Some(buffer) => demux.deliver_for(polling, buffer, len, self.lender),
+            None => own.iter().for_each(|buffer| demux.deliver_copy(&buffer[..len])),
         }
-        true
+        self.free.push(slot);
     }
 }
 

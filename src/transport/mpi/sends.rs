@@ -43,7 +43,7 @@ impl Sends {
         // SAFETY: unless the request is complete below, `messages` keeps the bytes until it is.
         let mut request =
             unsafe { self.comm.start_send(rank, PACKET_TAG, bytes, SendMode::Standard) };
-        let is_complete = request.test().is_some();
+        let is_complete = request.is_complete();
         if is_complete {
             payload.clear();
         } else {

@@ -94,7 +94,7 @@ impl Transfers {
         {
             changed = true;
             let open = &mut self.open[index];
-            let is_refused = !open.transfer.is_send && status.bytes() == 0;
+            let is_refused = !open.transfer.is_send && status.bytes == 0;
             open.offset += open.piece_bytes();
             if is_refused || open.offset == open.transfer.len() {
                 self.requests.swap_remove(index);

@@ -52,6 +52,29 @@ impl ReceivedPacket {
     }
 }
 
+/// Who polls a network, and so how a driver goes about it.
+pub(crate) struct Polling {
+    /// How often an idle thread wants the driver to look for one message. With 0, the thread wants all
+    /// that have arrived.
+    pub tries: u32,
+    /// The index of a thread that takes its next packet from here, and not from its queue.
+    taker: usize,
+    pub(super) packet: Option<ReceivedPacket>,
+}
+
+impl Polling {
+    /// Asks for all messages, in their targets' queues.
+    pub fn all() -> Self {
+        Self { tries: 0, taker: usize::MAX, packet: None }
+    }
+
+    /// Asks for the next message, for the idle thread `index`.
+    #[inline]
+    pub(super) fn idle(index: usize, tries: u32) -> Self {
+        Self { tries, taker: index, packet: None }
+    }
+}
+
 /// What the next thread that polls must do for direct accesses.
 pub(super) enum AccessWork {
     /// A request for a region of the local thread `index`.
@@ -141,7 +164,28 @@ impl Demux {
     /// Those of one lane must be passed one at a time, in order.
     #[inline]
     pub fn deliver(&self, buffer: PacketBuffer, len: usize, lender: Lender) {
+        self.deliver_for(&mut Polling::all(), buffer, len, lender);
+    }
+
+    /// As `deliver`, with a short cut for a message to the very thread that polls.
+    #[inline(always)]
+    pub fn deliver_for(
+        &self,
+        polling: &mut Polling,
+        buffer: PacketBuffer,
+        len: usize,
+        lender: Lender,
+    ) {
         match self.open(&buffer[..len]) {
+            Some((index, Envelope { from, flags, .. }))
+                if index == polling.taker
+                    && !flags.has(Flags::ACCESS)
+                    && self.threads[index].received.is_empty() =>
+            {
+                let (from, len, lender) = (from as usize, len - Envelope::BYTES, Some(lender));
+                polling.packet = Some(ReceivedPacket { from, flags, buffer, len, lender });
+                polling.taker = usize::MAX;
+            }
             Some((index, envelope)) => self.push(index, envelope, buffer, len, Some(lender)),
             None => self.returned[lender.0 as usize].push(buffer),
         }
@@ -199,7 +243,6 @@ impl Demux {
     }
 
     /// Queues a message of `len` bytes for the thread `index`, or for any if it is a direct access.
-    #[inline(always)]
     fn push(
         &self,
         index: usize,
@@ -241,9 +284,13 @@ impl Demux {
     /// Takes the oldest packet that has come for the thread `index`.
     #[inline]
     pub(super) fn pop(&self, index: usize) -> Option<ReceivedPacket> {
-        let received = &self.threads[index].received;
         // Looking is cheaper than a failed pop, which has a fence.
-        if received.is_empty() { None } else { received.pop() }
+        self.has_packets(index).then(|| self.threads[index].received.pop())?
+    }
+
+    #[inline]
+    pub(super) fn has_packets(&self, index: usize) -> bool {
+        !self.threads[index].received.is_empty()
     }
 
     /// Gives back the buffer of a packet for the thread `index`.

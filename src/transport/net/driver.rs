@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use futures_channel::oneshot;
 
+use super::demux::Polling;
 use super::tagged::Tagged;
 use crate::memory::{Block, Registered, RemoteKey};
 use crate::protocol::packet::Envelope;
-use crate::transport::link::Occasion;
 
 /// One rank's end of a network. It passes every message that it receives to the `Demux`, in order
 /// for each pair of threads. Dropping it stops it.
@@ -35,7 +35,7 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Polls on the calling thread, unless another thread is polling. Returns true if a transfer
     /// needs it to go on polling.
-    fn progress(&self, occasion: Occasion) -> bool;
+    fn progress(&self, polling: &mut Polling) -> bool;
 
     /// Tells the pollers to take over, because a thread that called `progress` is about to sleep.
     fn prepare_to_sleep(&self);

@@ -24,7 +24,7 @@ mod tagged;
 
 pub(crate) use access::{DirectAccess, Operation};
 pub(crate) use access_client::AccessClient;
-pub(crate) use demux::{Demux, Lender};
+pub(crate) use demux::{Demux, Lender, Polling};
 pub(crate) use driver::{
     Bulk, DeviceCounters, Direction, Driver, Rdma, RdmaTransfer, RemoteMemory,
 };

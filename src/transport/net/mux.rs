@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 
 use super::access::DirectMessage;
-use super::demux::Demux;
+use super::demux::{Demux, Polling};
 use super::driver::{Direction, Driver, Rdma, RdmaTransfer, RemoteMemory};
 use super::polling_turn::PollingTurn;
 use super::tagged::Tags;
@@ -18,7 +18,6 @@ use crate::memory::Block;
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, parking};
 use crate::protocol::packet::{Envelope, Flags};
-use crate::transport::link::Occasion;
 
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
@@ -52,8 +51,8 @@ impl Mux {
 
     /// Polls every network. Returns true if a transfer needs more polling.
     #[inline]
-    pub(super) fn progress(&self, occasion: Occasion) -> bool {
-        self.drivers.iter().fold(false, |needs_more, driver| driver.progress(occasion) | needs_more)
+    pub(super) fn progress(&self, polling: &mut Polling) -> bool {
+        self.drivers.iter().fold(false, |needs_more, driver| driver.progress(polling) | needs_more)
     }
 
     pub fn prepare_to_sleep(&self) {
@@ -175,7 +174,7 @@ impl Mux {
     pub fn drain(&self, bootstrap: &dyn Bootstrap) {
         let start = clock::now();
         loop {
-            self.progress(Occasion::Once);
+            self.progress(&mut Polling::all());
             parking::yield_now();
             let counts = (0..self.demux.local.shape.threads_per_rank())
                 .map(|index| self.demux.messages(index));

@@ -10,7 +10,7 @@ use futures_channel::oneshot;
 use super::access::parse_answer;
 use super::access_client::AccessClient;
 use super::access_server::serve_accesses;
-use super::demux::ReceivedPacket;
+use super::demux::{Polling, ReceivedPacket};
 use super::driver::{Bulk, Direction, RemoteMemory};
 use super::mux::Mux;
 use super::polling_turn::Contender;
@@ -20,7 +20,7 @@ use crate::error::Result;
 use crate::memory::{Allocator, Block};
 use crate::platform::random::HashMap;
 use crate::protocol::packet::Flags;
-use crate::transport::link::{Occasion, Sink, Source};
+use crate::transport::link::{IdlePoll, Sink, Source};
 
 const PACKETS_PER_POLL: usize = 16;
 /// The bytes, about one batch of calls, after which a poll lets further packets take turns by lane.
@@ -83,14 +83,24 @@ impl NetworkSource {
 }
 
 impl<S: Sink> Source<S> for NetworkSource {
-    fn progress(&mut self, occasion: Occasion) -> bool {
+    fn progress(&mut self) {
+        self.state.mux.progress(&mut Polling::all());
+        serve_accesses(&self.state.mux, self.is_service_thread);
+    }
+
+    fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {
         let mux = &*self.state.mux;
-        if occasion == Occasion::Idle && !mux.turn.try_take(&mut self.contender) {
-            return false;
+        if !mux.turn.try_take(&mut self.contender) {
+            return IdlePoll::Nothing;
         }
-        let needs_more = mux.progress(occasion);
-        // A stream of accesses keeps the thread awake, as one of calls would.
-        serve_accesses(mux, self.is_service_thread) | needs_more
+        let mut polling = Polling::idle(self.state.index, tries);
+        let is_useful = mux.progress(&mut polling) | serve_accesses(mux, self.is_service_thread);
+        let Some(packet) = polling.packet else {
+            return if is_useful { IdlePoll::Useful } else { IdlePoll::Nothing };
+        };
+        self.take(packet, false, sink);
+        self.state.return_credit();
+        IdlePoll::Work
     }
 
     fn prepare_to_sleep(&mut self) {
@@ -100,32 +110,53 @@ impl<S: Sink> Source<S> for NetworkSource {
     }
 
     fn poll(&mut self, sink: &S) -> bool {
-        let Self { state, held, is_service_thread, .. } = self;
-        let (mut changed, mut bytes) = (*is_service_thread && serve_accesses(&state.mux, true), 0);
+        let SourceState { mux, index, pending_credit, .. } = &self.state;
+        let has_served = self.is_service_thread && serve_accesses(mux, true);
+        let has_work =
+            mux.demux.has_packets(*index) || !self.held.is_empty() || !pending_credit.is_empty();
+        (has_work && self.take_some(sink)) | has_served
+    }
+}
+
+impl NetworkSource {
+    /// Offers the sink some packets of the queue, and a frame of each lane that is held.
+    #[inline(never)]
+    fn take_some(&mut self, sink: &impl Sink) -> bool {
+        let (mut changed, mut bytes) = (false, 0);
         for _ in 0..PACKETS_PER_POLL {
-            let Some(packet) = state.mux.demux.pop(state.index) else { break };
-            changed = true;
-            if packet.flags.has(Flags::ANSWER) {
-                state.take_answer(packet, sink);
-                continue;
-            }
-            let from = packet.from;
-            let must_wait = bytes >= BYTES_PER_POLL || held.contains_key(&from);
-            bytes += packet.bytes().len();
-            let item = state.accept(packet);
-            let waiting = if must_wait { Some(item) } else { state.offer(from, item, sink) };
-            waiting.into_iter().for_each(|item| held.entry(from).or_default().push_back(item));
+            let Some(packet) = self.state.mux.demux.pop(self.state.index) else { break };
+            let len = packet.bytes().len();
+            self.take(packet, bytes >= BYTES_PER_POLL, sink);
+            (changed, bytes) = (true, bytes + len);
         }
-        if !held.is_empty() {
-            held.retain(|&from, items| {
-                changed |= state.offer_frame(from, items, sink);
-                !items.is_empty()
-            });
-        }
-        if !state.pending_credit.is_empty() {
-            state.pending_credit.retain(|&peer| !state.mux.return_credit(state.index, peer));
-        }
+        let Self { state, held, .. } = self;
+        held.retain(|&from, items| {
+            changed |= state.offer_frame(from, items, sink);
+            !items.is_empty()
+        });
+        state.return_credit();
         changed
+    }
+
+    /// Offers the sink a packet, or holds it if it `takes_turns` or must wait.
+    #[inline(always)]
+    fn take(&mut self, packet: ReceivedPacket, takes_turns: bool, sink: &impl Sink) {
+        let Self { state, held, .. } = self;
+        let (from, flags) = (packet.from, packet.flags);
+        if flags.has(Flags::ANSWER) {
+            return state.take_answer(packet, sink);
+        }
+        let must_wait = takes_turns || held.contains_key(&from);
+        if !must_wait && !flags.has(Flags::BLOCK) && sink.admits(from, flags, packet.bytes()) {
+            return state.consume(packet, sink);
+        }
+        self.hold(packet);
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, packet: ReceivedPacket) {
+        let items = self.held.entry(packet.from).or_default();
+        items.push_back(self.state.accept(packet));
     }
 }
 
@@ -140,18 +171,11 @@ impl SourceState {
     }
 
     /// Makes an item of a packet. For a rendezvous request, it starts the read if memory allows.
-    #[inline]
     fn accept(&self, packet: ReceivedPacket) -> Item {
-        if packet.flags.has(Flags::BLOCK) {
-            self.accept_block(packet)
-        } else {
-            Item::Packet(packet)
-        }
-    }
-
-    #[inline(never)]
-    fn accept_block(&self, packet: ReceivedPacket) -> Item {
         let (from, flags) = (packet.from, packet.flags);
+        if !flags.has(Flags::BLOCK) {
+            return Item::Packet(packet);
+        }
         let request: RendezvousRequest = bytemuck::pod_read_unaligned(packet.bytes());
         self.mux.demux.release(self.index, packet);
         // Reading ahead overlaps transfers with handlers. Under a limit, it would take the memory
@@ -197,13 +221,10 @@ impl SourceState {
     }
 
     /// Hands an item to the sink, or gives it back if it must wait.
-    #[inline(always)]
     fn offer(&mut self, from: usize, item: Item, sink: &impl Sink) -> Option<Item> {
         match item {
             Item::Packet(packet) if sink.admits(from, packet.flags, packet.bytes()) => {
-                sink.take(from, packet.flags, packet.bytes());
-                self.add_credit(from, packet.bytes().len(), false);
-                self.mux.demux.release(self.index, packet);
+                self.consume(packet, sink);
                 None
             }
             Item::Rendezvous { flags, request, read } if sink.admits(from, flags, &[]) => {
@@ -214,8 +235,14 @@ impl SourceState {
         }
     }
 
+    #[inline(always)]
+    fn consume(&mut self, packet: ReceivedPacket, sink: &impl Sink) {
+        sink.take(packet.from, packet.flags, packet.bytes());
+        self.add_credit(packet.from, packet.bytes().len(), false);
+        self.mux.demux.release(self.index, packet);
+    }
+
     /// Hands a block to the sink, or gives back its read if that is not complete.
-    #[inline(never)]
     fn offer_block(
         &mut self,
         from: usize,
@@ -246,7 +273,14 @@ impl SourceState {
         None
     }
 
-    #[inline]
+    #[inline(always)]
+    fn return_credit(&mut self) {
+        if !self.pending_credit.is_empty() {
+            self.pending_credit.retain(|&peer| !self.mux.return_credit(self.index, peer));
+        }
+    }
+
+    #[inline(always)]
     fn add_credit(&mut self, from: usize, len: usize, was_read: bool) {
         let is_due = self.mux.add_credit(self.index, from, len, was_read);
         if is_due && !self.pending_credit.contains(&from) {

@@ -150,6 +150,12 @@ impl<M: LaneMemory> RingSource<M> {
         }
     }
 
+    /// Whether any ring has been busy lately.
+    #[inline]
+    pub fn polls_any(&self) -> bool {
+        !self.polled.is_empty()
+    }
+
     /// Clears the pending bitmap, and starts to poll the rings whose bits were set.
     #[inline(never)]
     fn take_pending(&mut self) {

@@ -6,9 +6,9 @@ use super::network::{Delivery, Port, SimulatedNetwork};
 use super::registrations::Registrations;
 use crate::error::Result;
 use crate::protocol::packet::Envelope;
-use crate::transport::Occasion;
 use crate::transport::net::{
-    Bulk, DeviceCounters, Driver, Provider, Rdma, RdmaTransfer, Setup, Tagged, TaggedTransfer,
+    Bulk, DeviceCounters, Driver, Polling, Provider, Rdma, RdmaTransfer, Setup, Tagged,
+    TaggedTransfer,
 };
 
 const NAME: &str = "simulated";
@@ -73,7 +73,7 @@ impl Driver for SimulatedDriver {
         if self.network.properties.has_rdma { Bulk::Rdma(self) } else { Bulk::Tagged(self) }
     }
 
-    fn progress(&self, _: Occasion) -> bool {
+    fn progress(&self, _: &mut Polling) -> bool {
         false
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::memory::Block;
 use crate::platform::{parking, simulation};
 use crate::protocol::packet::Flags;
-use crate::transport::link::{Link, Occasion, Sink, Source, ZeroCopy};
+use crate::transport::link::{IdlePoll, Link, Sink, Source, ZeroCopy};
 
 /// A link whose thread may lose its turn after each packet, and whenever the lane is full.
 pub(in crate::transport) struct SwitchingLink(pub Box<dyn Link>);
@@ -53,9 +53,14 @@ impl<S: Sink> Source<S> for SwitchingSource<S> {
         changed
     }
 
-    fn progress(&mut self, occasion: Occasion) -> bool {
+    fn progress(&mut self) {
         parking::yield_now();
-        self.0.as_mut().is_some_and(|source| source.progress(occasion))
+        self.0.iter_mut().for_each(|source| source.progress());
+    }
+
+    fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {
+        parking::yield_now();
+        self.0.as_mut().map_or(IdlePoll::Nothing, |source| source.poll_idle(sink, tries))
     }
 
     fn prepare_to_sleep(&mut self) {

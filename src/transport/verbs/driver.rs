@@ -16,8 +16,9 @@ use crate::sys::mapping::locked_memory_limit;
 use crate::sys::stack;
 use crate::sys::sync::lock;
 use crate::sys::verbs::{Endpoint, PathAttributes};
-use crate::transport::Occasion;
-use crate::transport::net::{Bulk, DeviceCounters, Driver, PollerSetup, Rdma, RdmaTransfer};
+use crate::transport::net::{
+    Bulk, DeviceCounters, Driver, PollerSetup, Polling, Rdma, RdmaTransfer,
+};
 
 /// The addresses of the port that a rank uses.
 pub(super) struct LocalPort {
@@ -96,7 +97,7 @@ impl VerbsDriver {
     /// Proves that every queue pair carries a packet. Call it once all ranks have connected.
     pub fn verify(&self) -> Result<()> {
         health::verify(&self.connections, &self.port.description, || {
-            _ = self.progress(Occasion::Once)
+            _ = self.progress(&mut Polling::all())
         })
     }
 }
@@ -162,7 +163,7 @@ impl Driver for VerbsDriver {
         Bulk::Rdma(self)
     }
 
-    fn progress(&self, _: Occasion) -> bool {
+    fn progress(&self, _: &mut Polling) -> bool {
         self.pollers.iter().for_each(|poller| poller.progress());
         false
     }
