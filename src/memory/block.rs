@@ -78,13 +78,15 @@ impl Block {
     }
 
     /// Returns a registration that covers a part of the block, for this rank's device. Only a block
-    /// of another rank needs a new one.
+    /// of another rank may need a new one.
     pub fn registration(&self, part: &Range<usize>) -> Result<Registered> {
         let Extent { location, memory, .. } = &*self.extent;
-        let heap = self.is_own().then(|| &memory.heaps[usize::from(location.purpose)]);
-        let of_chunk =
-            heap.and_then(|heap| heap.registration(location.zone.into(), location.offset));
         let part = location.offset + part.start..location.offset + part.end;
+        if !self.is_own() {
+            return memory.backing.register_neighbours(part, location.epoch);
+        }
+        let heap = &memory.heaps[usize::from(location.purpose)];
+        let of_chunk = heap.registration(location.zone.into(), location.offset);
         of_chunk.map_or_else(|| memory.backing.register(&part, false), Ok)
     }
 

@@ -7,10 +7,11 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::backing::Backing;
 use super::free_list::FreeList;
 use super::layout::{DiscardEpoch, GRANULE};
 use super::limits::HeapLimit;
-use super::registration::{Backing, Registered};
+use super::registration::Registered;
 use super::zone::{Chunk, Trim, Zone};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::sync::lock;

@@ -4,12 +4,13 @@
 
 use std::sync::{Arc, PoisonError, RwLock};
 
+use super::backing::Backing;
 use super::discards::Discards;
 use super::heap::{Heap, Purpose};
 use super::layout::{GRANULE, HEADER_BYTES, Location};
 use super::limits::{HeapLimits, LimitSource};
 use super::reclaim::Reclaimers;
-use super::registration::{Backing, Registrar};
+use super::registration::Registrar;
 use super::zone::Trim;
 use crate::error::Result;
 use crate::platform::simulation;
@@ -121,6 +122,7 @@ impl HostMemory {
     /// Gives the system the memory that has been free since the last call. Any thread may call
     /// this.
     pub fn trim_idle(&self) {
+        self.backing.neighbours.trim_idle();
         // An allocation that has the lock is at its limit, and trims more than this would.
         let Ok(_shared) = self.growth_lock.try_read() else { return };
         self.drain_remote_frees();
@@ -134,6 +136,13 @@ impl HostMemory {
                 heap.trim(&self.backing, Trim::Idle);
             }
         }
+    }
+
+    /// Deregisters what is kept of other ranks' heaps beyond its bound, which transfers may exceed
+    /// while they last.
+    #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
+    pub fn trim_registrations(&self) {
+        self.backing.neighbours.shrink_to(self.backing.neighbour_budget());
     }
 
     /// Returns `N` words of a rank's header.

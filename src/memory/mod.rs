@@ -7,6 +7,7 @@
 
 mod access;
 mod allocator;
+mod backing;
 mod block;
 mod buffer;
 mod discards;
@@ -16,6 +17,7 @@ mod heap;
 mod host;
 mod layout;
 mod limits;
+mod neighbour_registrations;
 mod reclaim;
 #[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), allow(dead_code))]
 mod recv_pool;

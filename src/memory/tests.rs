@@ -201,6 +201,10 @@ impl Registrar for Arc<Device> {
         pin.notify();
         Ok(Registered { local_key: 1, remote_key: RemoteKey::from_bits(1), _owner: Arc::new(pin) })
     }
+
+    fn max_bytes(&self) -> Option<usize> {
+        Some(self.locked_limit)
+    }
 }
 
 const MIB: usize = 1 << 20;
@@ -332,4 +336,58 @@ fn barriers_and_other_regions_do_not_wait_for_a_registration() {
     assert_eq!([1, 1, 2].map(|rank| regions.grant(id, rank).is_some()), [true, false, true]);
     assert!(regions.retire(id).is_some());
     assert_eq!(answers.load(SeqCst), 2);
+}
+
+/// Makes an allocator of one rank, and its neighbour, which has a device.
+fn neighbour_with_device(locked_limit: usize) -> (Allocator, Arc<HostMemory>, Arc<Device>) {
+    let ([owner, neighbour], device) =
+        (ranks(), Arc::new(Device { locked_limit, ..Device::default() }));
+    neighbour.register_with(device.clone());
+    (Allocator::new(&owner, 0), neighbour, device)
+}
+
+/// Passes a new block to `neighbour`, and registers it there.
+fn forward(owner: &Allocator, neighbour: &Arc<HostMemory>, len: usize) -> (Registered, Block) {
+    let descriptor = owner.allocate(Purpose::Buffers, len).unwrap().into_descriptor();
+    // SAFETY: the descriptor was just made on this thread, from a block of the same file.
+    let block = unsafe { Block::from_descriptor(neighbour, descriptor) };
+    (block.registration(&(0..len)).unwrap(), block)
+}
+
+#[test]
+fn a_neighbours_memory_is_registered_once_for_each_discard() {
+    let (owner, neighbour, device) = neighbour_with_device(usize::MAX);
+    let counts = || (device.registrations.load(SeqCst), device.pinned.load(SeqCst) / MIB);
+    let held: Vec<_> = (0..10).map(|_| forward(&owner, &neighbour, 100_000)).collect();
+    let first = held[0].1.range();
+    drop(held);
+    assert_eq!(counts(), (1, 2));
+
+    // The larger block makes the owner replace its chunk.
+    drop(blocks(&owner, 1, 3 * MIB));
+    assert_eq!(forward(&owner, &neighbour, 100_000).1.range(), first);
+    assert_eq!(counts(), (2, 2));
+
+    neighbour.trim_idle();
+    assert_eq!(counts(), (2, 2));
+    neighbour.trim_idle();
+    assert_eq!(counts(), (2, 0));
+}
+
+#[test]
+fn a_neighbours_registrations_are_bounded_and_give_way_to_the_ranks_own() {
+    let (owner, neighbour, device) = neighbour_with_device(16 * MIB);
+    let pinned = || device.pinned.load(SeqCst) / MIB;
+    let held: Vec<_> = (0..5).map(|_| forward(&owner, &neighbour, 2 * MIB)).collect();
+    neighbour.trim_registrations();
+    assert_eq!(pinned(), 10);
+    drop(held);
+    assert_eq!(pinned(), 10, "the end of a transfer deregisters nothing");
+    neighbour.trim_registrations();
+    assert_eq!(pinned(), 4);
+    drop(blocks(&Allocator::new(&neighbour, 0), 1, 16 * MIB));
+
+    let (owner, neighbour, device) = neighbour_with_device(MIB);
+    (0..3).for_each(|_| drop(forward(&owner, &neighbour, 100_000)));
+    assert_eq!([&device.registrations, &device.pinned].map(|n| n.load(SeqCst)), [1, 100_000]);
 }
