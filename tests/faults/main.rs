@@ -17,3 +17,5 @@ mod startup;
 mod threads;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod verbs_counts;

@@ -16,12 +16,8 @@ use tracing::Level;
 
 use crate::common::events::logged;
 use crate::common::{Outcome, assert_error, in_lab, launcher_rank};
+use crate::verbs_counts::{self, count_the_work, shell};
 use crate::{hosts, inside_mpi, soak};
-
-fn shell(commands: &str) {
-    let status = Command::new("/bin/sh").args(["-ec", commands]).status().unwrap();
-    assert!(status.success(), "{commands}");
-}
 
 /// Collective, over MPI.
 fn change_the_lab(commands: &str) {
@@ -126,6 +122,14 @@ fn empty_and_oversized_transfers() -> Outcome {
     Ok(())
 }
 
+fn many_lanes_get_many_receives() -> Outcome {
+    let (result, log) =
+        logged(Level::INFO, || rankwire::run(verbs().workers(12), |w| Ok(w.barrier()?)));
+    result?;
+    assert!(log.contains("and 4096 receives"), "{log}");
+    Ok(())
+}
+
 /// The smaller link drops a larger packet.
 fn ports_have_unequal_mtus() -> Outcome {
     change_the_lab("/bin/ip link set eth3 mtu 1500; /bin/ip link set port3 mtu 1500");
@@ -216,6 +220,7 @@ fn awkward_devices_work_or_are_refused_with_the_cure() {
         the_program_owns_mpi_and_starts_children,
         a_rank_is_late_and_its_polling_is_slow,
         empty_and_oversized_transfers,
+        many_lanes_get_many_receives,
         locked_memory_is_limited,
         two_percent_of_packets_are_lost,
         // These leave the lab changed.
@@ -243,43 +248,6 @@ fn awkward_devices_work_or_are_refused_with_the_cure() {
     });
 }
 
-fn count_the_work(w: &Worker) -> Outcome {
-    const CALLS: u64 = 2_000_000;
-    let sum = w.state(0)?;
-    let stream = |calls| {
-        let before = w.stats();
-        (0..calls * (1 - w.id() as u64))
-            .for_each(|n| sum.send(w, 1, |_, sum, n: u64| *sum += n, n));
-        w.flush();
-        before
-    };
-    let (before, after) = (stream(1), w.stats());
-    let lone = [
-        after.work_requests - before.work_requests,
-        after.inline_requests - before.inline_requests,
-    ];
-    assert!(w.id() == 1 || lone == [1, 1], "a lone call took {lone:?}");
-
-    let bulk =
-        || w.call(1 - w.id(), |_, words: Buffer<u64>| words, w.buffer(50_000)?).wait().map(drop);
-    (0..3).try_for_each(|_| bulk())?;
-    w.barrier()?;
-    let before = stream(CALLS);
-    w.barrier()?;
-    let after = w.stats();
-    let mut work = [
-        after.work_requests - before.work_requests,
-        after.send_completions - before.send_completions,
-    ];
-    w.all_reduce_slice(&mut work, |a, b| a + b)?;
-    let [requests, completions] = work.map(|count| count as f64 * 1000.0 / CALLS as f64);
-    println!("1,000 calls took {requests} work requests and {completions} send completions");
-    assert!(requests <= 2.0 && completions <= 1.0);
-    (0..10).try_for_each(|_| bulk())?;
-    assert_eq!(w.stats().registrations, before.registrations);
-    Ok(())
-}
-
 #[test]
 fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
     let time_limit = soak::time_limit().as_secs() + 300;
@@ -292,6 +260,11 @@ fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
             soak::soak(Transport::Verbs)?;
             soak::start_and_stop(Transport::Verbs)
         });
+
+        Job::new(4)
+            .workers(1)
+            .time_limit(Duration::from_secs(200))
+            .main(verbs_counts::on_three_hosts);
 
         // Only worker 0 has a call pending. Rank 2 has no business with rank 1, and is told too.
         let told = (0..6)

@@ -145,6 +145,9 @@ pub(crate) struct SharedReceiveQueue {
 }
 
 impl SharedReceiveQueue {
+    /// The most receives that one call posts.
+    pub const MAX_CHAIN: usize = 32;
+
     pub fn new(device: &Arc<Device>, depth: usize) -> io::Result<Arc<Self>> {
         let attr = ffi::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
         let mut init = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
@@ -153,18 +156,30 @@ impl SharedReceiveQueue {
         Ok(Arc::new(Self { raw, device: device.clone() }))
     }
 
-    /// Posts a receive buffer.
+    /// Posts up to [`Self::MAX_CHAIN`] receives with one call, each with its id.
     ///
     /// # Safety
-    /// The device owns `buffer` until the completion with this `id` is polled, or all the queue
+    /// The device owns each buffer until the completion with its id is polled, or all the queue
     /// pairs that use this queue are destroyed.
-    pub unsafe fn post(&self, id: u64, buffer: Sge) -> io::Result<()> {
-        let mut entry = buffer.entry();
-        let mut request =
-            ffi::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut entry, num_sge: 1 };
-        // SAFETY: the queue is alive, and the request is copied before the call returns.
+    pub unsafe fn post(
+        &self,
+        receives: impl DoubleEndedIterator<Item = (u64, Sge)>,
+    ) -> io::Result<()> {
+        let mut entries = [const { MaybeUninit::uninit() }; Self::MAX_CHAIN];
+        let mut requests = [const { MaybeUninit::uninit() }; Self::MAX_CHAIN];
+        let mut places = entries.iter_mut().zip(&mut requests);
+        let mut next: *mut ffi::ibv_recv_wr = ptr::null_mut();
+        for (wr_id, buffer) in receives.rev() {
+            let (entry, request) = places.next().expect("the chain is short enough");
+            let sg_list: *mut _ = entry.write(buffer.entry());
+            next = request.write(ffi::ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 });
+        }
+        if next.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the queue is alive, and the requests are copied before the call returns.
         check_status(unsafe {
-            ffi::ibv_post_srq_recv(self.raw.as_ptr(), &mut request, &mut ptr::null_mut())
+            ffi::ibv_post_srq_recv(self.raw.as_ptr(), next, &mut ptr::null_mut())
         })
     }
 }

@@ -1,43 +1,64 @@
-//! The sending side of a queue pair: slots, buffers, selective signalling, and long transfers.
+//! The sending side of a queue pair: its slots, selective signalling, and what its requests hold.
+//!
+//! Only a completion frees slots and buffers, and it does so for all earlier requests too. Fewer than
+//! a quarter of the slots ever lie behind the last signalled request. So whoever finds no slot can
+//! count on a completion.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::buffers::SendPool;
+use super::send_pool::SendBuffer;
+use super::transfers::{Step, Transfers};
 use crate::memory::PacketBuffer;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, PathAttributes, QueuePair, Sge, WorkRequest};
-use crate::transport::net::{DeviceCounters, Direction, RdmaTransfer};
+use crate::sys::verbs::{Endpoint, PathAttributes, QueuePair, WorkRequest};
+use crate::transport::net::{DeviceCounters, RdmaTransfer};
 
-/// The bit that marks the id of a request on a send queue. The low 32 bits are the request's number.
-pub(super) const SEND_ID: u64 = 1 << 63;
+/// The id of a request on a send queue.
+#[derive(Clone, Copy)]
+pub(super) struct SendId {
+    /// The position of the connection among its poller's.
+    pub position: usize,
+    pub number: u32,
+}
 
-/// The size of the fragments that a transfer is cut into, unless the ports' limit is lower. Calls can
-/// pass between the fragments.
-const FRAGMENT_BYTES: usize = 1 << 20;
-/// The most fragments that a connection has posted at a time.
-const MAX_FRAGMENTS: u32 = 8;
+impl SendId {
+    /// The bit that no receive's id has.
+    const MARK: u64 = 1 << 63;
+
+    fn to_bits(self) -> u64 {
+        Self::MARK | (self.position as u64) << 32 | u64::from(self.number)
+    }
+
+    /// Returns `None` for the id of a receive.
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        let position = ((bits & !Self::MARK) >> 32) as usize;
+        (bits & Self::MARK != 0).then_some(Self { position, number: bits as u32 })
+    }
+}
 
 /// A queue pair to one peer rank, and the state of its send queue.
 pub(super) struct Connection {
     // Declared first, so that it is destroyed before the memory that it may still use.
     pub queue_pair: QueuePair,
     pub peer: usize,
+    position: usize,
     /// The slots of the send queue. They are counted here, since some devices accept an overrun in
     /// silence.
     depth: u32,
-    /// The destination of reads whose data nobody wants.
-    scratch: Arc<PacketBuffer>,
+    /// Whether all slots are taken. It is written under the lock. Relaxed: the lock decides, and the
+    /// fences of the demultiplexer's request for room order this against sleep.
+    is_full: AtomicBool,
     queue: Mutex<SendQueue>,
 }
 
 /// What the device uses until a request completes.
 enum InUse {
-    Buffer(PacketBuffer, Arc<SendPool>),
-    /// A fragment of a transfer. The last one holds the transfer.
-    Fragment(Option<RdmaTransfer>),
+    Buffer { _buffer: SendBuffer },
+    Step(Step),
     Probe,
 }
 
@@ -48,80 +69,89 @@ struct SendQueue {
     signalled: u32,
     completed: u32,
     in_use: VecDeque<(u32, InUse)>,
-    /// The fragments that are posted and have not completed.
-    fragments: u32,
-    fragment_bytes: usize,
-    /// The transfers that are not wholly posted.
-    transfers: VecDeque<RdmaTransfer>,
-    /// The bytes of the first transfer that are posted.
-    offset: usize,
+    /// Whether a request behind the last signalled one holds a send buffer.
+    has_unsignalled_buffer: bool,
+    transfers: Transfers,
     probing: bool,
     counters: DeviceCounters,
 }
 
 impl Connection {
+    /// `position` is the connection's among its poller's. `scratch` is registered memory for reads
+    /// whose data nobody wants.
     pub fn new(
         queue_pair: QueuePair,
         peer: usize,
+        position: usize,
         depth: usize,
         scratch: Arc<PacketBuffer>,
     ) -> Self {
         // The numbers start just below the wrap, so that every connection crosses it.
         let origin = u32::MAX - 20;
-        let (in_use, transfers) = Default::default();
-        let queue = SendQueue {
+        let queue = Mutex::new(SendQueue {
             posted: origin,
             signalled: origin,
             completed: origin,
-            in_use,
-            fragments: 0,
-            fragment_bytes: FRAGMENT_BYTES,
-            transfers,
-            offset: 0,
+            in_use: VecDeque::new(),
+            has_unsignalled_buffer: false,
+            // A quarter of the slots is left to calls.
+            transfers: Transfers::new(depth - depth / 4, scratch),
             probing: false,
             counters: DeviceCounters::default(),
-        };
-        Self { queue_pair, peer, depth: depth as u32, scratch, queue: Mutex::new(queue) }
+        });
+        Self { queue_pair, peer, position, depth: depth as u32, is_full: false.into(), queue }
     }
 
     pub fn connect(&self, path: PathAttributes, local: Endpoint, peer: Endpoint) -> io::Result<()> {
-        lock(&self.queue).fragment_bytes =
-            FRAGMENT_BYTES.min(local.max_message_bytes).min(peer.max_message_bytes);
+        let max_bytes = local.max_message_bytes.min(peer.max_message_bytes);
+        lock(&self.queue).transfers.limit_fragments(max_bytes);
         self.queue_pair.connect(path, local, peer)
     }
 
-    /// Sends `parts` as one message. Returns false if the send queue is full, or the message needs a
-    /// buffer and none is free. In both cases a completion is on its way.
-    pub fn send(&self, parts: [&[u8]; 2], pool: &Arc<SendPool>) -> io::Result<bool> {
-        let len = parts[0].len() + parts[1].len();
+    /// Whether all slots are taken. A sender asks before it copies a message, and needs no lock.
+    pub fn is_full(&self) -> bool {
+        self.is_full.load(Ordering::Relaxed)
+    }
+
+    /// Sends `parts` as one message, inside its request. Returns false if all slots are taken.
+    pub fn send_inline(&self, parts: [&[u8]; 2]) -> io::Result<bool> {
         let queue = &mut *lock(&self.queue);
-        if queue.outstanding() >= self.depth {
+        if self.is_full() {
             return Ok(false);
         }
-        let mut signalled = queue.next().wrapping_sub(queue.signalled) >= self.depth / 2;
-        let request = if len <= self.queue_pair.inline_bytes {
-            WorkRequest::SendInline(parts)
-        } else {
-            let Some(mut buffer) = pool.pop() else { return Ok(false) };
-            // An unsignalled send keeps its buffer until some later send on this queue pair
-            // completes, which may be never. So at most half the pool goes to such sends.
-            signalled |= pool.len() < pool.capacity() / 2;
-            let (head, tail) = buffer[..len].split_at_mut(parts[0].len());
-            head.copy_from_slice(parts[0]);
-            tail.copy_from_slice(parts[1]);
-            let span = buffer.span(len);
-            queue.in_use.push_back((queue.next(), InUse::Buffer(buffer, pool.clone())));
-            WorkRequest::Send(span)
-        };
+        // SAFETY: the bytes are copied before the call returns.
+        unsafe { self.post(queue, WorkRequest::SendInline(parts), false) }.map(|()| true)
+    }
+
+    /// Sends the message in a buffer. Returns false if all slots are taken.
+    pub fn send(&self, buffer: SendBuffer) -> io::Result<bool> {
+        let queue = &mut *lock(&self.queue);
+        if self.is_full() {
+            return Ok(false);
+        }
+        // Asked under the lock, so that a sender who has just been refused a buffer either finds this
+        // one in `reclaim_buffers`, or gets its completion.
+        let (request, signalled) = (WorkRequest::Send(buffer.span()), buffer.is_pool_low());
+        queue.in_use.push_back((queue.next(), InUse::Buffer { _buffer: buffer }));
+        queue.has_unsignalled_buffer = true;
         // SAFETY: the buffer stays in `in_use` until `complete` passes its number.
         unsafe { self.post(queue, request, signalled) }.map(|()| true)
     }
 
-    /// Posts an empty request, so that a broken link shows as a failed completion. A full send queue
-    /// does that by itself.
-    pub fn probe(&self) -> io::Result<()> {
+    /// Asks for a completion, if sends hold buffers and none is due for them.
+    pub fn reclaim_buffers(&self) -> io::Result<()> {
         let queue = &mut *lock(&self.queue);
-        if queue.probing || queue.outstanding() >= self.depth {
+        if queue.has_unsignalled_buffer { self.post_probe(queue) } else { Ok(()) }
+    }
+
+    /// Posts an empty request, so that a broken link shows as a failed completion.
+    pub fn probe(&self) -> io::Result<()> {
+        self.post_probe(&mut lock(&self.queue))
+    }
+
+    /// Posts a probe, unless another or a full send queue already makes a completion due.
+    fn post_probe(&self, queue: &mut SendQueue) -> io::Result<()> {
+        if queue.probing || self.is_full() {
             return Ok(());
         }
         queue.probing = true;
@@ -138,59 +168,27 @@ impl Connection {
         lock(&self.queue).counters
     }
 
-    /// Starts a transfer, now or when slots are free.
+    /// Starts a transfer, now or when there is room.
     pub fn transfer(&self, transfer: RdmaTransfer) -> io::Result<()> {
         let queue = &mut *lock(&self.queue);
-        queue.transfers.push_back(transfer);
-        self.post_fragments(queue)
+        queue.transfers.push(transfer);
+        self.post_transfers(queue)
     }
 
-    /// Posts the next fragments of the waiting transfers. A quarter of the slots is left to calls.
-    /// Under half are ever unsignalled, so whatever stops this loop ends with a completion.
-    fn post_fragments(&self, queue: &mut SendQueue) -> io::Result<()> {
-        while queue.fragments < MAX_FRAGMENTS
-            && queue.outstanding() < self.depth - self.depth / 4
-            && let Some(RdmaTransfer { direction, block, range, local, remote, .. }) =
-                queue.transfers.front()
+    /// Posts what the transfers may post now. Whatever stops them ends with a completion.
+    fn post_transfers(&self, queue: &mut SendQueue) -> io::Result<()> {
+        while !self.is_full()
+            && let Some((request, signalled, step)) = queue.transfers.next_request()
         {
-            let (offset, len) =
-                (queue.offset, queue.fragment_bytes.min(range.len() - queue.offset));
-            let span = Sge {
-                start: block.start().as_ptr().wrapping_add(range.start + offset),
-                len,
-                key: local.local_key,
-            };
-            let address = remote.address + offset as u64;
-            let (request, is_last) = match direction {
-                Direction::Read => (
-                    WorkRequest::Read(span, address, remote.key.to_bits() as u32),
-                    offset + len == range.len(),
-                ),
-                Direction::Write if len > 0 => {
-                    (WorkRequest::Write(span, address, remote.key.to_bits() as u32), false)
-                }
-                // A device may acknowledge a write before it is in memory, but answers a read after.
-                Direction::Write => (
-                    WorkRequest::Read(
-                        self.scratch.span(1),
-                        address - 1,
-                        remote.key.to_bits() as u32,
-                    ),
-                    true,
-                ),
-            };
-            queue.offset = if is_last { 0 } else { offset + len };
-            queue.fragments += 1;
-            let transfer = is_last.then(|| queue.transfers.pop_front()).flatten();
-            queue.in_use.push_back((queue.next(), InUse::Fragment(transfer)));
-            // SAFETY: the block stays in `transfers`, then in `in_use`, until its last fragment
-            // completes. The scratch byte outlives the queue pair, and nothing reads it.
-            unsafe { self.post(queue, request, true) }?;
+            queue.in_use.push_back((queue.next(), InUse::Step(step)));
+            // SAFETY: a step stays in `in_use` until `complete` passes its number, and `transfers`
+            // outlives the queue pair. Nothing reads the scratch byte.
+            unsafe { self.post(queue, request, signalled) }?;
         }
         Ok(())
     }
 
-    /// Posts a request under the next number, and counts it.
+    /// Posts a request under the next number, and counts it. A slot must be free.
     ///
     /// # Safety
     /// As for [`QueuePair::post`].
@@ -200,47 +198,60 @@ impl Connection {
         request: WorkRequest<'_>,
         signalled: bool,
     ) -> io::Result<()> {
+        let number = queue.next();
+        let signalled = signalled || number.wrapping_sub(queue.signalled) >= self.depth / 4;
         if !matches!(request, WorkRequest::Probe) {
             queue.counters.requests += 1;
             queue.counters.inline += u64::from(matches!(request, WorkRequest::SendInline(_)));
             queue.counters.signalled += u64::from(signalled);
         }
+        let id = SendId { position: self.position, number };
         // SAFETY: the caller's promise is the same.
-        unsafe { self.queue_pair.post(SEND_ID | u64::from(queue.next()), request, signalled) }?;
-        queue.posted = queue.next();
+        unsafe { self.queue_pair.post(id.to_bits(), request, signalled) }?;
+        queue.posted = number;
         if signalled {
-            queue.signalled = queue.posted;
+            (queue.signalled, queue.has_unsignalled_buffer) = (number, false);
+        }
+        if number.wrapping_sub(queue.completed) >= self.depth {
+            self.is_full.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    /// Frees the slots and the memory of the request with this id, and of all before it.
-    pub fn complete(&self, id: u64) -> io::Result<()> {
-        let queue = &mut *lock(&self.queue);
-        queue.completed = id as u32;
-        let is_done = |entry: &mut (u32, _)| (id as u32).wrapping_sub(entry.0) as i32 >= 0;
-        while let Some((_, in_use)) = queue.in_use.pop_front_if(is_done) {
+    /// Frees the slots and the memory of the request with this number, and of all before it. Threads
+    /// may report completions in any order.
+    pub fn complete(&self, number: u32) -> io::Result<()> {
+        let is_done = |other: u32| number.wrapping_sub(other) as i32 >= 0;
+        let mut guard = lock(&self.queue);
+        let queue = &mut *guard;
+        if !is_done(queue.completed.wrapping_add(1)) {
+            return Ok(());
+        }
+        queue.completed = number;
+        self.is_full.store(false, Ordering::Relaxed);
+        let count = queue.in_use.partition_point(|(other, _)| is_done(*other));
+        let done: Vec<_> = queue.in_use.drain(..count).map(|(_, in_use)| in_use).collect();
+        for in_use in &done {
             match in_use {
-                InUse::Buffer(buffer, pool) => {
-                    assert!(pool.push(buffer).is_ok(), "a pool has room for its own buffers")
-                }
+                InUse::Buffer { .. } => {}
+                InUse::Step(step) => queue.transfers.complete(step),
                 InUse::Probe => queue.probing = false,
-                InUse::Fragment(transfer) => {
-                    queue.fragments -= 1;
-                    transfer.into_iter().for_each(RdmaTransfer::finish);
-                }
             }
         }
-        self.post_fragments(queue)
+        let posted = self.post_transfers(queue);
+        // The end of a transfer wakes its thread, and may free its block.
+        drop(guard);
+        for in_use in done {
+            if let InUse::Step(step) = in_use {
+                step.finish();
+            }
+        }
+        posted
     }
 }
 
 impl SendQueue {
     fn next(&self) -> u32 {
         self.posted.wrapping_add(1)
-    }
-
-    fn outstanding(&self) -> u32 {
-        self.posted.wrapping_sub(self.completed)
     }
 }

@@ -1,12 +1,14 @@
 //! The verbs driver: a rank's connections, send buffers and pollers.
 
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::buffers::{MESSAGE_BYTES, SendPool};
+use super::buffers::MESSAGE_BYTES;
 use super::connection::Connection;
 use super::health;
 use super::poller::Poller;
+use super::send_pool::SendPool;
 use super::table::ConnectionTable;
 use crate::config::Idle;
 use crate::error::{Error, Result};
@@ -99,6 +101,32 @@ impl VerbsDriver {
             _ = self.progress(Occasion::Once)
         })
     }
+
+    /// Sends `parts` as one message of the local thread `index`. Returns false if there is no slot or
+    /// no buffer for it. A completion is then on its way.
+    fn try_send(
+        &self,
+        index: usize,
+        connection: &Connection,
+        parts: [&[u8]; 2],
+    ) -> io::Result<bool> {
+        if connection.is_full() {
+            return Ok(false);
+        }
+        if parts[0].len() + parts[1].len() <= connection.queue_pair.inline_bytes {
+            return connection.send_inline(parts);
+        }
+        let Some(buffer) = self.send_pools[index].copy_of(parts, connection.peer) else {
+            let to_peer = &self.connections.by_rank[connection.peer];
+            return to_peer.iter().try_for_each(|each| each.reclaim_buffers()).map(|()| false);
+        };
+        let sent = connection.send(buffer)?;
+        if !sent {
+            // Another thread took the last slot, and a third may have found this buffer missing.
+            self.connections.demux.notify_room();
+        }
+        Ok(sent)
+    }
 }
 
 impl Rdma for VerbsDriver {
@@ -112,6 +140,12 @@ impl Rdma for VerbsDriver {
     fn check_links(&self) {
         health::handle_events(&self.connections, self.port.path.port);
         health::probe_some(&self.connections, self.checks.fetch_add(1, Ordering::Relaxed));
+        for connection in self.connections.iter() {
+            if let Err(error) = connection.reclaim_buffers() {
+                self.connections.fail_post(connection, &error);
+            }
+        }
+        self.connections.demux.local.memory.trim_registrations();
     }
 
     fn is_memlock_limited(&self) -> bool {
@@ -144,12 +178,11 @@ impl Driver for VerbsDriver {
     }
 
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
-        let Self { connections, send_pools, .. } = self;
+        let connections = &self.connections;
         let (_, index) = connections.demux.local.shape.locate(envelope.from as usize);
         let connection = connections.of_lane(index, envelope.to as usize);
         let attempt = || {
-            let sent =
-                connection.send([payload, bytemuck::bytes_of(&envelope)], &send_pools[index]);
+            let sent = self.try_send(index, connection, [payload, bytemuck::bytes_of(&envelope)]);
             sent.inspect_err(|error| connections.fail_post(connection, error)).unwrap_or(false)
         };
         attempt() || {

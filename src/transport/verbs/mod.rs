@@ -6,8 +6,11 @@ mod driver;
 mod health;
 mod poller;
 mod provider;
+mod receives;
 mod select;
+mod send_pool;
 mod setup;
 mod table;
+mod transfers;
 
 pub(crate) use provider::VerbsProvider;

@@ -1,16 +1,15 @@
 //! A poller: a thread that polls a share of the completion queues, and waits when they are empty.
-#![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::connection::{Connection, SEND_ID};
+use super::connection::{Connection, SendId};
+use super::receives::Receives;
 use crate::config::Idle;
 use crate::memory::PacketBuffer;
 use crate::platform::parking;
@@ -26,7 +25,8 @@ const STANDBY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A shared receive queue, and the queue pairs and completion queues that use it.
 pub(super) struct PollerQueues {
-    pub connections: HashMap<u32, Arc<Connection>>,
+    /// The connections, by the position that their requests' ids name.
+    pub connections: Vec<Arc<Connection>>,
     pub completions: Vec<Arc<CompletionQueue>>,
     pub receives: Arc<SharedReceiveQueue>,
     pub channel: Arc<CompletionChannel>,
@@ -36,11 +36,10 @@ pub(super) struct PollerQueues {
 pub(super) struct Poller {
     demux: Arc<Demux>,
     device: String,
-    // Declared before the buffers, so that the queue pairs are destroyed first.
+    // Declared before the receives, so that the queue pairs are destroyed first.
     queues: PollerQueues,
-    /// The receive buffers, indexed by a receive's id. The lock keeps completions in order among
-    /// threads.
-    buffers: Mutex<Vec<PacketBuffer>>,
+    /// The lock also keeps the messages in order among the threads that poll.
+    receives: Mutex<Receives>,
     /// An eventfd that ends the poller's wait. It also orders the stop flag.
     wake_fd: OwnedFd,
     /// Set when another thread polls these queues. Relaxed: a missed change costs one standby interval.
@@ -50,36 +49,29 @@ pub(super) struct Poller {
 }
 
 impl Poller {
-    /// Posts all the buffers as receives. No other handle to a connection may outlive the poller.
+    /// Posts `depth` of the buffers as receives, and keeps the rest as spares. No other handle to a
+    /// connection may outlive the poller.
     pub fn new(
         demux: Arc<Demux>,
         device: String,
         queues: PollerQueues,
         buffers: Vec<PacketBuffer>,
+        depth: usize,
     ) -> io::Result<Self> {
         let wake_fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (polled_by_others, on_standby) = Default::default();
-        let buffers = Mutex::new(buffers);
-        let poller = Self { demux, device, queues, buffers, wake_fd, polled_by_others, on_standby };
-        lock(&poller.buffers)
-            .iter()
-            .enumerate()
-            .try_for_each(|(id, buffer)| poller.post(id as u64, buffer))?;
+        let receives =
+            Mutex::new(Receives::new(queues.receives.clone(), buffers, depth, demux.add_lender()));
+        let poller =
+            Self { demux, device, queues, receives, wake_fd, polled_by_others, on_standby };
+        lock(&poller.receives).post_all()?;
         Ok(poller)
-    }
-
-    fn post(&self, id: u64, buffer: &PacketBuffer) -> io::Result<()> {
-        // SAFETY: the buffer is read only between its completion and its next posting, and it is
-        // freed after the queue pairs.
-        unsafe { self.queues.receives.post(id, buffer.span(buffer.capacity())) }
     }
 
     /// The poller's main function.
     pub fn run(&self, idle: Idle, stop: &StopFlag) {
         while !stop.is_set() {
-            let found = self.poll(&lock(&self.buffers));
-            self.demux.pass_on_accesses();
-            if found {
+            if self.poll_as_poller() {
                 continue;
             }
             match idle {
@@ -94,12 +86,20 @@ impl Poller {
                 Idle::Events => {
                     self.check(self.queues.completions.iter().try_for_each(|queue| queue.arm()));
                     // What came before the arming raises no event.
-                    if !self.poll(&lock(&self.buffers)) {
+                    if !self.poll_as_poller() {
                         self.wait(None);
                     }
                 }
             }
         }
+    }
+
+    /// Polls on the poller's thread. Returns true if there were completions. If not, it posts the
+    /// receives that wait for a batch, since the thread may sleep next.
+    fn poll_as_poller(&self) -> bool {
+        let found = self.poll(lock(&self.receives), true);
+        self.demux.pass_on_accesses();
+        found
     }
 
     /// Sleeps until a completion event, a `wake`, or the time limit.
@@ -130,8 +130,8 @@ impl Poller {
         if !self.polled_by_others.load(Ordering::Relaxed) {
             self.polled_by_others.store(true, Ordering::Relaxed);
         }
-        if let Ok(buffers) = self.buffers.try_lock() {
-            self.poll(&buffers);
+        if let Ok(receives) = self.receives.try_lock() {
+            self.poll(receives, false);
         }
     }
 
@@ -144,35 +144,50 @@ impl Poller {
     }
 
     /// Handles the completions that have come. Returns true if there were any.
-    fn poll(&self, buffers: &[PacketBuffer]) -> bool {
-        let mut found = false;
+    fn poll(&self, mut receives: MutexGuard<'_, Receives>, may_sleep: bool) -> bool {
+        let (mut found, mut sends) = (false, Vec::new());
         for queue in &self.queues.completions {
-            let count = queue.poll(|completion| self.handle(completion, buffers));
+            let count = queue.poll(|completion| self.handle(completion, &mut receives, &mut sends));
             self.check(count.map(|count| found |= count > 0));
+        }
+        if may_sleep && !found {
+            self.check(receives.post_all());
+        }
+        // The end of a send may free blocks and wake threads, so others may poll meanwhile.
+        drop(receives);
+        if !sends.is_empty() {
+            for SendId { position, number } in sends {
+                self.check(self.queues.connections[position].complete(number));
+            }
+            self.demux.notify_room();
         }
         found
     }
 
-    fn handle(&self, completion: Completion, buffers: &[PacketBuffer]) {
+    /// Delivers a message, or adds a request of a send queue to `sends`.
+    fn handle(&self, completion: Completion, receives: &mut Receives, sends: &mut Vec<SendId>) {
         let Completion { id, queue_pair, outcome } = completion;
-        let connection = || &self.queues.connections[&queue_pair];
-        match outcome {
-            Ok(_) if id & SEND_ID != 0 => {
-                self.check(connection().complete(id));
-                self.demux.notify_room();
+        match (outcome, SendId::from_bits(id)) {
+            (Ok(_), Some(send)) => {
+                // A completion stands for all earlier ones of its queue pair.
+                sends.pop_if(|last| last.position == send.position);
+                sends.push(send);
             }
-            Ok(len) => {
-                let buffer = &buffers[id as usize];
-                self.demux.deliver_copy(&buffer[..len]);
-                self.check(self.post(id, buffer));
-            }
-            // Devices differ in their statuses, and after any of them the queue pair is dead.
-            Err(status) => self.demux.fail(&format!(
-                "lost its connection to {} over {}: {status}. Check that rank, and the link to it.",
-                self.demux.rank_name(connection().peer),
-                self.device,
-            )),
+            (Ok(len), None) => self.check(receives.deliver(&self.demux, id, len)),
+            (Err(status), _) => self.fail_connection(queue_pair, &status),
         }
+    }
+
+    /// Fails the rank. Devices differ in their statuses, and after any of them the queue pair is dead.
+    #[cold]
+    fn fail_connection(&self, queue_pair: u32, status: &str) {
+        let mut connections = self.queues.connections.iter();
+        let lost = connections.find(|connection| connection.queue_pair.number() == queue_pair);
+        self.demux.fail(&format!(
+            "lost its connection to {} over {}: {status}. Check that rank, and the link to it.",
+            self.demux.rank_name(lost.expect("only they use these queues").peer),
+            self.device,
+        ));
     }
 
     /// Fails the rank if an operation on the queues failed.

@@ -1,11 +1,10 @@
 //! Opening a device, and making its queues and buffers within its limits.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use super::buffers;
+use super::buffers::{self, BufferCounts, Buffers};
 use super::connection::Connection;
 use super::driver::{LocalPort, VerbsDriver};
 use super::poller::{Poller, PollerQueues};
@@ -15,6 +14,7 @@ use crate::config::{CompletionQueues, Settings};
 use crate::error::{Error, Result};
 use crate::log::report;
 use crate::memory::{PacketBuffer, locked_memory};
+use crate::sys::mapping::locked_memory_limit;
 use crate::sys::verbs::{
     self, CompletionChannel, CompletionQueue, Device, Endpoint, Gid, PathAttributes, Port,
     QueuePair, SharedReceiveQueue,
@@ -23,8 +23,6 @@ use crate::transport::net::Setup;
 
 const SEND_DEPTH: usize = 128;
 const MIN_SEND_DEPTH: usize = 4;
-/// The depth of each poller's shared receive queue.
-const RECEIVE_DEPTH: usize = 256;
 
 /// An open device, with the port and GID that a rank will use.
 pub(super) struct Adapter {
@@ -81,7 +79,11 @@ impl Adapter {
             device.max_receive_requests,
             device.max_completions,
         ];
-        let depths = Depths::fit(&device.name, limits, total, per_completion_queue)?;
+        let zones = buffers::count_zones(thread_pools);
+        let counts = BufferCounts::wanted(settings.workers, peers.len(), poller_pools.len());
+        let counts = counts.within(locked_memory_limit(), poller_pools.len(), zones);
+        let depths =
+            Depths::fit(&device.name, limits, counts.receives, total, per_completion_queue)?;
         let failed = |error: io::Error| {
             Error::startup(format!(
                 "cannot make {total} queue pairs on {}: {error}. The locked-memory limit is {}. \
@@ -96,12 +98,7 @@ impl Adapter {
                 CompletionChannel::new(&device)?,
                 SharedReceiveQueue::new(&device, depths.receive)?,
             );
-            Ok(PollerQueues {
-                connections: HashMap::new(),
-                completions: Vec::new(),
-                receives,
-                channel,
-            })
+            Ok(PollerQueues { connections: Vec::new(), completions: Vec::new(), receives, channel })
         };
         let mut shares: Vec<_> =
             poller_pools.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
@@ -117,14 +114,16 @@ impl Adapter {
             );
         }
 
-        let (receive_buffers, send_pools) =
-            buffers::register(&device, depths.receive, thread_pools, &poller_pools)?;
+        let counts = BufferCounts { receives: depths.receive, ..counts };
+        let Buffers { counts, receives, send_pools } =
+            buffers::register(&device, counts, connections.len(), thread_pools, &poller_pools)?;
         let new_poller = |(queues, buffers)| {
-            Poller::new(demux.clone(), device.name.clone(), queues, buffers).map(Arc::new)
+            Poller::new(demux.clone(), device.name.clone(), queues, buffers, counts.receives)
+                .map(Arc::new)
         };
         let pollers = shares
             .into_iter()
-            .zip(receive_buffers)
+            .zip(receives)
             .map(new_poller)
             .collect::<io::Result<_>>()
             .map_err(failed)?;
@@ -134,7 +133,8 @@ impl Adapter {
             port.device, port.number, gid.index
         );
         let me = demux.rank_name(demux.local.rank);
-        report!(info, "{me} uses {description}, with {total} queue pairs");
+        let receives = counts.receives * poller_pools.len();
+        report!(info, "{me} uses {description}, with {total} queue pairs and {receives} receives");
         demux.local.memory.register_with(device.clone());
         let endpoint = Endpoint {
             queue_pair: 0,
@@ -176,11 +176,12 @@ impl Depths {
     fn fit(
         device: &str,
         limits: [usize; 4],
+        wanted_receives: usize,
         total: usize,
         per_completion_queue: usize,
     ) -> Result<Self> {
         let [queue_pairs, sends, receives, completions] = limits;
-        let receive = RECEIVE_DEPTH.min(receives).min(completions / 2);
+        let receive = wanted_receives.min(receives).min(completions / 2);
         let send = SEND_DEPTH.min(sends).min((completions - receive) / per_completion_queue);
         if total > queue_pairs || send < MIN_SEND_DEPTH {
             return Err(Error::startup(format!(
@@ -206,8 +207,10 @@ fn add_connection(
     }
     let completions = share.completions.last().expect("one was just made");
     let queue_pair = QueuePair::new(completions, &share.receives, depths.send)?;
-    let connection = Arc::new(Connection::new(queue_pair, peer, depths.send, scratch.clone()));
-    share.connections.insert(connection.queue_pair.number(), connection.clone());
+    let position = share.connections.len();
+    let connection =
+        Arc::new(Connection::new(queue_pair, peer, position, depths.send, scratch.clone()));
+    share.connections.push(connection.clone());
     Ok(connection)
 }
 
@@ -217,7 +220,7 @@ mod tests {
 
     #[test]
     fn queues_shrink_to_the_device_or_the_job_is_refused() {
-        let fit = |limits, total| Depths::fit("a", limits, total, total);
+        let fit = |limits, total| Depths::fit("a", limits, 256, total, total);
         assert_eq!(fit([1000, 4096, 4096, 32767], 2).unwrap(), Depths { send: 128, receive: 256 });
         assert_eq!(
             fit([1000, 4096, 4096, 32767], 1000).unwrap(),
