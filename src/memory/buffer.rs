@@ -15,8 +15,9 @@ use crate::error::Result;
 /// An owned slice in registered, shared memory, which moves between ranks without being copied.
 ///
 /// [`Worker::buffer`](crate::Worker::buffer) makes one in the worker's NUMA zone. As an argument or
-/// a reply, alone or in a [`Parcel`](crate::Parcel), it moves by reference inside a host, by RDMA
-/// read over verbs, and as a message over MPI. Wherever it is dropped, it returns to its allocator.
+/// a reply, alone or in a [`Parcel`](crate::Parcel), it moves by reference inside a host. Between
+/// hosts, the network reads it and writes its new memory directly, unless it is small. Wherever it is
+/// dropped, it returns to its allocator.
 ///
 /// `T` must have a size, and an alignment of at most 64 bytes.
 ///
