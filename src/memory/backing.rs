@@ -54,9 +54,9 @@ impl Backing {
         // Whole granules serve later blocks too. They lie in the block's chunk, so they have its epoch.
         let (granules, budget) = (granules_touching(&part), self.neighbour_budget());
         let whole = granules.start * GRANULE..granules.end * GRANULE;
-        self.neighbours.shrink_to(budget.saturating_sub(whole.len()));
+        let kept = self.neighbours.shrink_to(budget.saturating_sub(whole.len()));
         let (registered, range) =
-            match (whole.len() <= budget).then(|| self.register(&whole, false)) {
+            match (kept + whole.len() <= budget).then(|| self.register(&whole, false)) {
                 Some(Ok(registered)) => (registered, whole),
                 _ => (self.register(&part, false)?, part),
             };
@@ -74,7 +74,10 @@ impl Backing {
     pub fn register(&self, range: &Range<usize>, exposed: bool) -> Result<Registered> {
         let registrar = self.registrar.get().expect("only a rank with a device asks");
         let attempt = || registrar.register_range(&self.mapping, range, exposed);
-        let retry = |error| if self.neighbours.shrink_to(0) { attempt() } else { Err(error) };
+        let retry = |_| {
+            self.neighbours.shrink_to(0);
+            attempt()
+        };
         attempt().or_else(retry).map_err(|error| {
             let message = format!(
                 "cannot register {} with the RDMA device ({error}): the locked-memory limit is {}. Raise it \

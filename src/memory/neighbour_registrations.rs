@@ -25,14 +25,19 @@ struct Entry {
     is_recent: bool,
 }
 
-/// The kept registrations, with the one that was used last at the end.
+/// The kept registrations.
 #[derive(Default)]
-pub(super) struct NeighbourRegistrations(Mutex<Vec<Entry>>);
+pub(super) struct NeighbourRegistrations {
+    /// The one that was used last is at the end.
+    entries: Mutex<Vec<Entry>>,
+    /// Held until removed entries are deregistered, so that whoever wants room waits for that.
+    removing: Mutex<()>,
+}
 
 impl NeighbourRegistrations {
     /// Returns a registration that covers a part of a live block of this epoch.
     pub fn find(&self, part: &Range<usize>, epoch: DiscardEpoch) -> Option<Registered> {
-        let mut entries = lock(&self.0);
+        let mut entries = lock(&self.entries);
         let nth = entries.iter().rposition(|entry| {
             entry.epoch == epoch && entry.range.start <= part.start && part.end <= entry.range.end
         })?;
@@ -46,11 +51,12 @@ impl NeighbourRegistrations {
         self.remove_unused(|entry, _, _| {
             entry.epoch != epoch && entry.range.start < range.end && range.start < entry.range.end
         });
-        lock(&self.0).push(Entry { range, epoch, registered, is_recent: true });
+        lock(&self.entries).push(Entry { range, epoch, registered, is_recent: true });
     }
 
-    /// Removes the oldest until at most `max_bytes` are kept. Returns true if it removed any.
-    pub fn shrink_to(&self, max_bytes: usize) -> bool {
+    /// Removes the oldest until at most `max_bytes` are kept. Returns the bytes that are left,
+    /// which may be more if transfers use them.
+    pub fn shrink_to(&self, max_bytes: usize) -> usize {
         self.remove_unused(|_, count, bytes| count > MAX_ENTRIES || bytes > max_bytes)
     }
 
@@ -60,9 +66,10 @@ impl NeighbourRegistrations {
     }
 
     /// Deregisters the entries that no transfer uses and that `select` accepts, oldest first. `select`
-    /// is also given the number and the bytes of those that are left. Returns true if it removed any.
-    fn remove_unused(&self, mut select: impl FnMut(&mut Entry, usize, usize) -> bool) -> bool {
-        let mut entries = lock(&self.0);
+    /// is also given the number and the bytes of those that are left. Returns those bytes.
+    fn remove_unused(&self, mut select: impl FnMut(&mut Entry, usize, usize) -> bool) -> usize {
+        let _removing = lock(&self.removing);
+        let mut entries = lock(&self.entries);
         let mut count = entries.len();
         let mut bytes = entries.iter().map(|entry| entry.range.len()).sum();
         let is_removed = |entry: &mut Entry| {
@@ -74,8 +81,9 @@ impl NeighbourRegistrations {
             is_removed
         };
         let removed: Vec<_> = entries.extract_if(.., is_removed).collect();
-        // Deregistration is slow, so it happens after the lock is released.
+        // Deregistration is slow, so `find` need not wait for it.
         drop(entries);
-        !removed.is_empty()
+        drop(removed);
+        bytes
     }
 }

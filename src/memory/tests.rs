@@ -387,6 +387,12 @@ fn a_neighbours_registrations_are_bounded_and_give_way_to_the_ranks_own() {
     assert_eq!(pinned(), 4);
     drop(blocks(&Allocator::new(&neighbour, 0), 1, 16 * MIB));
 
+    // Small blocks in many granules pin whole ones only within the bound.
+    let (owner, neighbour, device) = neighbour_with_device(16 * MIB);
+    let spread = |_| (forward(&owner, &neighbour, 32 << 10), blocks(&owner, 1, 2 * MIB));
+    let _held: Vec<_> = (0..6).map(spread).collect();
+    assert_eq!(device.pinned.load(SeqCst) / MIB, 4);
+
     let (owner, neighbour, device) = neighbour_with_device(MIB);
     (0..3).for_each(|_| drop(forward(&owner, &neighbour, 100_000)));
     assert_eq!([&device.registrations, &device.pinned].map(|n| n.load(SeqCst)), [1, 100_000]);

@@ -103,6 +103,25 @@ fn a_buffer_under_way_does_not_count_against_the_memory_limit() {
     });
 }
 
+/// MPI delivers the bytes anyway, in several pieces, and the refusal comes only after the last.
+#[test]
+fn a_buffer_that_the_target_has_no_room_for_is_refused_and_freed() {
+    const LEN: usize = 40 << 20;
+    job(2).env("RANKWIRE_MEMORY_LIMIT", "64M").run(|w| {
+        let held = w.buffer_unfilled::<u8>([1, LEN][w.id()])?;
+        w.barrier()?;
+        for _ in 0..if w.id() == 0 { 3 } else { 0 } {
+            let refused = w.call(1, |_, _: Buffer<u8>| (), w.buffer_unfilled::<u8>(LEN)?);
+            let message = refused.wait().expect_err("there is no room").to_string();
+            assert!(message.contains("RANKWIRE_MEMORY_LIMIT"), "{message}");
+            assert_eq!(w.call(1, |_, n: u64| n + 1, 1).wait()?, 2);
+        }
+        w.barrier()?;
+        drop(held);
+        Ok(())
+    });
+}
+
 /// How often the poller has gone to sleep.
 fn poller_sleeps() -> Outcome<u64> {
     for task in fs::read_dir("/proc/self/task")? {

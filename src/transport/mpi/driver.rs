@@ -93,7 +93,7 @@ impl MpiDriver {
             && !send(sends, rank)
         {
             shared.has_sends.store(true, Ordering::Relaxed);
-            shared.activity.note_event();
+            shared.activity.note_start();
         }
         true
     }
@@ -174,7 +174,7 @@ impl Tagged for MpiDriver {
         if let Some(transfers) = &mut *lock(&shared.transfers) {
             transfers.start(&shared.demux, transfer);
             shared.has_transfers.store(true, Ordering::Relaxed);
-            shared.activity.note_event();
+            shared.activity.note_start();
         }
     }
 }

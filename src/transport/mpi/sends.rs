@@ -5,7 +5,7 @@ use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::receives::PACKET_TAG;
+use super::receives::{MESSAGE_BYTES, PACKET_TAG};
 use crate::protocol::packet::Envelope;
 use crate::sys::mpi::{Comm, Request, SendMode};
 
@@ -76,7 +76,8 @@ impl Sends {
     }
 
     fn keep(&mut self, mut vector: Vec<u8>) {
-        if self.spare.len() < MAX_SPARE_VECTORS && vector.capacity() > 0 {
+        let is_useful = (1..=2 * MESSAGE_BYTES).contains(&vector.capacity());
+        if is_useful && self.spare.len() < MAX_SPARE_VECTORS {
             vector.clear();
             self.spare.push(vector);
         }

@@ -17,10 +17,12 @@ pub(super) fn serve_accesses(mux: &Mux, is_service_thread: bool) -> bool {
     mux.demux.has_access_work() && serve_all(mux, is_service_thread)
 }
 
+/// Makes one pass over the queue. What comes meanwhile waits, so that clients who ask again at once
+/// cannot keep the thread from its lanes.
 #[inline(never)]
 fn serve_all(mux: &Mux, is_service_thread: bool) -> bool {
-    let mut changed = false;
-    while let Some(work) = mux.demux.pop_access_work() {
+    let (mut changed, mut is_any_left) = (false, false);
+    for work in mux.demux.drain_access_work() {
         let message = match work {
             AccessWork::Send(message) => Some(message),
             AccessWork::Request { index, packet } => {
@@ -29,13 +31,11 @@ fn serve_all(mux: &Mux, is_service_thread: bool) -> bool {
                 answer
             }
         };
-        if message.is_some_and(|message| !mux.send_direct(message)) {
-            if !is_service_thread {
-                mux.demux.pass_on_accesses();
-            }
-            break;
-        }
-        changed = true;
+        let is_left = message.is_some_and(|message| !mux.send_direct(message));
+        (changed, is_any_left) = (changed || !is_left, is_any_left || is_left);
+    }
+    if is_any_left && !is_service_thread {
+        mux.demux.pass_on_accesses();
     }
     changed
 }
@@ -59,7 +59,7 @@ fn serve(mux: &Mux, index: usize, packet: &ReceivedPacket) -> Option<DirectMessa
     let (content, now) = match HeldAccess::begin(&local.memory, region, at, len) {
         Some(held) if is_send => (Content::Region(held, None), Some(answer(Some(Vec::new())))),
         Some(held) => (Content::Region(held, Some(answer(Some(Vec::new())))), None),
-        None => (Content::Discarded(if is_send { 0 } else { len }), Some(answer(None))),
+        None => (Content::Discarded(if is_send { 0 } else { len }, None), Some(answer(None))),
     };
     let (peer, _) = local.shape.locate(packet.from);
     network.start(TaggedTransfer { peer, is_send, tag: Tag::of_peer(tag), content });

@@ -273,8 +273,9 @@ impl Demux {
         !self.access_work.is_empty()
     }
 
-    pub(super) fn pop_access_work(&self) -> Option<AccessWork> {
-        self.access_work.pop()
+    /// Takes, one by one, as much work as is queued now.
+    pub(super) fn drain_access_work(&self) -> impl Iterator<Item = AccessWork> {
+        (0..self.access_work.len()).map_while(|_| self.access_work.pop())
     }
 
     pub(super) fn push_direct(&self, message: DirectMessage) {

@@ -16,7 +16,7 @@ use super::mux::Mux;
 use super::polling_turn::Contender;
 use super::rendezvous::RendezvousRequest;
 use super::tagged::{Content, Tag, Tagged, TaggedTransfer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Allocator, Block};
 use crate::platform::random::HashMap;
 use crate::protocol::packet::Flags;
@@ -27,8 +27,14 @@ const PACKETS_PER_POLL: usize = 16;
 /// So a poll is short, and a busy lane does not keep the others waiting.
 const BYTES_PER_POLL: usize = 8 << 10;
 
-/// The read of a block, which gives the block once it is complete.
-type BlockRead = oneshot::Receiver<Arc<Block>>;
+/// The read of a block that a sender has announced.
+enum BlockRead {
+    /// It gives the block once it is complete.
+    Moving(oneshot::Receiver<Arc<Block>>),
+    /// There was no memory for it, but a tagged network sends the bytes anyway. The lane waits for them,
+    /// so that its credit and barriers cover the transfer.
+    Discarding(Error, oneshot::Receiver<()>),
+}
 
 /// What a lane has for the sink.
 enum Item {
@@ -192,11 +198,13 @@ impl SourceState {
         let block = Arc::new(self.allocator.allocate(request.purpose(), len)?);
         let Bulk::Tagged(network) = self.mux.driver_to(from).bulk() else {
             let remote = RemoteMemory { address, key, _lease: None };
-            return self.mux.transfer(self.index, from, Direction::Read, (block, 0..len), remote);
+            let read =
+                self.mux.transfer(self.index, from, Direction::Read, (block, 0..len), remote);
+            return read.map(BlockRead::Moving);
         };
         let (done, receiver) = oneshot::channel();
         self.receive(network, from, tag, Content::Block(block, 0..len, Some(done)));
-        Ok(receiver)
+        Ok(BlockRead::Moving(receiver))
     }
 
     fn receive(&self, network: &dyn Tagged, from: usize, tag: u32, content: Content) {
@@ -251,26 +259,38 @@ impl SourceState {
         read: Option<BlockRead>,
         sink: &impl Sink,
     ) -> Option<BlockRead> {
-        let block = match read.map_or_else(|| self.start_read(from, request), Ok) {
-            Ok(mut read) => {
-                match Pin::new(&mut read).poll(&mut task::Context::from_waker(&self.waker)) {
-                    Poll::Ready(Ok(block)) => {
-                        Ok(Arc::into_inner(block).expect("only the transfer had it"))
-                    }
-                    // A read is dropped only once the rank has failed.
-                    _ => return Some(read),
-                }
-            }
-            Err(error) => Err(error),
-        };
         let bulk = self.mux.driver_to(from).bulk();
-        if let (Err(_), Bulk::Tagged(network)) = (&block, &bulk) {
-            self.receive(*network, from, request.tag, Content::Discarded(request.len));
-        }
+        let block = match (read.map_or_else(|| self.start_read(from, request), Ok), &bulk) {
+            (Ok(BlockRead::Moving(mut read)), _) => match self.outcome_of(&mut read) {
+                Some(block) => Ok(Arc::into_inner(block).expect("only the transfer had it")),
+                None => return Some(BlockRead::Moving(read)),
+            },
+            (Ok(BlockRead::Discarding(error, mut done)), _) => match self.outcome_of(&mut done) {
+                Some(()) => Err(error),
+                None => return Some(BlockRead::Discarding(error, done)),
+            },
+            (Err(error), Bulk::Tagged(network)) => {
+                let (sender, done) = oneshot::channel();
+                let content = Content::Discarded(request.len, Some(sender));
+                self.receive(*network, from, request.tag, content);
+                let read = Some(BlockRead::Discarding(error, done));
+                return self.offer_block(from, flags, request, read, sink);
+            }
+            (Err(error), Bulk::Rdma(_)) => Err(error),
+        };
         let was_read = matches!(bulk, Bulk::Rdma(_));
         self.add_credit(from, request.size, was_read);
         sink.take_block(from, flags, block);
         None
+    }
+
+    /// Returns what a transfer has ended with, or has this thread woken when it ends. A transfer is
+    /// dropped only once the rank has failed.
+    fn outcome_of<T>(&self, transfer: &mut oneshot::Receiver<T>) -> Option<T> {
+        match Pin::new(transfer).poll(&mut task::Context::from_waker(&self.waker)) {
+            Poll::Ready(outcome) => outcome.ok(),
+            Poll::Pending => None,
+        }
     }
 
     #[inline(always)]

@@ -61,9 +61,11 @@ impl Drop for Tag {
 /// The local memory of a transfer, and who is told when the transfer is complete.
 pub(super) enum Content {
     Block(Arc<Block>, Range<usize>, Option<oneshot::Sender<Arc<Block>>>),
+    /// A part of a region. MPI forbids two receives into the same bytes at once. A program that makes
+    /// such accesses gets mixed bytes here, as on every other path.
     Region(HeldAccess, Option<DirectMessage>),
     /// So many bytes that nobody wants. For a send, the number is 0.
-    Discarded(usize),
+    Discarded(usize, Option<oneshot::Sender<()>>),
 }
 
 /// One half of a transfer.
@@ -84,7 +86,7 @@ impl TaggedTransfer {
         match &self.content {
             Content::Block(_, range, _) => range.len(),
             Content::Region(access, _) => access.bytes().len(),
-            Content::Discarded(len) => *len,
+            Content::Discarded(len, _) => *len,
         }
     }
 
@@ -97,7 +99,7 @@ impl TaggedTransfer {
                 NonNull::new(block.start().as_ptr().wrapping_add(range.start))
             }
             Content::Region(access, _) => Some(access.bytes().cast()),
-            Content::Discarded(_) => None,
+            Content::Discarded(..) => None,
         }
     }
 
@@ -106,6 +108,7 @@ impl TaggedTransfer {
         match self.content {
             // If nobody waits any more, the block is freed.
             Content::Block(block, _, Some(done)) => drop(done.send(block)),
+            Content::Discarded(_, Some(done)) => drop(done.send(())),
             Content::Region(access, Some(answer)) => {
                 drop(access);
                 demux.push_direct(answer);

@@ -24,7 +24,7 @@ const RECEIVES_PER_LANE: usize = 32;
 const MAX_RECEIVES: usize = 4096;
 const MAX_RECEIVES_PER_WORKER: usize = 2048;
 /// The counts of a small job.
-const SMALL: BufferCounts = BufferCounts { receives: 256, spares: 256, sends: 128 };
+pub(super) const SMALL: BufferCounts = BufferCounts { receives: 256, spares: 256, sends: 128 };
 /// The counts below which a rank does not start.
 const MIN: BufferCounts = BufferCounts { receives: 8, spares: 0, sends: 4 };
 

@@ -117,9 +117,10 @@ impl VerbsDriver {
         if parts[0].len() + parts[1].len() <= connection.queue_pair.inline_bytes {
             return connection.send_inline(parts);
         }
-        let Some(buffer) = self.send_pools[index].copy_of(parts, connection.peer) else {
-            let to_peer = &self.connections.by_rank[connection.peer];
-            return to_peer.iter().try_for_each(|each| each.reclaim_buffers()).map(|()| false);
+        let (pool, by_rank) = (&self.send_pools[index], &self.connections.by_rank);
+        let Some(buffer) = pool.copy_of(parts, connection.peer) else {
+            let mut holders = pool.holders().flat_map(|rank| &by_rank[rank]);
+            return holders.try_for_each(|each| each.reclaim_buffers()).map(|()| false);
         };
         let sent = connection.send(buffer)?;
         if !sent {

@@ -47,6 +47,11 @@ impl SendPool {
         tail.copy_from_slice(parts[1]);
         Some(SendBuffer { buffer: Some(buffer), len, peer, pool: self.clone() })
     }
+
+    /// The ranks whose messages hold buffers.
+    pub fn holders(&self) -> impl Iterator<Item = usize> {
+        (0..self.held.len()).filter(|&rank| self.held[rank].load(Ordering::Relaxed) > 0)
+    }
 }
 
 impl SendBuffer {

@@ -80,7 +80,13 @@ impl Adapter {
             device.max_completions,
         ];
         let zones = buffers::count_zones(thread_pools);
-        let counts = BufferCounts::wanted(settings.workers, peers.len(), poller_pools.len());
+        let counts = match settings.completion_queues {
+            CompletionQueues::Shared => {
+                BufferCounts::wanted(settings.workers, peers.len(), poller_pools.len())
+            }
+            // Each completion queue needs room for all receives, in locked memory.
+            CompletionQueues::PerQueuePair => buffers::SMALL,
+        };
         let counts = counts.within(locked_memory_limit(), poller_pools.len(), zones);
         let depths =
             Depths::fit(&device.name, limits, counts.receives, total, per_completion_queue)?;
