@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::multicast::Schedule;
 
+const DEFAULT_BLOCK_BYTES: usize = 1 << 20;
+/// What takes the default's place where no member passes blocks on. Small blocks then gain nothing, and
+/// each costs several messages.
+const UNRELAYED_BLOCK_BYTES: usize = 16 << 20;
+
 /// What [`Worker::group`](crate::Worker::group) makes a group from.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
@@ -22,7 +27,7 @@ impl GroupConfig {
         Self {
             members: members.into_iter().collect(),
             root: None,
-            block_bytes: 1 << 20,
+            block_bytes: DEFAULT_BLOCK_BYTES,
             schedule: Schedule::default(),
         }
     }
@@ -32,7 +37,8 @@ impl GroupConfig {
         Self { root: Some(rank), ..self }
     }
 
-    /// Sets how many bytes a member receives before it can pass them on (default 1 MiB).
+    /// Sets how many bytes a member receives before it can pass them on (default 1 MiB). If no member
+    /// passes any on, blocks of the default size are merged.
     pub fn block_bytes(self, block_bytes: usize) -> Self {
         Self { block_bytes, ..self }
     }
@@ -62,7 +68,12 @@ impl GroupConfig {
             _ if self.block_bytes == 0 => refuse("its block size is 0".to_owned()),
             (_, Some(root)) => {
                 let ranks = [&self.members[root..], &self.members[..root]].concat();
-                Ok(GroupSpec { id, ranks, block_bytes: self.block_bytes, schedule: self.schedule })
+                let is_relayed = ranks.len() > 2 && self.schedule != Schedule::Sequential;
+                let block_bytes = match self.block_bytes {
+                    DEFAULT_BLOCK_BYTES if !is_relayed => UNRELAYED_BLOCK_BYTES,
+                    other => other,
+                };
+                Ok(GroupSpec { id, ranks, block_bytes, schedule: self.schedule })
             }
         }
     }
