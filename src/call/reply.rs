@@ -223,7 +223,7 @@ impl<R> fmt::Debug for Reply<R> {
 
 impl<R: bytemuck::Pod> Reply<R> {
     /// As `ready`, for plain data, which needs no allocation.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready_plain(w: &Worker, result: Result<R>) -> Self {
         let decode: Decode<R> = |bytes, _| Ok(bytemuck::pod_read_unaligned(bytes));
         match result {

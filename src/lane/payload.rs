@@ -36,8 +36,15 @@ impl OutgoingBlocks {
     /// then go in packets.
     #[inline]
     pub fn copy_if_large(&self, bytes: &[u8]) -> Option<Block> {
-        (bytes.len() >= self.zero_copy.min_bounce_bytes?)
-            .then(|| self.allocator.copy_of(Purpose::Bounce, bytes).ok())?
+        (bytes.len() >= self.zero_copy.min_bounce_bytes?).then(|| self.copy(bytes).ok())?
+    }
+
+    fn copy(&self, bytes: &[u8]) -> Result<Block> {
+        if self.zero_copy.is_shared {
+            self.allocator.copy_for_another_core(bytes)
+        } else {
+            self.allocator.copy_of(Purpose::Bounce, bytes)
+        }
     }
 }
 

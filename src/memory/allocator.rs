@@ -40,10 +40,14 @@ impl Allocator {
     /// Allocates a block that holds a copy of `bytes`.
     pub fn copy_of(&self, purpose: Purpose, bytes: &[u8]) -> Result<Block> {
         let mut block = self.allocate(purpose, bytes.len())?;
-        match purpose {
-            Purpose::Buffers => block.copy_from_slice(bytes),
-            Purpose::Bounce => copy_for_another_reader(&mut block, bytes),
-        }
+        block.copy_from_slice(bytes);
+        Ok(block)
+    }
+
+    /// Allocates a bounce block with a copy of `bytes`, which another core will read in place.
+    pub fn copy_for_another_core(&self, bytes: &[u8]) -> Result<Block> {
+        let mut block = self.allocate(Purpose::Bounce, bytes.len())?;
+        copy_for_another_reader(&mut block, bytes);
         Ok(block)
     }
 

@@ -65,6 +65,7 @@ impl<T: Atomic> Region<T> {
         match self.byte_offset(index, 1).and_then(|at| Ok((at, self.shared_access(w)?))) {
             Ok((at, Some(access))) => {
                 let previous = access.apply(at, size_of::<T>(), op).map(T::from_word);
+                drop(access);
                 Reply::ready_plain(w, self.or_closed(previous))
             }
             Ok((at, None)) => self.atomic_remotely(w, at, op),

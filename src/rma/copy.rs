@@ -78,7 +78,10 @@ impl<T: Pod> Region<T> {
         let bytes = bytemuck::cast_slice(items);
         match self.begin(w, offset, items.len()) {
             Ok((at, Some(access))) => {
-                Reply::ready_plain(w, self.or_closed(access.write(at, bytes)))
+                let written = access.write(at, bytes);
+                // Ending the access after the reply is made would keep that out of registers.
+                drop(access);
+                Reply::ready_plain(w, self.or_closed(written))
             }
             Ok((at, None)) => {
                 self.remotely(w, at, bytes.len(), |path| self.put_by(w, path, at, bytes))
@@ -186,6 +189,13 @@ impl<T: Pod> Region<T> {
     pub fn get(self, w: &Worker, range: impl RangeBounds<usize>) -> Reply<Buffer<T>> {
         let (offset, len) = self.resolve(range);
         match self.begin(w, offset, len) {
+            // With its size known, one item is copied without a call.
+            Ok((at, Some(access))) if len == 1 && size_of::<T>() <= MAX_PLAIN_BYTES => {
+                let item = &mut [0; MAX_PLAIN_BYTES][..size_of::<T>()];
+                let read = access.read(at, item);
+                drop(access);
+                Reply::ready_encoded(w, self.or_closed(read).map(|()| &*item), decode_item)
+            }
             Ok((at, Some(access))) if len * size_of::<T>() <= MAX_PLAIN_BYTES => {
                 let bytes = &mut [0; MAX_PLAIN_BYTES][..len * size_of::<T>()];
                 let read = self.or_closed(access.read(at, bytes));
@@ -404,4 +414,12 @@ fn decode_buffer<T: Pod>(
     context: DecodeContext<'_>,
 ) -> Result<Buffer<T>, CodecError> {
     Buffer::copy_of(context.allocator, bytes).map(Buffer::<u8>::cast).map_err(CodecError::wrap)
+}
+
+/// As `decode_buffer`, for one item.
+fn decode_item<T: Pod>(bytes: &[u8], context: DecodeContext<'_>) -> Result<Buffer<T>, CodecError> {
+    let mut buffer =
+        Buffer::unfilled(context.allocator, Purpose::Buffers, 1).map_err(CodecError::wrap)?;
+    buffer[0] = bytemuck::pod_read_unaligned(bytes);
+    Ok(buffer)
 }

@@ -60,14 +60,16 @@ impl<T: Pod> Region<T> {
 
     /// Begins an access through shared memory. Returns `None` if the owner shares no memory with
     /// this rank.
-    #[inline]
+    #[inline(always)]
     pub(super) fn shared_access(self, w: &Worker) -> Result<Option<Access<'_>>> {
         let local = &w.shared().local;
         if self.owner >= w.lane_count() {
             return Err(self.closed_error());
         }
-        let position = local.position_of(w.shape().locate(self.owner).0);
-        position.map(|position| self.or_closed(local.memory.access(position, self.id))).transpose()
+        match local.position_of(w.shape().locate(self.owner).0) {
+            Some(position) => self.or_closed(local.memory.access(position, self.id)).map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Calls the owner's service thread.

@@ -17,6 +17,7 @@ use std::ops::Range;
 
 use super::fastbox;
 use super::primitives::{AtomicU32, AtomicU64, Ordering, fence};
+use crate::sys::copy::prefetch_for_read;
 
 pub(crate) const LINE: usize = 64;
 pub(crate) const HEADER: usize = 8;
@@ -292,6 +293,8 @@ impl<M: RingMemory> Reader<M> {
         // The cursor moves first, so that a `take` that unwinds never gets the packet again.
         let before = self.cursor;
         self.cursor.advance(footprint(len), self.memory.capacity());
+        // The next poll then finds its line in the cache.
+        prefetch_for_read(std::ptr::from_ref(self.memory.header(self.cursor.offset)).cast());
         // SAFETY: the packet is published, and the writer keeps off it until `release`.
         let taken = unsafe {
             self.memory.read(before.offset + HEADER, len, |bytes| take(header as u8, bytes))

@@ -10,6 +10,14 @@ use std::ffi::c_void;
 /// Both ranges are valid, and do not overlap.
 #[inline]
 pub(crate) unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
+    #[repr(C, packed)]
+    struct Word(u64);
+
+    // One word is the commonest access, and the call would double its time.
+    if len == size_of::<Word>() {
+        // SAFETY: the caller vouches for the ranges. The compiler assumes nothing about volatile bytes.
+        return unsafe { into.cast::<Word>().write_volatile(from.cast::<Word>().read_volatile()) };
+    }
     type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMCPY: Copy = libc::memcpy;
     // SAFETY: the static is valid to read, and the caller vouches for the ranges.
@@ -17,17 +25,46 @@ pub(crate) unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
 }
 
 /// The size from which a copy bypasses the cache.
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 const STREAMING_BYTES: usize = 128 << 10;
 
-/// Copies bytes that another core will read, bypassing the cache if they are many. Ordinary stores
-/// would first fetch each line from the cache of its last reader, which between dies or sockets
-/// takes longer than writing to memory. The lengths must be equal.
+/// Copies bytes that another core will read at once. The lengths must be equal.
+///
+/// Ordinary stores first fetch each line from the cache of its last reader. Between AMD's dies that
+/// takes longer than writing to memory, so there a large copy bypasses the cache. On Intel's Sapphire
+/// Rapids, bypassing it made such a call up to 1.6 times as slow.
 pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
+    if from.len() >= STREAMING_BYTES && is_amd() {
+        copy_streaming(into, from)
+    } else {
+        into.copy_from_slice(from)
+    }
+}
+
+fn copy_streaming(into: &mut [u8], from: &[u8]) {
     assert_eq!(into.len(), from.len());
     // SAFETY: both slices are valid, and as long as stated.
     let done = unsafe { stream_if_large(into.as_mut_ptr(), from.as_ptr(), from.len()) };
     into[done..].copy_from_slice(&from[done..]);
+}
+
+/// Whether the processor is AMD's. Intel's have no SSE4a.
+fn is_amd() -> bool {
+    cfg_select! {
+        target_arch = "x86_64" => is_x86_feature_detected!("sse4a"),
+        _ => false,
+    }
+}
+
+/// Starts to fetch a cache line.
+#[inline(always)]
+pub(crate) fn prefetch_for_read(address: *const u8) {
+    // SAFETY: a prefetch is a hint, which accesses nothing and cannot fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
 }
 
 /// Starts to take a cache line from its readers, so that a write just after need not wait for that.
@@ -96,7 +133,7 @@ mod tests {
         for (len, skew) in [(0, 0), (1, 0), (511, 0), (512, 0), (599, 0), (599, 8)] {
             let (len, mut into) = (STREAMING_BYTES + len, vec![0; from.len() + 128]);
             let start = into.as_ptr().align_offset(64) + skew;
-            copy_for_another_reader(&mut into[start..][..len], &from[1..][..len]);
+            copy_streaming(&mut into[start..][..len], &from[1..][..len]);
             assert!(
                 into[start..][..len] == from[1..][..len]
                     && into.iter().filter(|&&byte| byte != 0).count() == len

@@ -41,6 +41,8 @@ pub(crate) struct ZeroCopy {
     /// The fewest other bytes that are copied into a bounce block, or `None` if the target may be
     /// short of locked memory.
     pub min_bounce_bytes: Option<usize>,
+    /// Whether the target reads a block where it is. If not, a network reads it, best from the cache.
+    pub is_shared: bool,
 }
 
 /// The consumer of a thread's packets.

@@ -126,6 +126,7 @@ impl Link for NetworkLink {
         ZeroCopy {
             min_buffer_bytes: MAX_INLINE_BYTES.min(packet / 2) + 1,
             min_bounce_bytes: self.mux.memlock_unlimited().then_some(min_bounce_bytes),
+            is_shared: false,
         }
     }
 

@@ -20,6 +20,9 @@ use crate::transport::link::{Link, Sink, Source, ZeroCopy};
 
 /// The fewest bytes that are copied into a block, instead of through the ring.
 const MIN_BOUNCE_BYTES: usize = 32 << 10;
+/// A packet of this size holds a large argument, and got no prefetches while it was written. So the
+/// room for the next is prefetched while the target reads this one.
+const MIN_PREFETCHED_BYTES: usize = 16 << 10;
 /// A ring that stays empty for this many polls becomes idle.
 const MAX_EMPTY_POLLS: u32 = 256;
 /// While a thread polls no more rings than this, they become idle only when it sleeps.
@@ -55,6 +58,12 @@ impl<M: LaneMemory> RingLink<M> {
         pushed != Pushed::Full
     }
 
+    /// Takes the lines for another packet of `len` bytes from the target's cache.
+    #[inline(never)]
+    fn prefetch_another(&mut self, len: usize) {
+        self.writer.free_lines(0..len, len).for_each(prefetch_for_write);
+    }
+
     #[inline(never)]
     fn notify(&self) {
         // Release: a reader that takes the bit finds the packet.
@@ -83,12 +92,16 @@ impl<M: LaneMemory> Link for RingLink<M> {
         let may_use_fastbox = !flags.has(Flags::COLLECTIVE);
         let pushed = may_use_fastbox.then(|| self.writer.push_fastbox(flags.0, bytes)).flatten();
         let pushed = pushed.unwrap_or_else(|| self.writer.push(flags.0, bytes, bytes.len()));
-        self.notify_if_idle(pushed)
+        let is_sent = self.notify_if_idle(pushed);
+        if is_sent && bytes.len() >= MIN_PREFETCHED_BYTES {
+            self.prefetch_another(bytes.len());
+        }
+        is_sent
     }
 
     fn zero_copy(&self) -> ZeroCopy {
         let min_bounce_bytes = Some(MIN_BOUNCE_BYTES.max(self.max_packet_bytes() + 1));
-        ZeroCopy { min_buffer_bytes: 1, min_bounce_bytes }
+        ZeroCopy { min_buffer_bytes: 1, min_bounce_bytes, is_shared: true }
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
