@@ -389,7 +389,7 @@ fn a_neighbours_registrations_are_bounded_and_give_way_to_the_ranks_own() {
 
     // Small blocks in many granules pin whole ones only within the bound.
     let (owner, neighbour, device) = neighbour_with_device(16 * MIB);
-    let spread = |_| (forward(&owner, &neighbour, 32 << 10), blocks(&owner, 1, 2 * MIB));
+    let spread = |_| (forward(&owner, &neighbour, 32 << 10), blocks(&owner, 64, 32 << 10));
     let _held: Vec<_> = (0..6).map(spread).collect();
     assert_eq!(device.pinned.load(SeqCst) / MIB, 4);
 
