@@ -12,7 +12,11 @@ mod local;
 pub(crate) mod mpi;
 #[cfg_attr(
     not(any(feature = "verbs", feature = "verbs-dlopen")),
-    allow(dead_code, unused_imports, reason = "parts of it serve only drivers that this build lacks")
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "parts of it serve only drivers that this build lacks"
+    )
 )]
 pub(crate) mod net;
 pub(crate) mod shm;
