@@ -140,13 +140,15 @@ fn small_accesses_are_in_flight_together(w: &Worker) -> Outcome {
 fn a_stalled_peer_leaves_send_buffers_to_another(w: &Worker) -> Outcome {
     // Too large to go inline.
     let bytes = || vec![7u8; 1000];
+    let borrowed = w.state(())?;
     w.barrier()?;
     if w.id() == 0 {
         let before = w.stats().messages_sent;
         let (held, answers) = with_node1_cut_off(|| {
             // The credit of two lanes, on two queue pairs, allows more than all the send buffers.
             for to in [1, w.service_of(1)].repeat(100) {
-                w.send(to, |_, _: Vec<u8>| (), bytes());
+                // Outside a borrow, the send would wait for room on the lane.
+                borrowed.with(w, |()| w.send(to, |_, _: Vec<u8>| (), bytes()));
                 w.flush();
             }
             let call = || w.call(2, |_, _: Vec<u8>| (), bytes()).timeout(Duration::from_secs(30));

@@ -77,8 +77,9 @@ fn free_memory_goes_back_while_the_workers_compute() {
 
 #[test]
 fn the_receive_pool_shrinks_after_an_incast() {
-    static PART: [u8; MIB / 8] = [1; MIB / 8];
-    const PARTS: usize = 32;
+    // A part that did not fit in a packet would wait at its sender.
+    static PART: [u8; 60 << 10] = [1; 60 << 10];
+    const PARTS: usize = 64;
     impatient(job(3, 8), "mpi").env("RANKWIRE_LANE_BYTES", "32M").run(|w| {
         let intact = w.state(0)?;
         w.barrier()?;

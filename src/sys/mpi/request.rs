@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use mpi::ffi;
 use mpi::traits::AsRaw;
 
-use super::Comm;
+use super::comm::Comm;
 
 /// When a send is complete.
 #[derive(Clone, Copy)]
