@@ -100,7 +100,7 @@ const FAULTS: &[Fault] = &[
         name: "a block is freed before its target has read it",
         file: "transport/net/link.rs",
         original: "let pending = PendingRendezvous {",
-        planted: "let block = if ON { drop(block); demux.local.allocator(self.index)\
+        planted: "let block = if ON { drop(block); self.mux.demux.local.allocator(self.index)\
                   .allocate(Purpose::Bounce, 1).unwrap() } else { block };\
                   let pending = PendingRendezvous {",
         test: LANES,
