@@ -62,7 +62,7 @@ mod worker;
 pub use bytemuck;
 pub use call::{Arg, Countdown, Parcel, Payload, Ref, Reply, State, Targets, Value, View, Wire};
 pub use collective::Team;
-pub use config::{CompletionQueues, Config, Idle, Transport};
+pub use config::{CompletionQueues, Config, Connect, Idle, Routing, Transport};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use memory::Buffer;
 /// The MPI bindings that [`Runtime::with_communicator`] takes.

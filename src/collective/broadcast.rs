@@ -102,7 +102,7 @@ impl Team {
         len: usize,
         id: u64,
     ) -> Result<Vec<u8>> {
-        let host_of = |worker: usize| w.shared().local.hosts[w.rank_of(worker)];
+        let host_of = |worker: usize| w.shared().local.hosts.of_rank(w.rank_of(worker));
         let members = || (0..self.size()).map(|step| self.member((root + step) % self.size()));
         let mut hosts = BTreeSet::new();
         let leaders: Vec<_> = members().filter(|&worker| hosts.insert(host_of(worker))).collect();

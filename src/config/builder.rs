@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::options::{CompletionQueues, Idle, Transport};
+use super::options::{CompletionQueues, Connect, Idle, Routing, Transport};
 
 /// How to start a job.
 ///
@@ -49,6 +49,12 @@ impl Config {
     /// Sets what carries all calls between ranks (`RANKWIRE_TRANSPORT`, default `auto`).
     pub fn transport(self, transport: Transport) -> Self {
         self.set("transport", format!("{transport:?}"))
+    }
+
+    /// Sets which calls are batched for each host (`RANKWIRE_ROUTING`, default `auto`). Programs
+    /// behave the same either way.
+    pub fn routing(self, routing: Routing) -> Self {
+        self.set("routing", format!("{routing:?}"))
     }
 
     /// Sets the bytes in flight from one thread to another before the sender waits
@@ -149,6 +155,11 @@ impl Config {
     /// Sets how completion queues are shared (`RANKWIRE_COMPLETION_QUEUES`, default `shared`).
     pub fn completion_queues(self, sharing: CompletionQueues) -> Self {
         self.set("completion_queues", format!("{sharing:?}"))
+    }
+
+    /// Sets when queue pairs are made (`RANKWIRE_CONNECT`, default `auto`).
+    pub fn connect(self, when: Connect) -> Self {
+        self.set("connect", format!("{when:?}"))
     }
 
     /// Sets what an idle poller does (`RANKWIRE_IDLE`, default `events`).

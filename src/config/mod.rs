@@ -5,7 +5,7 @@ mod options;
 mod settings;
 
 pub use builder::Config;
-pub use options::{CompletionQueues, Idle, Transport};
+pub use options::{CompletionQueues, Connect, Idle, Routing, Transport};
 pub use settings::Setting;
 #[cfg(feature = "mpi")]
 pub(crate) use settings::TEST_JOB_VARIABLE;

@@ -38,3 +38,29 @@ pub enum Idle {
     /// Sleeps until the device raises a completion event.
     Events,
 }
+
+/// Which calls are batched for each host, and not for each pair of threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Routing {
+    /// As the job's shape suggests.
+    Auto,
+    /// None.
+    Off,
+    /// Those between hosts, and those inside a host of more than 128 workers.
+    On,
+    /// All, even those inside a small host.
+    All,
+}
+
+/// When a rank makes its queue pairs to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Connect {
+    /// At start in a small job, and on first use in a large one.
+    Auto,
+    /// At start, to every other rank.
+    Start,
+    /// When the first message between the two is sent.
+    FirstUse,
+}

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
 use super::builder::Config;
-use super::options::{CompletionQueues, Idle, Transport};
+use super::options::{CompletionQueues, Connect, Idle, Routing, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, report};
 use crate::units::{count, size, switch, time, word};
@@ -25,6 +25,7 @@ const REPORTS: [&str; 3] = ["log", "summary", "timeline"];
 pub(crate) struct Settings {
     pub workers: usize,
     pub transport: Transport,
+    pub routing: Routing,
     pub lane_bytes: Option<usize>,
     pub spill_limit: usize,
     pub memory_limit: Option<usize>,
@@ -41,6 +42,7 @@ pub(crate) struct Settings {
     pub port: Option<u8>,
     pub gid: Option<u8>,
     pub queue_pairs: usize,
+    pub connect: Connect,
     pub service_threads: usize,
     pub completion_queues: CompletionQueues,
     pub idle: Idle,
@@ -52,6 +54,7 @@ impl Default for Settings {
         Self {
             workers: 1,
             transport: Transport::Auto,
+            routing: Routing::Auto,
             lane_bytes: None,
             spill_limit: 1 << 30,
             memory_limit: None,
@@ -68,6 +71,7 @@ impl Default for Settings {
             port: None,
             gid: None,
             queue_pairs: 1,
+            connect: Connect::Auto,
             service_threads: 1,
             completion_queues: CompletionQueues::Shared,
             idle: Idle::Events,
@@ -94,6 +98,7 @@ macro_rules! setters {
 const SETTERS: &[(&str, &str, Setter)] = setters! {
     workers = "1": |text| count(text, 1..=4096),
     transport = "auto": |text| word(text, TRANSPORTS),
+    routing = "auto": |text| word(text, ROUTINGS),
     lane_bytes = "(by the size of the job)": |text| size(text, 4096..=1 << 30).map(Some),
     spill_limit = "1 GiB": |text| size(text, 1 << 20..=1 << 44),
     memory_limit = "(the host's memory)": |text| size(text, 2 << 20..=1 << 44).map(Some),
@@ -110,6 +115,7 @@ const SETTERS: &[(&str, &str, Setter)] = setters! {
     port = "(an active one)": |text| count(text, 1..=255).map(Some),
     gid = "(the most routable one)": |text| count(text, 0..=255).map(Some),
     queue_pairs = "1": |text| count(text, 1..=256),
+    connect = "auto": |text| word(text, CONNECT_TIMES),
     service_threads = "1": |text| count(text, 1..=64),
     completion_queues = "shared": |text| word(text, COMPLETION_QUEUES),
     idle = "events": idle,
@@ -122,6 +128,12 @@ const TRANSPORTS: &[(&str, Transport)] = &[
     ("verbs", Transport::Verbs),
     ("mpi", Transport::Mpi),
 ];
+
+const ROUTINGS: &[(&str, Routing)] =
+    &[("auto", Routing::Auto), ("off", Routing::Off), ("on", Routing::On), ("all", Routing::All)];
+
+const CONNECT_TIMES: &[(&str, Connect)] =
+    &[("auto", Connect::Auto), ("start", Connect::Start), ("first-use", Connect::FirstUse)];
 
 const COMPLETION_QUEUES: &[(&str, CompletionQueues)] =
     &[("shared", CompletionQueues::Shared), ("per-queue-pair", CompletionQueues::PerQueuePair)];
@@ -229,9 +241,11 @@ impl Settings {
         let lane_bytes = self.lane_bytes.map_or("(default)".to_owned(), |bytes| bytes.to_string());
         [
             ("workers", self.workers.to_string()),
-            ("transport", format!("{:?}", self.transport).to_lowercase()),
+            ("transport", name_of(self.transport, TRANSPORTS).to_owned()),
             ("lane_bytes", lane_bytes),
+            ("routing", name_of(self.routing, ROUTINGS).to_owned()),
             ("queue_pairs", self.queue_pairs.to_string()),
+            ("connect", name_of(self.connect, CONNECT_TIMES).to_owned()),
         ]
         .map(|(field, value)| format!("{}={value}", variable(field)))
         .into()
@@ -240,6 +254,10 @@ impl Settings {
 
 fn variable(field: &str) -> String {
     format!("{PREFIX}{}", field.to_uppercase())
+}
+
+fn name_of<T: PartialEq>(value: T, words: &[(&'static str, T)]) -> &'static str {
+    words.iter().find(|(_, named)| *named == value).expect("every value has a word").0
 }
 
 fn bad_value(origin: &str, expected: &str) -> Error {
@@ -279,6 +297,8 @@ mod tests {
         let config = Config::new()
             .workers(2)
             .transport(Transport::Mpi)
+            .routing(Routing::All)
+            .connect(Connect::FirstUse)
             .lane_bytes(8192)
             .spill_limit(1 << 21)
             .memory_limit(1 << 22)
@@ -302,6 +322,7 @@ mod tests {
             (s.lane_bytes, s.spill_limit, s.memory_limit),
             (Some(8192), 1 << 21, Some(1 << 22))
         );
+        assert_eq!((s.routing, s.connect), (Routing::All, Connect::FirstUse));
         assert_eq!(s.stack_bytes, Some(1 << 23));
         assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
         assert_eq!((s.stall_time.as_secs(), s.stall_limit), (365 * 86_400, Some(time * 3)));

@@ -4,6 +4,7 @@ pub(crate) mod butterfly;
 pub(crate) mod codec;
 pub(crate) mod credit;
 pub(crate) mod frame;
+pub(crate) mod hosts;
 pub(crate) mod multicast;
 pub(crate) mod packet;
 pub(crate) mod quiescence;

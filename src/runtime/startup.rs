@@ -14,6 +14,7 @@ use crate::memory::{HeapLimits, HostMemory};
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, random, simulation};
+use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::{stack, topology};
@@ -45,21 +46,17 @@ pub(super) fn connect(
     let path = settings.timeline.as_deref().filter(|_| bootstrap.rank() == 0);
     let timeline = bootstrap.agree(path.map(TimelineFile::create).transpose())?;
 
-    let hosts: Vec<_> = peers.iter().map(|peer| peer.host).collect();
+    let hosts = Arc::new(Hosts::new(&Vec::from_iter(peers.iter().map(|peer| peer.host))));
     let on_host = transport::neighbours(&hosts, bootstrap.rank());
-    let position_on_host = on_host
-        .iter()
-        .position(|&rank| rank == bootstrap.rank())
-        .expect("a rank is on its own host");
     let placement =
         place(bootstrap, &peers, &on_host, &settings, settings.pin && !config.is_standalone());
 
     // A forced network also carries the lanes between the ranks of a host.
-    let hosts = match settings.transport {
-        Transport::Auto | Transport::Shm => hosts,
-        Transport::Verbs | Transport::Mpi => (0..bootstrap.ranks()).collect(),
+    let sharing = match settings.transport {
+        Transport::Auto | Transport::Shm => hosts.clone(),
+        Transport::Verbs | Transport::Mpi => Hosts::new(&Vec::from_iter(0..peers.len())).into(),
     };
-    let neighbours = transport::neighbours(&hosts, bootstrap.rank());
+    let neighbours = transport::neighbours(&sharing, bootstrap.rank());
     let shape = Shape { ranks: bootstrap.ranks(), workers: settings.workers };
     let layout =
         SegmentLayout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
@@ -86,8 +83,14 @@ pub(super) fn connect(
         neighbours.partition_point(|&rank| rank < bootstrap.rank()),
         &nodes,
     );
-    let local =
-        LocalRank::new(shape, bootstrap.rank(), Segment::new(lanes, layout), hosts, memory, zones);
+    let local = LocalRank::new(
+        shape,
+        bootstrap.rank(),
+        Segment::new(lanes, layout),
+        sharing,
+        memory,
+        zones,
+    );
     for (index, binding) in placement.by_thread_index().enumerate() {
         binding.zone.inspect(|&zone| local.place_inbox(index, zone));
     }
@@ -99,7 +102,7 @@ pub(super) fn connect(
     let stack_bytes = choose_stack(bootstrap, &settings);
     let helpers = BlockingPool::new(placement.helpers.clone(), stack_bytes);
     let fabric = Fabric::new(local, mux);
-    let rank = Rank::new(fabric, settings, position_on_host, job, start, bootstrap.aborter());
+    let rank = Rank::new(fabric, settings, hosts, job, start, bootstrap.aborter());
     Ok(Connected { rank, placement, timeline, stack_bytes, helpers })
 }
 

@@ -6,6 +6,7 @@ use std::task::{Wake, Waker};
 use super::shm::Segment;
 use crate::error::Error;
 use crate::memory::{Allocator, HostMemory};
+use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
 use crate::sync::doorbell::Doorbell;
 
@@ -17,8 +18,8 @@ pub(crate) struct LocalRank {
     /// The zone of each thread, by index.
     zones: Vec<usize>,
     pub(super) segment: Arc<Segment>,
-    /// For each rank, the lowest rank that it shares memory with.
-    pub hosts: Vec<usize>,
+    /// The ranks that share memory. Under a forced network, each rank is a host of its own here.
+    pub hosts: Arc<Hosts>,
     /// The ranks that share the segment, in order.
     pub(super) neighbours: Vec<usize>,
     /// The local id of this rank's thread 0.
@@ -31,7 +32,7 @@ impl LocalRank {
         shape: Shape,
         rank: usize,
         segment: Arc<Segment>,
-        hosts: Vec<usize>,
+        hosts: Arc<Hosts>,
         memory: Arc<HostMemory>,
         zones: Vec<usize>,
     ) -> Arc<Self> {
@@ -109,6 +110,6 @@ impl LocalRank {
 }
 
 /// The ranks that share memory with `rank`, itself included.
-pub(crate) fn neighbours(hosts: &[usize], rank: usize) -> Vec<usize> {
-    (0..hosts.len()).filter(|&other| hosts[other] == hosts[rank]).collect()
+pub(crate) fn neighbours(hosts: &Hosts, rank: usize) -> Vec<usize> {
+    hosts.ranks_of(hosts.of_rank(rank)).iter().map(|&other| other as usize).collect()
 }

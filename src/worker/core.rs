@@ -187,7 +187,26 @@ impl Worker {
 
     /// This rank's position among the ranks on its host.
     pub fn local_rank(&self) -> usize {
-        self.core.rank.position_on_host
+        self.core.rank.hosts.position(self.rank())
+    }
+
+    /// The number of hosts that the job runs on.
+    pub fn hosts(&self) -> usize {
+        self.core.rank.hosts.count()
+    }
+
+    /// The host of the worker or service thread with this id. Hosts are numbered from 0, in the
+    /// order of their lowest ranks.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+    /// let on_this_host = w.split(w.host_of(w.id()), w.id())?;
+    /// assert_eq!((w.hosts(), on_this_host.size()), (1, 3));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn host_of(&self, id: usize) -> usize {
+        self.core.rank.hosts.of_rank(self.rank_of(id))
     }
 
     /// In a handler, the id of the thread that made the call. In a body, this worker's own.

@@ -11,6 +11,7 @@ use crate::lane::ThreadFlags;
 use crate::log::report;
 use crate::metrics::ThreadMetrics;
 use crate::platform::bootstrap::Abort;
+use crate::protocol::hosts::Hosts;
 use crate::protocol::quiescence::Tally;
 use crate::sys::sync::lock;
 use crate::transport::{Fabric, LocalRank};
@@ -20,8 +21,8 @@ pub(crate) struct Rank {
     pub local: Arc<LocalRank>,
     pub fabric: Arc<Fabric>,
     pub settings: Settings,
-    /// The rank's position among those of its host.
-    pub position_on_host: usize,
+    /// The hosts that the ranks run on, whether or not they share memory there.
+    pub hosts: Arc<Hosts>,
     /// A number that tells the runtimes of one process apart.
     pub serial: u64,
     /// A random number that all ranks share. It tells this job's handles from another's.
@@ -50,7 +51,7 @@ impl Rank {
     pub fn new(
         fabric: Arc<Fabric>,
         settings: Settings,
-        position_on_host: usize,
+        hosts: Arc<Hosts>,
         job: u64,
         timeline_start: Option<Instant>,
         abort: Option<Abort>,
@@ -67,7 +68,7 @@ impl Rank {
             local,
             fabric,
             settings,
-            position_on_host,
+            hosts,
             abort,
             panic: Mutex::default(),
         })
