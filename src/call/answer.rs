@@ -27,7 +27,7 @@ pub(super) fn answer(w: &Worker, to: usize, token: u32, reply: impl FnOnce() -> 
 #[inline(always)]
 pub(super) fn send_result<R: Value>(w: &Worker, to: usize, token: u32, value: R) -> Result<()> {
     let value = send_prelude(w, to, value, Backpressure::Queue);
-    let address = Address::new(to, handler_for_results::<R>(), StateKey::URGENT);
+    let address = Address::new(to, handler_for_results::<R>(), StateKey::URGENT, R::IS_PLAIN);
     let sent = w.append_record(address, Backpressure::Reply, token, |out| {
         let first = if R::HAS_BUFFERS { out.next_block_index() } else { 0 };
         value.pack(out)?;

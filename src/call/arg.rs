@@ -136,6 +136,9 @@ pub(crate) mod sealed {
     use super::{CodecError, Prelude, PreludeItems};
 
     pub trait Arg {
+        /// True if the type holds no slice or buffer.
+        const IS_PLAIN: bool = false;
+
         /// How the type sends what cannot travel in a frame, if it has any such thing.
         const PRELUDE: Option<Prelude> = None;
 
@@ -207,7 +210,9 @@ arrives_as_itself!(<T: Wire> T);
 arrives_as_itself!(<T: Pod> Buffer<T>);
 arrives_as_itself!(<A: Value, B: Value> Parcel<A, B>);
 
-impl<T: Wire> sealed::Arg for T {}
+impl<T: Wire> sealed::Arg for T {
+    const IS_PLAIN: bool = true;
+}
 impl<T: Pod> sealed::Arg for Buffer<T> {}
 
 impl<A: Value, B: Value> sealed::Arg for Parcel<A, B> {
@@ -260,7 +265,9 @@ impl<A: Value, B: Value> Value for Parcel<A, B> {
     }
 }
 
-impl<T: Wire> sealed::Arg for Ref<'_, T> {}
+impl<T: Wire> sealed::Arg for Ref<'_, T> {
+    const IS_PLAIN: bool = true;
+}
 
 impl<T: Wire> Arg for Ref<'_, T> {
     type Received<'a> = T;

@@ -140,7 +140,7 @@ impl FanOut {
                 }
                 target.in_flight += cost;
                 let argument: Relayed<'_> = View((call.origin, call.len), &call.words);
-                let address = Address::new(to, call.handler, call.state);
+                let address = Address::new(to, call.handler, call.state, false);
                 let encode = |out: &mut Encoder<'_>| argument.encode(out);
                 request(w, address, Backpressure::Relay, "relayed call", encode, |bytes, _| {
                     Ok(bytes.to_vec())

@@ -163,7 +163,7 @@ where
         encoded.and_then(|()| codec::encode(&(header, Bytes(argument)), out.bytes))
     };
     let service = w.service_of(w.rank());
-    let address = Address::new(service, handler_for_async(relay), StateKey::NONE);
+    let address = Address::new(service, handler_for_async(relay), StateKey::NONE, true);
     within_limit(w, in_flight_cost(w, bytes).max(results), || {
         let reply =
             request(w, address, Backpressure::Wait, type_name::<A>(), encode, decode_results::<R>);
@@ -210,7 +210,7 @@ async fn relay(
     let backpressure = if header.is_spill { Backpressure::Queue } else { Backpressure::Relay };
     let branch = |offsets: Range<usize>| {
         let service = w.service_of((first_rank + offsets.start) % w.ranks());
-        let address = Address::new(service, handler_for_async(relay), StateKey::NONE);
+        let address = Address::new(service, handler_for_async(relay), StateKey::NONE, true);
         let encode = |out: &mut Encoder<'_>| {
             codec::encode(&RelayHeader { offsets, ..header.clone() }, out.bytes)?;
             codec::encode(&argument, out.bytes)

@@ -29,7 +29,8 @@ where
     R: Value,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) -> Result<R> + Copy + Send + Sync + 'static,
 {
-    let address = Address::new(to, handler_for_requests::<S, A, R, F, false>(f), state);
+    let address =
+        Address::new(to, handler_for_requests::<S, A, R, F, false>(f), state, A::IS_PLAIN);
     let a = send_prelude(w, to, a, Backpressure::Wait);
     request(w, address, Backpressure::Wait, type_name::<A>(), |out| a.encode(out), decode_value)
 }

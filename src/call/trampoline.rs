@@ -49,7 +49,7 @@ pub(crate) fn send_in<S, A, F>(
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
     w.check_id(to);
-    let address = Address::new(to, handler_for_sends::<S, A, F>(f), state);
+    let address = Address::new(to, handler_for_sends::<S, A, F>(f), state, A::IS_PLAIN);
     let a = send_prelude(w, to, a, backpressure);
     if let Err(error) = w.append(address, backpressure, |out| a.encode(out)) {
         defer_cannot_encode(w, type_name::<A>(), error);

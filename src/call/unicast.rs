@@ -102,7 +102,7 @@ impl Worker {
         R: Value,
         F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
     {
-        let address = Address::new(to, handler_for_async(f), StateKey::NONE);
+        let address = Address::new(to, handler_for_async(f), StateKey::NONE, A::IS_PLAIN);
         let a = send_prelude(self, to, a, Backpressure::Wait);
         request(
             self,

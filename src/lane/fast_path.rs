@@ -7,40 +7,40 @@
 use std::mem;
 use std::ptr::NonNull;
 
-use super::outbox::{Address, Outbox};
+use super::address::Address;
+use super::outbox::Outbox;
 use super::payload::Encoder;
 use super::table::Lane;
 use crate::protocol::codec::CodecError;
-use crate::protocol::frame;
 use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 
 /// Plain pointers to an outbox's lock and to its lanes.
 #[derive(Clone, Copy)]
 pub(crate) struct FastPath {
     outbox: OwnerPtr<Outbox>,
-    /// The lanes to the threads that this one may call. An outbox never replaces its lanes.
+    /// The lanes to the threads that this one may call, or none in a routed job. An outbox never
+    /// replaces them. The lane behind the last never has a run open.
     lanes: NonNull<[Lane]>,
 }
 
 impl FastPath {
-    /// Makes a fast path to the first `lane_count` lanes of `outbox`.
+    /// Makes a fast path for a thread that calls only the first `lane_count` threads.
     ///
     /// # Safety
     /// The result and its copies are used only while `outbox` lives, by the thread that has it.
     pub unsafe fn new(outbox: &Owner<Outbox>, lane_count: usize) -> Self {
-        let lanes =
-            outbox.enter(false, |outbox, _| outbox.lanes.as_non_null()).expect("nobody is inside");
-        assert!(lane_count <= lanes.len());
+        let lanes = outbox.enter(false, |outbox, _| outbox.frames.lanes.dense());
+        let lanes = lanes.expect("nobody is inside");
         Self {
             outbox: outbox.as_ptr(),
-            lanes: NonNull::slice_from_raw_parts(lanes.cast(), lane_count),
+            lanes: NonNull::slice_from_raw_parts(lanes.cast(), lane_count.min(lanes.len())),
         }
     }
 
-    /// The number of threads that can be called. Their ids are the lowest.
-    #[inline]
-    pub fn lane_count(&self) -> usize {
-        self.lanes.len()
+    /// Whether the lane to `to` is on the fast path.
+    #[inline(always)]
+    pub fn reaches(&self, to: usize) -> bool {
+        to < self.lanes.len()
     }
 
     /// As [`Lane::append`], after opening a run if need be. Returns `None` if it is called from
@@ -51,18 +51,28 @@ impl FastPath {
         address: Address,
         encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
     ) -> Option<Result<bool, CodecError>> {
-        assert!(address.to < self.lanes.len());
-        // SAFETY: in bounds, as just checked.
-        let mut lane = unsafe { self.lanes.cast::<Lane>().add(address.to) };
+        let Address { to, handler, state, site, is_plain } = address;
+        let position = if self.reaches(to) {
+            to
+        } else {
+            std::hint::cold_path();
+            self.lanes.len()
+        };
+        // SAFETY: in bounds, since the table has a lane behind its last.
+        let mut lane = unsafe { self.lanes.cast::<Lane>().add(position) };
         let append = |outbox: &mut Outbox, signal| {
             if signal != Signal::None {
-                outbox.on_flush_signal_before_call(signal, address.to);
+                outbox.on_flush_signal_before_call(signal, to);
             }
             // SAFETY: the lock gives us the outbox, and so its lanes. This borrow ends at once.
-            if !unsafe { lane.as_ref() }.continues(address) {
+            if unsafe { lane.as_ref() }.tag != address.tag() {
                 // Even where it is common, the loop of sends is what needs the registers.
                 std::hint::cold_path();
-                outbox.open_run(address.to, address.handler, address.state, address.site);
+                if self.reaches(to) {
+                    outbox.frames.open_run(to, handler, state, site);
+                } else {
+                    lane = outbox.open_routed_call(to, handler, state, site, is_plain).into();
+                }
             }
             // SAFETY: as above, and `outbox` is not used again.
             unsafe { lane.as_mut() }.append(encode)
@@ -73,12 +83,6 @@ impl FastPath {
 }
 
 impl Lane {
-    /// Whether a call to `address` belongs to the open run.
-    #[inline(always)]
-    fn continues(&self, address: Address) -> bool {
-        self.tag == frame::key(address.handler.tag(), address.state)
-    }
-
     /// Adds a call to the open run, or nothing if `encode` fails or panics. Returns true if the
     /// frame is now full, and so must be sealed.
     #[inline(always)]

@@ -12,6 +12,9 @@ pub(crate) struct ThreadFlags {
     /// piece of work as finished sees the work that it started.
     started: AtomicU64,
     finished: AtomicU64,
+    /// The same for sealed batches, under the outbox's lock: each finishes, and starts its calls.
+    batched_calls: AtomicU64,
+    batches: AtomicU64,
     /// This and the next two are Relaxed: the outbox's lock orders what depends on them.
     epoch: AtomicU64,
     has_unsent: AtomicBool,
@@ -20,25 +23,40 @@ pub(crate) struct ThreadFlags {
 
 impl ThreadFlags {
     pub fn new() -> Self {
-        let (epoch, has_unsent, is_blocked) = Default::default();
+        let (batched_calls, batches, epoch, has_unsent, is_blocked) = Default::default();
         let (started, finished) = (Tally::ORIGIN.into(), Tally::ORIGIN.into());
-        Self { started, finished, epoch, has_unsent, is_blocked }
+        Self { started, finished, batched_calls, batches, epoch, has_unsent, is_blocked }
     }
 
     /// Counts the start of a frame, a task, a callback or a promise, which a barrier then waits for.
     #[inline]
     pub fn start_work(&self) {
-        increment(&self.started);
+        add(&self.started, 1);
     }
 
     #[inline]
     pub fn finish_work(&self) {
-        increment(&self.finished);
+        add(&self.finished, 1);
+    }
+
+    /// Counts routed calls as finished.
+    #[inline]
+    pub fn finish_calls(&self, calls: u64) {
+        add(&self.finished, calls);
+    }
+
+    /// Counts a batch, which was one piece of work, as its calls. They finish on many threads.
+    pub(super) fn count_batch(&self, calls: u64) {
+        add(&self.batched_calls, calls);
+        add(&self.batches, 1);
     }
 
     pub fn tally(&self) -> Tally {
-        let finished = self.finished.load(Ordering::Acquire);
-        Tally { started: self.started.load(Ordering::Acquire), finished }
+        let sum = |a: &AtomicU64, b: &AtomicU64| {
+            a.load(Ordering::Acquire).wrapping_add(b.load(Ordering::Acquire))
+        };
+        let finished = sum(&self.finished, &self.batches);
+        Tally { started: sum(&self.started, &self.batched_calls), finished }
     }
 
     /// The number of collectives of the whole job that a worker has left. A service thread has the
@@ -76,6 +94,6 @@ impl ThreadFlags {
 }
 
 #[inline]
-fn increment(count: &AtomicU64) {
-    count.store(count.load(Ordering::Relaxed).wrapping_add(1), Ordering::Release);
+fn add(count: &AtomicU64, amount: u64) {
+    count.store(count.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Release);
 }

@@ -59,8 +59,8 @@ pub(super) struct LaneSender {
     max_packet_bytes: usize,
     /// The size at which a frame is full.
     batch_bytes: usize,
-    /// True while the target asks that the lane count as full.
-    is_throttled: bool,
+    /// The number of the target's reasons for the lane to count as full.
+    throttles: u8,
     /// The epoch that the target was last told.
     epoch: u64,
     /// How much of a batch the open frame may fill so far.
@@ -90,6 +90,8 @@ pub(super) struct Backlogs {
     bytes: usize,
     /// The sum of each lane's largest entry.
     exempt_bytes: usize,
+    /// What waits in the thread's port, in a routed job.
+    port_bytes: usize,
     flags: Arc<ThreadFlags>,
     metrics: Arc<ThreadMetrics>,
 }
@@ -106,13 +108,25 @@ impl Backlogs {
             reply_bytes,
             bytes,
             exempt_bytes,
+            port_bytes: 0,
             flags,
             metrics,
         }
     }
 
     fn publish(&self) {
-        self.flags.set_blocked(self.entries + self.throttled_lanes > 0);
+        self.flags.set_blocked(self.entries + self.throttled_lanes + self.port_bytes > 0);
+    }
+
+    #[inline]
+    pub fn port_bytes(&self) -> usize {
+        self.port_bytes
+    }
+
+    pub fn set_port_bytes(&mut self, bytes: usize) {
+        if std::mem::replace(&mut self.port_bytes, bytes) != bytes {
+            self.publish();
+        }
     }
 
     pub fn reply_bytes(&self) -> usize {
@@ -132,7 +146,7 @@ impl Backlogs {
     /// Whether the backlogs hold more than `limit` bytes. Each lane's largest entry does not count, so
     /// that a single call may have any size.
     pub fn exceed(&self, limit: usize) -> bool {
-        self.bytes.saturating_sub(self.exempt_bytes) > limit
+        self.bytes.saturating_sub(self.exempt_bytes) + self.port_bytes > limit
     }
 }
 
@@ -148,7 +162,7 @@ impl LaneSender {
             max_packet_bytes,
             // A little under a packet, so that the call that fills a frame mostly fits in the same one.
             batch_bytes: max_packet_bytes.min(BATCH_BYTES) / 16 * 15,
-            is_throttled: false,
+            throttles: 0,
             epoch: 0,
             stage_end: 0,
             backlog,
@@ -204,12 +218,13 @@ impl LaneSender {
     }
 
     pub fn is_throttled(&self) -> bool {
-        self.is_throttled
+        self.throttles > 0
     }
 
     pub fn set_throttled(&mut self, throttled: bool, totals: &mut Backlogs) {
-        totals.throttled_lanes += usize::from(throttled);
-        totals.throttled_lanes -= usize::from(std::mem::replace(&mut self.is_throttled, throttled));
+        totals.throttled_lanes -= usize::from(self.is_throttled());
+        self.throttles = self.throttles.saturating_add_signed(if throttled { 1 } else { -1 });
+        totals.throttled_lanes += usize::from(self.is_throttled());
         totals.publish();
     }
 
@@ -255,7 +270,8 @@ impl LaneSender {
     }
 
     /// Sends the thread's new epoch in one packet with `frame`, and returns true. If that cannot be
-    /// done at once, it queues a packet with the epoch alone, to go before any part of the frame.
+    /// done at once, it queues a packet with the epoch alone, to go before any part of the frame. A link
+    /// that carries epochs itself is only told.
     #[inline(never)]
     fn send_epoch(
         &mut self,
@@ -265,6 +281,9 @@ impl LaneSender {
         totals: &mut Backlogs,
     ) -> bool {
         self.epoch = totals.flags.epoch();
+        if self.link.set_epoch(self.epoch) {
+            return false;
+        }
         let (len, epoch) = (frame.len(), self.epoch.to_le_bytes());
         if is_alone && len + EPOCH_BYTES <= self.max_packet_bytes {
             frame.extend(epoch);

@@ -1,11 +1,13 @@
 //! The table of a thread's outgoing lanes.
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 
+use super::handler_ref::Handler;
 use super::sender::LaneSender;
-use crate::protocol::frame::StateKey;
+use crate::platform::random::HashMap;
+use crate::protocol::frame::{self, StateKey};
 
 /// The tag of a lane with no open run. Its state has the last slot, which no `State` gets.
 pub(super) const NO_RUN: u64 = StateKey::MAX_SLOTS as u64;
@@ -27,52 +29,110 @@ pub(super) struct Lane {
 
 const _: () = assert!(size_of::<Lane>() == 64);
 
-/// The lanes, by their target's id. It is a boxed slice that the fast path's pointer may alias, as
-/// a `Box` may not be.
-pub(super) struct LaneTable(NonNull<[Lane]>);
-
-// SAFETY: it owns the lanes, which are `Send`.
-unsafe impl Send for LaneTable where Lane: Send {}
-
-impl LaneTable {
-    pub fn new(lane_count: usize) -> Self {
-        let empty = |_| Lane {
+impl Lane {
+    pub fn empty() -> Self {
+        Self {
             tag: NO_RUN,
             run_start: 0,
             run_calls: 0,
             frame: Vec::new(),
             full_at: 0,
             sender: None,
-        };
-        Self(Box::leak((0..lane_count).map(empty).collect::<Box<[_]>>()).into())
+        }
     }
 
-    pub fn as_non_null(&self) -> NonNull<[Lane]> {
-        self.0
+    /// Begins a run of the handler whose id is `id`.
+    #[inline(always)]
+    pub fn open_run(&mut self, id: usize, handler: Handler, state: StateKey) {
+        let start = frame::open_run(&mut self.frame, id, state);
+        self.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
+        (self.tag, self.run_calls) = (frame::key(handler.tag(), state), 0);
     }
 }
 
-impl Deref for LaneTable {
-    type Target = [Lane];
+/// The lanes, by key. A small job has one for each thread from the start, and a routed job makes each
+/// on first use.
+pub(super) struct LaneTable {
+    /// The lanes with the lowest keys. Behind them lies one more that is never used, for the fast path
+    /// to find no run in. It is a boxed slice that the fast path's pointer may alias, as a `Box` may
+    /// not be.
+    dense: NonNull<[Lane]>,
+    sparse: HashMap<usize, Box<Lane>>,
+}
+
+// SAFETY: it owns the lanes, which are `Send`.
+unsafe impl Send for LaneTable where Lane: Send {}
+
+impl LaneTable {
+    pub fn new(dense: usize) -> Self {
+        let lanes = Box::leak((0..=dense).map(|_| Lane::empty()).collect::<Box<[_]>>());
+        let dense = NonNull::slice_from_raw_parts(NonNull::from(lanes).cast(), dense);
+        Self { dense, sparse: HashMap::default() }
+    }
+
+    /// The lanes that are there from the start. The pointer is valid for one more.
+    pub fn dense(&self) -> NonNull<[Lane]> {
+        self.dense
+    }
 
     #[inline]
-    fn deref(&self) -> &[Lane] {
+    pub fn get(&self, key: usize) -> Option<&Lane> {
         // SAFETY: `FastPath::append` uses its own pointer only while it does not use this one.
-        unsafe { self.0.as_ref() }
+        unsafe { self.dense.as_ref() }.get(key).or_else(|| find(&self.sparse, key))
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, key: usize) -> Option<&mut Lane> {
+        // SAFETY: as for `get`.
+        unsafe { self.dense.as_mut() }.get_mut(key).or_else(|| find_mut(&mut self.sparse, key))
+    }
+
+    pub fn remove(&mut self, key: usize) -> Option<Box<Lane>> {
+        self.sparse.remove(&key)
     }
 }
 
-impl DerefMut for LaneTable {
+#[cold]
+#[inline(never)]
+fn find(sparse: &HashMap<usize, Box<Lane>>, key: usize) -> Option<&Lane> {
+    sparse.get(&key).map(Box::as_ref)
+}
+
+#[cold]
+#[inline(never)]
+fn find_mut(sparse: &mut HashMap<usize, Box<Lane>>, key: usize) -> Option<&mut Lane> {
+    sparse.get_mut(&key).map(Box::as_mut)
+}
+
+#[cold]
+#[inline(never)]
+fn find_or_make(sparse: &mut HashMap<usize, Box<Lane>>, key: usize) -> &mut Lane {
+    sparse.entry(key).or_insert_with(|| Box::new(Lane::empty()))
+}
+
+impl Index<usize> for LaneTable {
+    type Output = Lane;
+
     #[inline]
-    fn deref_mut(&mut self) -> &mut [Lane] {
-        // SAFETY: as for `deref`.
-        unsafe { self.0.as_mut() }
+    fn index(&self, key: usize) -> &Lane {
+        self.get(key).expect("the lane has been used")
+    }
+}
+
+impl IndexMut<usize> for LaneTable {
+    /// Returns a lane, and makes it if need be.
+    #[inline]
+    fn index_mut(&mut self, key: usize) -> &mut Lane {
+        // SAFETY: as for `get`.
+        let dense = unsafe { self.dense.as_mut() };
+        dense.get_mut(key).unwrap_or_else(|| find_or_make(&mut self.sparse, key))
     }
 }
 
 impl Drop for LaneTable {
     fn drop(&mut self) {
+        let all = NonNull::slice_from_raw_parts(self.dense.cast::<Lane>(), self.dense.len() + 1);
         // SAFETY: it came from a box, and a `FastPath` is used only while its outbox lives.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        drop(unsafe { Box::from_raw(all.as_ptr()) });
     }
 }

@@ -5,7 +5,6 @@ mod status;
 mod thread;
 mod trace;
 
-pub(crate) use counters::RelaxedCounter;
 pub(crate) use status::{Awaited, CollectiveInfo, Running, Waiting};
 pub(crate) use thread::ThreadMetrics;
 pub(crate) use trace::{SpanGuard, SpanKind, TimelineEvent, Tracer};

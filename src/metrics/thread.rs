@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::counters::RelaxedCounter;
+use super::counters::{PeerCounters, RelaxedCounter};
 use super::status::Status;
 use super::trace::Timeline;
 
@@ -13,9 +13,9 @@ use super::trace::Timeline;
 pub(crate) struct ThreadMetrics {
     pub status: CachePadded<Status>,
     /// Calls and replies in closed runs, by the target's id.
-    pub sent: Box<[RelaxedCounter]>,
+    pub sent: PeerCounters,
     /// Calls and replies that have run, by the sender's id.
-    pub run: Box<[RelaxedCounter]>,
+    pub run: PeerCounters,
     pub batches: RelaxedCounter,
     pub bytes_copied: RelaxedCounter,
     pub bytes_moved: RelaxedCounter,
@@ -35,9 +35,9 @@ pub(crate) struct ThreadMetrics {
 }
 
 impl ThreadMetrics {
-    /// `threads` is the number of threads in the job.
+    /// `threads` is the number of threads whose calls are counted apart.
     pub fn new(threads: usize) -> Arc<Self> {
-        let by_thread = || (0..threads).map(|_| RelaxedCounter::default()).collect();
+        let by_thread = || PeerCounters::new(threads);
         Arc::new(Self { sent: by_thread(), run: by_thread(), ..Self::default() })
     }
 }

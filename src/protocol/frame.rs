@@ -79,6 +79,14 @@ pub(crate) fn open_run(frame: &mut Vec<u8>, handler: usize, state: StateKey) -> 
     frame.len()
 }
 
+/// Appends a whole run.
+#[inline]
+pub(crate) fn write_run(frame: &mut Vec<u8>, key: u64, count: u32, calls: &[u8]) {
+    let fields = (calls.len() as u128) << 96 | u128::from(count) << 64 | u128::from(key);
+    frame.extend_from_slice(&fields.to_le_bytes());
+    frame.extend_from_slice(calls);
+}
+
 /// Appends a record's header, and returns where its value starts, for [`close_record`].
 #[inline]
 pub(crate) fn open_record(frame: &mut Vec<u8>) -> usize {

@@ -8,4 +8,5 @@ pub(crate) mod hosts;
 pub(crate) mod multicast;
 pub(crate) mod packet;
 pub(crate) mod quiescence;
+pub(crate) mod routing;
 pub(crate) mod shape;

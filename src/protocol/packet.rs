@@ -28,6 +28,8 @@ impl Flags {
     pub const ACCESS: Self = Self(64);
     /// The message is on no lane. It answers a direct access.
     pub const ANSWER: Self = Self(128);
+    /// The message is on no lane. It holds the records of a routed hop, for any thread to pass on.
+    pub const ROUTED: Self = Self(Self::ACCESS.0 | Self::ANSWER.0);
 
     /// Returns true if any of the bits of `flag` is set.
     #[inline]
@@ -68,7 +70,7 @@ pub(crate) struct Envelope {
     /// The credit that is returned to the opposite lane.
     pub credit: u32,
     /// The number of the opposite lane's blocks that have been read by RDMA since the last envelope,
-    /// and may be freed.
+    /// and may be freed. It also has the bit [`Self::ON_BLOCK_LANE`].
     pub blocks_read: u16,
     pub flags: Flags,
     /// A number that the driver may set, to put its messages back in order.
@@ -77,6 +79,8 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     pub const BYTES: usize = size_of::<Self>();
+    /// The bit that puts a packet and its credit on the block lane beside a routed lane.
+    pub const ON_BLOCK_LANE: u16 = 1 << 15;
 
     /// An envelope that returns no credit.
     #[inline]

@@ -90,8 +90,11 @@ pub(super) fn open(
     }
     let mut devices = connected.iter().filter_map(|(driver, _)| driver.rdma());
     let is_limited = devices.any(|device| device.is_memlock_limited());
-    let memlock_unlimited = !bootstrap.all_gather(is_limited).contains(&true);
-    Ok(Some(Mux::new(setup.demux, connected, memlock_unlimited)))
+    let max_bytes = connected.iter().map(|(driver, _)| driver.max_packet_bytes()).min();
+    let all = bootstrap.all_gather((is_limited, max_bytes));
+    let memlock_unlimited = !all.iter().any(|&(is_limited, _)| is_limited);
+    let max_bytes = all.iter().filter_map(|&(_, bytes)| bytes).min().expect("a network is in use");
+    Ok(Some(Mux::new(setup.demux, connected, memlock_unlimited, max_bytes)))
 }
 
 /// Whether some ranks of the job share no memory. It is an error if the settings forbid that.
@@ -133,7 +136,8 @@ fn prepare<'a>(
     let thread_pools: Vec<_> = placement.by_thread_index().map(&mut pool).collect();
     let poller = |binding: &'a Binding| PollerSetup { cpus: &binding.cpus, pool: pool(binding) };
     let window = Window::new(settings.lane_bytes, local.shape.threads());
-    let host_names = peers.iter().map(|peer| peer.host_name.clone()).collect();
+    let name_of = |host| peers[local.hosts.ranks_of(host)[0] as usize].host_name.clone();
+    let host_names = (0..local.hosts.count()).map(name_of).collect();
     let max_lenders = networks * placement.pollers.len();
     Setup {
         bootstrap,

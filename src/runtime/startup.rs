@@ -18,8 +18,7 @@ use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::{stack, topology};
-use crate::transport::shm::{Segment, SegmentLayout};
-use crate::transport::{self, Fabric, LocalRank};
+use crate::transport::{self, Fabric, HostLayout, LocalRank};
 use crate::units::Size;
 use crate::worker::Rank;
 
@@ -58,14 +57,13 @@ pub(super) fn connect(
     };
     let neighbours = transport::neighbours(&sharing, bootstrap.rank());
     let shape = Shape { ranks: bootstrap.ranks(), workers: settings.workers };
-    let layout =
-        SegmentLayout::new(neighbours.len() * shape.threads_per_rank(), settings.lane_bytes);
+    let memory_layout = HostLayout::new(shape, &sharing, bootstrap.rank(), &settings);
     // The heaps of all simulated ranks lie in one address space.
     let mapped_ranks = if simulation::is_active() { bootstrap.ranks() } else { neighbours.len() };
     let all_limits = bootstrap.all_gather(HeapLimits::new(settings.memory_limit, mapped_ranks));
     let limits: Vec<_> = neighbours.iter().map(|&rank| all_limits[rank]).collect();
     let sizes = [
-        layout.bytes().next_multiple_of(HUGE_PAGE),
+        memory_layout.bytes().next_multiple_of(HUGE_PAGE),
         limits.iter().map(|rank| rank.address_space()).sum(),
     ];
     let [lanes, buffers] = bootstrap.map_shared(&neighbours, sizes)?;
@@ -83,14 +81,8 @@ pub(super) fn connect(
         neighbours.partition_point(|&rank| rank < bootstrap.rank()),
         &nodes,
     );
-    let local = LocalRank::new(
-        shape,
-        bootstrap.rank(),
-        Segment::new(lanes, layout),
-        sharing,
-        memory,
-        zones,
-    );
+    let (segment, routing) = memory_layout.place(lanes);
+    let local = LocalRank::new(shape, bootstrap.rank(), segment, sharing, memory, zones, routing);
     for (index, binding) in placement.by_thread_index().enumerate() {
         binding.zone.inspect(|&zone| local.place_inbox(index, zone));
     }

@@ -1,4 +1,5 @@
-//! A rank's background threads: the service thread, the watcher and the flusher.
+//! A rank's background threads: the service thread, the watcher, the flusher, and in a routed job
+//! the router thread.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +12,14 @@ use crate::multicast;
 use crate::platform::parking;
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::sys::stack;
+use crate::transport::run_router_thread;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
 use crate::worker::{Flusher, Rank, StateCleanup, Worker, WorkerSlot};
 
 /// The running background threads. Dropping this stops them.
 pub(super) struct BackgroundThreads {
     rank: Arc<Rank>,
-    /// The service thread and the watcher.
+    /// All but the flusher.
     group: ThreadGroup,
     _flusher: Flusher,
 }
@@ -56,6 +58,11 @@ impl BackgroundThreads {
         })?;
         let watching = threads.main_function(watcher, watch::run_watcher);
         threads.spawn("rankwire-watch", cpus, stack::min_bytes(), watching)?;
+        if let Some(router) = rank.fabric.router.clone() {
+            let (interval, stop) = (rank.settings.flush_interval, threads.group.stop_flag());
+            let routing = move || run_router_thread(&router, interval, &stop);
+            threads.spawn("rankwire-route", cpus, stack::min_bytes(), routing)?;
+        }
         Ok((threads, slots))
     }
 

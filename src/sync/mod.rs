@@ -7,6 +7,7 @@ pub(crate) mod event_count;
 pub(crate) mod fastbox;
 #[cfg(all(test, loom))]
 pub(crate) mod models;
+pub(crate) mod mpsc;
 pub(crate) mod primitives;
 pub(crate) mod room_flag;
 pub(crate) mod spsc;

@@ -1,15 +1,16 @@
 //! The fabric: all of a rank's transports, and the choice among them for each lane.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
 
-use super::link::{Link, Sink, Source};
+use super::link::{Link, Source};
 use super::local::LocalRank;
 use super::net::{
     AccessClient, DeviceCounters, Direction, Mux, NetworkLink, NetworkSource, Rdma, RemoteMemory,
 };
+use super::routing::{Port, RoutedLink, RoutedSink, RoutedSource, Router};
 use super::shm::{RingLink, RingSource};
 use super::simulated::{SwitchingLink, SwitchingSource};
 use crate::error::Result;
@@ -22,6 +23,8 @@ pub(crate) struct Fabric {
     pub local: Arc<LocalRank>,
     /// `None` if shared memory reaches every rank.
     mux: Option<Arc<Mux>>,
+    /// `None` unless the job is routed.
+    pub router: Option<Arc<Router>>,
     /// The thread id of each local id.
     ids: Arc<[usize]>,
 }
@@ -30,7 +33,7 @@ pub(crate) struct Fabric {
 pub(crate) struct Inbox<S> {
     /// The lanes from this host. Their type is known, so that polling them is inlined.
     pub rings: RingSource,
-    /// The lanes from other hosts, if there are any. In a simulation it is always there.
+    /// The lanes from other hosts and the routed ones, if there are any. In a simulation it is always there.
     pub networks: Option<Box<dyn Source<S>>>,
 }
 
@@ -40,10 +43,22 @@ impl Fabric {
         let threads_of =
             |&rank| (0..shape.threads_per_rank()).map(move |index| shape.id(rank, index));
         let ids = local.neighbours.iter().flat_map(threads_of).collect();
-        Arc::new(Self { local, mux: mux.map(Arc::new), ids })
+        let mux = mux.map(Arc::new);
+        Arc::new(Self { router: Router::new(&local, mux.clone()), local, mux, ids })
     }
 
-    /// Opens the lane from this rank's thread `index` to the thread `to`. Call it once for each lane.
+    /// The router, if the thread `index` has routed lanes. A watcher has none.
+    pub fn router_of(&self, index: usize) -> Option<&Arc<Router>> {
+        self.router.as_ref().filter(|_| index != self.local.shape.watcher_index())
+    }
+
+    /// Opens the routed lane from this rank's thread `index`, whose port is `port`, to the thread `to`.
+    pub fn routed_link(&self, port: &Arc<Mutex<Port>>, index: usize, to: usize) -> Box<dyn Link> {
+        let router = self.router.as_ref().expect("it made the port");
+        with_switch_points(Box::new(RoutedLink::new(router, port, index, to)))
+    }
+
+    /// Opens the direct lane from this rank's thread `index` to the thread `to`. Call it once for each.
     pub fn link(&self, index: usize, to: usize) -> Box<dyn Link> {
         let LocalRank { shape, segment, first_local_id, memory, .. } = &*self.local;
         let (rank, their_index) = shape.locate(to);
@@ -57,13 +72,17 @@ impl Fabric {
                 Box::new(NetworkLink::new(mux, index, to))
             }
         };
-        if simulation::is_active() { Box::new(SwitchingLink(link)) } else { link }
+        with_switch_points(link)
     }
 
     /// Opens the receiving ends of this rank's thread `index`. Call it once for each thread.
-    pub fn inbox<S: Sink + 'static>(&self, index: usize) -> Inbox<S> {
+    pub fn inbox<S: RoutedSink + 'static>(&self, index: usize) -> Inbox<S> {
         let LocalRank { segment, first_local_id, memory, .. } = &*self.local;
-        let networks = self.mux.as_ref().map(|mux| Box::new(NetworkSource::new(mux, index)) as _);
+        let network = self.mux.as_ref().map(|mux| NetworkSource::new(mux, index));
+        let networks = match self.router_of(index) {
+            Some(router) => Some(Box::new(RoutedSource::new(router, index, network)) as _),
+            None => network.map(|network| Box::new(network) as _),
+        };
         Inbox {
             rings: RingSource::new(segment, first_local_id + index, self.ids.clone(), memory),
             networks: if simulation::is_active() {
@@ -143,4 +162,8 @@ impl Fabric {
     pub fn stop_networks(&self) {
         self.mux.iter().for_each(|mux| mux.stop());
     }
+}
+
+fn with_switch_points(link: Box<dyn Link>) -> Box<dyn Link> {
+    if simulation::is_active() { Box::new(SwitchingLink(link)) } else { link }
 }

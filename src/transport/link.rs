@@ -16,6 +16,11 @@ pub(crate) trait Link: Send {
     /// Hints that a packet of `len` bytes is being written, and that the bytes `part` are next.
     fn prefetch_part(&mut self, _part: Range<usize>, _len: usize) {}
 
+    /// Tells the link its sender's new epoch. Returns false if packets must carry it.
+    fn set_epoch(&mut self, _epoch: u64) -> bool {
+        false
+    }
+
     /// Sends a packet. Returns false if the lane is full: the sender's doorbell then rings when there
     /// is room.
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool;

@@ -6,6 +6,7 @@
 //! list the provider in `runtime::connect`.
 
 mod fabric;
+mod layout;
 mod link;
 mod local;
 #[cfg(feature = "mpi")]
@@ -19,12 +20,15 @@ pub(crate) mod mpi;
     )
 )]
 pub(crate) mod net;
+mod routing;
 pub(crate) mod shm;
 pub(crate) mod simulated;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) mod verbs;
 
 pub(crate) use fabric::{Fabric, Inbox};
+pub(crate) use layout::HostLayout;
 pub(crate) use link::{IdlePoll, Link, Sink, Source, ZeroCopy};
 pub(crate) use local::{LocalRank, neighbours};
 pub(crate) use net::{AccessClient, DirectAccess, Direction, Operation, RemoteMemory};
+pub(crate) use routing::{Port, RoutedSink, Router, run_router_thread};

@@ -157,6 +157,6 @@ impl ThreadHistory {
 /// RDMA operation.
 fn progress(metrics: &ThreadMetrics) -> u64 {
     let ThreadMetrics { run, steps, collectives, bytes_by_rdma, keepalives, .. } = metrics;
-    let counts = run.iter().chain([steps, collectives, bytes_by_rdma]).map(|count| count.get());
-    counts.fold(0, u64::wrapping_add).wrapping_sub(keepalives.get())
+    let counts = [steps, collectives, bytes_by_rdma].into_iter().map(|count| count.get());
+    counts.fold(run.total(), u64::wrapping_add).wrapping_sub(keepalives.get())
 }

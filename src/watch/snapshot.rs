@@ -101,7 +101,7 @@ pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), CallCou
     let shape = w.shape();
     let of_thread = move |index: usize| {
         let metrics = &w.shared().metrics[index];
-        (0..shape.callable()).map(move |peer| {
+        (0..shape.callable().min(metrics.sent.by_thread.len())).map(move |peer| {
             let counts =
                 CallCounts { sent: metrics.sent[peer].get(), run: metrics.run[peer].get() };
             ((shape.id(w.rank(), index), peer), counts)

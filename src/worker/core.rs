@@ -67,6 +67,7 @@ pub(super) struct Core {
     pub(super) slot: WorkerSlot,
     /// The fast path into `slot.outbox`.
     pub(super) fast_path: FastPath,
+    pub(super) lane_count: usize,
     pub(super) handlers: HandlerTable,
     pub(super) rank: Arc<Rank>,
     pub(super) id: usize,
@@ -323,15 +324,18 @@ impl Worker {
     /// The number of threads that this one can call. Their ids are the lowest.
     #[inline]
     pub(crate) fn lane_count(&self) -> usize {
-        self.fast_path.lane_count()
+        self.core.lane_count
     }
 
     /// Panics unless this thread can call the thread `id`.
     #[inline]
     #[track_caller]
     pub(crate) fn check_id(&self, id: usize) {
-        if id >= self.lane_count() {
-            self.no_such_id(id);
+        if !self.fast_path.reaches(id) {
+            std::hint::cold_path();
+            if id >= self.lane_count() {
+                self.no_such_id(id);
+            }
         }
     }
 

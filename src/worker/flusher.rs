@@ -72,7 +72,7 @@ fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stop: &StopFlag) {
             *quiet += 1;
             let parks = *quiet >= QUIET_TICKS;
             if parks || rank.flags[index].has_unsent() {
-                match outbox.try_enter(parks, Outbox::flush) {
+                match outbox.try_enter(parks, Outbox::flush_on_time) {
                     Some(false) => {}
                     // The owner is sending, and will flush when it sees the request.
                     None => *quiet = 0,

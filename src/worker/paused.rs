@@ -12,7 +12,7 @@
 use std::ops::ControlFlow;
 
 use super::core::Worker;
-use crate::lane::{Attachments, HeldFrame};
+use crate::lane::{Attachments, HeldFrame, Outbox};
 use crate::protocol::credit::MAX_DEFAULT_LANE_BYTES;
 use crate::protocol::frame::{Run, StateKey};
 use crate::units::Size;
@@ -94,6 +94,7 @@ impl Worker {
             next = from + 1;
         }
         paused.remove_empty_lanes();
+        self.with_outbox(Outbox::flush_replies);
         ran
     }
 

@@ -60,7 +60,7 @@ impl Rank {
         let indices = 0..local.shape.threads_per_rank();
         Arc::new(Self {
             flags: indices.clone().map(|_| Arc::new(ThreadFlags::new())).collect(),
-            metrics: indices.map(|_| ThreadMetrics::new(local.shape.threads())).collect(),
+            metrics: indices.map(|_| ThreadMetrics::new(local.dense_lanes())).collect(),
             extensions: RankExtensions::default(),
             timeline_start,
             serial: Self::next_serial(),

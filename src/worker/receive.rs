@@ -7,12 +7,12 @@ use super::core::{Context, Worker};
 use super::registry::call_trampoline;
 use crate::error::Result;
 use crate::exec::IdleBackoff;
-use crate::lane::{HandlerEntry, PreludeItems};
+use crate::lane::{HandlerEntry, Outbox, PreludeItems};
 use crate::memory::{Block, closed_region_error};
 use crate::metrics::{Running, SpanKind};
 use crate::protocol::frame::{self, Run, StateKey};
 use crate::protocol::packet::{self, Flags};
-use crate::transport::{IdlePoll, Inbox, Sink, Source};
+use crate::transport::{IdlePoll, Inbox, RoutedSink, Sink, Source};
 
 /// A count of damaged frames. A worker that has one among its run's extensions goes on after such a
 /// frame, as the fuzzer's must.
@@ -23,13 +23,12 @@ impl Sink for Worker {
     #[inline]
     fn admits(&self, from: usize, flags: Flags, bytes: &[u8]) -> bool {
         let core = &*self.core;
-        if !core.reassembly.is_empty() && core.reassembly.awaits_prelude(from) {
+        let is_stopped = !core.reassembly.is_empty() && core.reassembly.awaits_prelude(from)
+            || !core.paused.is_empty() && core.paused.is_closed(from);
+        if is_stopped && !self.is_beside_routed_lane(from, flags) {
             return false;
         }
-        if !core.paused.is_empty() && core.paused.is_closed(from) {
-            return false;
-        }
-        !flags.has(Flags::EPOCH) || self.admits_epoch(bytes)
+        !flags.has(Flags::EPOCH) || self.admits_epoch_of(bytes)
     }
 
     #[inline]
@@ -63,6 +62,46 @@ impl Sink for Worker {
         }
         self.flags().finish_work();
     }
+}
+
+impl RoutedSink for Worker {
+    /// A newer epoch means that the sender has left a collective that this worker is still inside.
+    /// The lane can wait: all that the collective needs from it came before. A service thread takes
+    /// no part in collectives, and adopts the epoch, so that what it relays waits likewise.
+    #[inline]
+    fn admits_epoch(&self, epoch: u64) -> bool {
+        if epoch <= self.flags().epoch() {
+            return true;
+        }
+        let is_worker = self.index() < self.workers();
+        if !is_worker {
+            self.flags().set_epoch(epoch);
+        }
+        !is_worker || self.core.mailbox.borrow().failure().is_some()
+    }
+
+    #[inline]
+    fn finish_calls(&self, calls: u64) {
+        self.flags().finish_calls(calls);
+    }
+
+    fn throttle(&self, from: usize, is_throttled: bool) {
+        self.with_outbox(|outbox| outbox.throttle_peer(from, is_throttled));
+    }
+
+    fn flush_replies(&self) {
+        self.with_outbox(Outbox::flush_replies);
+    }
+
+    fn max_held_bytes(&self) -> usize {
+        self.shared().settings.spill_limit / 4
+    }
+}
+
+/// The key under which a packet is put together with the others of its frame. A collective's message
+/// has its own, since it may pass routed calls.
+fn reassembly_key(from: usize, flags: Flags) -> usize {
+    if flags.has(Flags::COLLECTIVE) { !from } else { from }
 }
 
 impl Worker {
@@ -105,22 +144,15 @@ impl Worker {
     }
 
     /// Whether a packet that carries its sender's epoch may be taken now.
-    ///
-    /// A newer epoch means that the sender has left a collective that this worker is still inside.
-    /// The lane can wait: all that the collective needs from it came before. A service thread takes
-    /// no part in collectives, and adopts the epoch, so that what it relays waits likewise.
     #[inline(never)]
-    fn admits_epoch(&self, packet: &[u8]) -> bool {
-        match packet::split_epoch(packet) {
-            Some((_, epoch)) if epoch > self.flags().epoch() => {
-                let is_worker = self.index() < self.workers();
-                if !is_worker {
-                    self.flags().set_epoch(epoch);
-                }
-                !is_worker || self.core.mailbox.borrow().failure().is_some()
-            }
-            _ => true,
-        }
+    fn admits_epoch_of(&self, packet: &[u8]) -> bool {
+        packet::split_epoch(packet).is_none_or(|(_, epoch)| self.admits_epoch(epoch))
+    }
+
+    /// Whether a packet has come on the direct lane beside a routed one, which no call stops.
+    #[cold]
+    fn is_beside_routed_lane(&self, from: usize, flags: Flags) -> bool {
+        flags != Flags::default() && self.shared().local.routes(from)
     }
 
     /// Takes any packet but one that is a whole frame and nothing else.
@@ -138,7 +170,11 @@ impl Worker {
             }
         }
         if flags.has(Flags::MORE) {
-            self.core.reassembly.add_piece(from, bytes, &mut self.core.pool.borrow_mut());
+            self.core.reassembly.add_piece(
+                reassembly_key(from, flags),
+                bytes,
+                &mut self.core.pool.borrow_mut(),
+            );
         } else if self.core.reassembly.is_empty() {
             self.take_frame(from, flags, bytes);
         } else {
@@ -147,7 +183,7 @@ impl Worker {
     }
 
     fn take_last_piece(&self, from: usize, flags: Flags, bytes: &[u8]) {
-        let frame = self.core.reassembly.finish(from, bytes);
+        let frame = self.core.reassembly.finish(reassembly_key(from, flags), bytes);
         self.core.attachments.set(frame.blocks, frame.prelude);
         self.take_frame(from, flags, frame.bytes.as_deref().unwrap_or(bytes));
         self.core.attachments.set(Vec::new(), PreludeItems::new());
@@ -223,7 +259,7 @@ impl Worker {
         if !self.core.has_replied.take() {
             return ControlFlow::Continue(());
         }
-        self.with_outbox(|outbox| outbox.flush_lane(from));
+        self.with_outbox(|outbox| outbox.note_replies(from));
         if self.core.paused.has_remainder() {
             ControlFlow::Break(())
         } else {
@@ -259,7 +295,9 @@ impl Worker {
     pub(crate) fn begin_prelude(&self, from: usize) {
         self.core.reassembly.begin_prelude(from);
         // The end of a throttle could not be read now, and the body may hold what the items wait for.
-        self.with_outbox(|outbox| outbox.set_throttled(from, false));
+        if !self.shared().local.routes(from) {
+            self.with_outbox(|outbox| outbox.set_throttled(from, false));
+        }
     }
 
     /// Reads the lane from `from` again, and gives `items` to its next call.

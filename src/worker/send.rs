@@ -125,14 +125,16 @@ impl Worker {
             self.unwind_if_job_failed();
         }
         if self.has_backlog() {
-            self.check_spill_limit();
+            self.check_spill_limit(to);
         }
     }
 
-    /// Ends the job if the backlogs have passed the spill limit.
-    fn check_spill_limit(&self) {
+    /// Ends the job if a call to `last` has taken the backlogs past the spill limit.
+    fn check_spill_limit(&self, last: usize) {
         let (rank, limit) = (self.shared(), self.shared().settings.spill_limit);
-        let Some((to, bytes)) = self.with_outbox(|outbox| outbox.overflow(limit)) else { return };
+        let Some((to, bytes)) = self.with_outbox(|outbox| outbox.overflow(limit, last)) else {
+            return;
+        };
         let message = format!(
             "{} of calls wait for its full lane to {}, and the spill limit is {}. Handlers and tasks \
              never wait for a lane: send from the body, use try_send, or raise RANKWIRE_SPILL_LIMIT.",

@@ -95,6 +95,7 @@ impl WorkerSlot {
             // SAFETY: the core owns the outbox and stays on this thread. The only copies of the
             // fast path are in `Worker`s, which keep the core alive.
             fast_path: unsafe { FastPath::new(&self.outbox, lane_count) },
+            lane_count,
             handlers: HandlerTable::get(),
             tracer: (!self.is_watcher()).then(tracer).flatten(),
             rank: rank.clone(),

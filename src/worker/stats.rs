@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::core::Worker;
 use super::rank::Rank;
 use crate::memory::Purpose;
-use crate::metrics::RelaxedCounter;
 
 /// What a thread has done since the job began, from [`Worker::stats`].
 ///
@@ -26,7 +25,8 @@ pub struct Stats {
     pub bytes_moved: u64,
     /// Bytes that it has put or got by RDMA, with no thread of the owner's involved.
     pub bytes_by_rdma: u64,
-    /// Messages that it has sent to other hosts, those that only return credit included.
+    /// Messages that it has sent to other hosts, those that only return credit included. The
+    /// messages of routed calls count for the service thread of the rank that sends them.
     pub messages_sent: u64,
     /// Messages from other hosts that were copied for it, because no receive buffer could be spared.
     pub messages_copied: u64,
@@ -68,12 +68,11 @@ impl Rank {
     /// The counters of the thread `index`.
     pub fn stats(&self, index: usize) -> Stats {
         let metrics = &self.metrics[index];
-        let total = |counters: &[RelaxedCounter]| counters.iter().map(RelaxedCounter::get).sum();
         let device = self.fabric.device_counters();
         let [messages_sent, _, messages_copied] = self.fabric.messages(index);
         Stats {
-            calls_sent: total(&metrics.sent),
-            calls_run: total(&metrics.run),
+            calls_sent: metrics.sent.total(),
+            calls_run: metrics.run.total(),
             batches_sent: metrics.batches.get(),
             bytes_copied: metrics.bytes_copied.get(),
             bytes_moved: metrics.bytes_moved.get(),

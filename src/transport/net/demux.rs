@@ -1,13 +1,14 @@
 //! The demultiplexer: it sorts the messages of all networks into a queue for each thread.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 
 use super::access::DirectMessage;
+use super::credit_table::{CreditState, CreditTable};
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
 use crate::error::{Error, ErrorKind};
 use crate::log::report;
@@ -19,24 +20,13 @@ use crate::sync::room_flag::RoomFlag;
 use crate::sys::sync::lock;
 use crate::transport::local::LocalRank;
 
-/// The credit between a local thread and one remote thread. All accesses are Relaxed: the counts
-/// guard no memory, and the doorbell's fences order them against sleep.
-#[derive(Default)]
-pub(super) struct CreditState {
-    /// The credit that has come back from the peer, wrapping.
-    pub returned: AtomicU32,
-    /// The direct accesses to the peer's regions that have no answer. Only the local thread uses it.
-    pub accesses: AtomicU32,
-    /// Credit not yet returned to the peer. Low 32 bits: bytes consumed. High 32 bits: blocks read.
-    pub owed: AtomicU64,
-}
-
 /// The name under which a poller lends its receive buffers to threads, and gets them back.
 #[derive(Clone, Copy)]
 pub(crate) struct Lender(u32);
 
 /// A packet in its target's queue.
 pub(super) struct ReceivedPacket {
+    /// The lane that it came on.
     pub from: usize,
     pub flags: Flags,
     buffer: PacketBuffer,
@@ -88,8 +78,7 @@ struct ThreadLanes {
     received: SegQueue<ReceivedPacket>,
     /// The receive pool of the thread's zone.
     pool: Arc<PacketBufferPool>,
-    /// The credit with each remote thread, by its id.
-    credits: Box<[CreditState]>,
+    credits: CreditTable,
     /// The blocks that each remote thread has yet to read, by its id, oldest first.
     pending: Mutex<HashMap<usize, VecDeque<PendingRendezvous>>>,
     /// Counts of messages, for the drain at shutdown and for `Stats`. Relaxed: they guard nothing.
@@ -102,14 +91,18 @@ struct ThreadLanes {
 pub(crate) struct Demux {
     pub local: Arc<LocalRank>,
     pub(super) window: Window,
+    /// The number of threads in the job.
+    thread_count: usize,
     /// The lanes of each local thread, by index.
     threads: Vec<ThreadLanes>,
     access_work: SegQueue<AccessWork>,
+    /// The messages of routed hops.
+    routed: SegQueue<ReceivedPacket>,
     /// The buffers that have come back to each lender.
     returned: Box<[SegQueue<PacketBuffer>]>,
     /// The number of lenders. Relaxed: only uniqueness matters.
     lenders: AtomicUsize,
-    /// The host name of each rank, for errors.
+    /// The name of each host of `local.hosts`, for errors.
     host_names: Vec<String>,
     room_wanted: RoomFlag,
 }
@@ -127,19 +120,21 @@ impl Demux {
             received: SegQueue::new(),
             pool: pool.clone(),
             pending: Mutex::default(),
-            credits: (0..local.shape.threads()).map(|_| CreditState::default()).collect(),
+            credits: CreditTable::new(2 * local.shape.threads()),
             messages_sent: Default::default(),
             messages_received: Default::default(),
             messages_copied: Default::default(),
         };
         let threads = pools.iter().map(lanes).collect();
         let returned = (0..max_lenders).map(|_| SegQueue::new()).collect();
-        let (access_work, lenders, room_wanted) = Default::default();
+        let (access_work, routed, lenders, room_wanted) = Default::default();
         Arc::new(Self {
+            thread_count: local.shape.threads(),
             local,
             window,
             threads,
             access_work,
+            routed,
             returned,
             lenders,
             host_names,
@@ -206,20 +201,28 @@ impl Demux {
     }
 
     /// Checks a message, counts it, and takes its credit. Returns its target's index and its envelope,
-    /// unless there is no more to it.
+    /// whose `from` is then its lane, unless there is no more to it.
     #[inline(always)]
     fn open(&self, message: &[u8]) -> Option<(usize, Envelope)> {
         let is_valid = |(envelope, payload): &(Envelope, &[u8])| {
             envelope.fits(self.local.shape, self.local.rank)
                 && (!envelope.flags.has(Flags::BLOCK)
                     || payload.len() == size_of::<RendezvousRequest>())
+                && (envelope.blocks_read & Envelope::ON_BLOCK_LANE == 0
+                    || envelope.flags == Flags::CREDIT_ONLY
+                    || envelope.flags.with(Flags::MORE, true)
+                        == Flags::BLOCK.with(Flags::MORE, true))
         };
-        let Some((envelope, _)) = Envelope::split(message).filter(is_valid) else {
+        let Some((mut envelope, _)) = Envelope::split(message).filter(is_valid) else {
             self.fail_damaged();
             return None;
         };
         let (_, index) = self.local.shape.locate(envelope.to as usize);
         self.threads[index].messages_received.fetch_add(1, Ordering::Relaxed);
+        if envelope.blocks_read & Envelope::ON_BLOCK_LANE != 0 {
+            envelope.blocks_read &= !Envelope::ON_BLOCK_LANE;
+            envelope.from = self.block_lane(envelope.from as usize) as u32;
+        }
         if envelope.credit > 0 {
             self.take_credit(index, envelope);
         }
@@ -229,7 +232,7 @@ impl Demux {
     #[inline(never)]
     fn take_credit(&self, index: usize, envelope: Envelope) {
         let (lanes, from) = (&self.threads[index], envelope.from as usize);
-        lanes.credits[from].returned.fetch_add(envelope.credit, Ordering::Relaxed);
+        lanes.credits.of(from).returned.fetch_add(envelope.credit, Ordering::Relaxed);
         if envelope.blocks_read > 0 {
             let mut pending = lock(&lanes.pending);
             let (pending, read) =
@@ -253,11 +256,46 @@ impl Demux {
     ) {
         let (from, len) = (from as usize, len - Envelope::BYTES);
         let packet = ReceivedPacket { from, flags, buffer, len, lender };
+        if flags == Flags::ROUTED {
+            self.routed.push(packet);
+            return self.local.ring_router();
+        }
         if flags.has(Flags::ACCESS) {
             return self.access_work.push(AccessWork::Request { index, packet });
         }
         self.threads[index].received.push(packet);
         self.local.doorbell(index).ring();
+    }
+
+    /// The number of the block lane with the thread `id`.
+    #[inline]
+    pub fn block_lane(&self, id: usize) -> usize {
+        self.thread_count + id
+    }
+
+    #[inline]
+    pub(super) fn is_block_lane(&self, lane: usize) -> bool {
+        lane >= self.thread_count
+    }
+
+    /// The id of the remote thread of a lane.
+    #[inline]
+    pub(super) fn peer_of(&self, lane: usize) -> usize {
+        lane.checked_sub(self.thread_count).unwrap_or(lane)
+    }
+
+    #[inline]
+    pub fn has_routed(&self) -> bool {
+        !self.routed.is_empty()
+    }
+
+    /// Passes `take` the oldest message of a routed hop, with the rank that sent it. Returns false if
+    /// there is none.
+    pub fn take_routed(&self, take: impl FnOnce(usize, &[u8])) -> bool {
+        let Some(packet) = self.routed.pop() else { return false };
+        take(self.local.shape.locate(packet.from).0, packet.bytes());
+        self.release(self.local.shape.watcher_index(), packet);
+        true
     }
 
     /// Leaves the direct accesses that have come to the service thread. A poller calls it after each
@@ -321,7 +359,7 @@ impl Demux {
     /// The credit between the local thread `index` and the thread `peer`.
     #[inline]
     pub(super) fn credit(&self, index: usize, peer: usize) -> &CreditState {
-        &self.threads[index].credits[peer]
+        self.threads[index].credits.of(peer)
     }
 
     /// Keeps a block of the thread `index` until the thread `to` says that it has read it.
@@ -355,7 +393,7 @@ impl Demux {
 
     /// Names a rank for a message: "rank 3 on node1".
     pub fn rank_name(&self, rank: usize) -> String {
-        format!("rank {rank} on {}", self.host_names[rank])
+        format!("rank {rank} on {}", self.host_names[self.local.hosts.of_rank(rank)])
     }
 
     #[cold]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::access::MAX_INLINE_BYTES;
+use super::credit_table::CreditState;
 use super::driver::{Bulk, Driver};
 use super::mux::Mux;
 use super::rendezvous::{PendingRendezvous, RendezvousRequest};
@@ -16,19 +17,17 @@ use crate::transport::link::{Link, ZeroCopy};
 /// than the copies that it saves.
 const MIN_BOUNCE_BYTES: usize = 32 << 10;
 
-/// The lane from the local thread `index` to the remote thread `to`.
+/// The lane `to` of the local thread `index`.
 pub(crate) struct NetworkLink {
     mux: Arc<Mux>,
     driver: Arc<dyn Driver>,
     index: usize,
     to: usize,
-    /// The credit that the lane's packets have cost, wrapping.
-    spent: u32,
 }
 
 impl NetworkLink {
     pub fn new(mux: &Arc<Mux>, index: usize, to: usize) -> Self {
-        Self { mux: mux.clone(), driver: mux.driver_to(to).clone(), index, to, spent: 0 }
+        Self { mux: mux.clone(), driver: mux.driver_to(to).clone(), index, to }
     }
 
     /// Sends a packet that stands for `len` bytes, with `send`. Returns false if there is no credit or
@@ -40,19 +39,23 @@ impl NetworkLink {
         len: usize,
         send: impl FnOnce(&dyn Driver, Envelope) -> bool,
     ) -> bool {
-        let sent = self.has_credit(len)
+        let demux = &self.mux.demux;
+        let (credit, cost) = (demux.credit(self.index, self.to), demux.window.cost(len));
+        let sent = self.has_credit(credit, cost)
             && self.mux.send(self.index, self.to, flags, |envelope| send(&*self.driver, envelope));
         if sent {
-            self.spent = self.spent.wrapping_add(self.mux.demux.window.cost(len));
+            credit
+                .spent
+                .store(credit.spent.load(Ordering::Relaxed).wrapping_add(cost), Ordering::Relaxed);
         }
         sent
     }
 
     #[inline]
-    fn has_credit(&self, len: usize) -> bool {
-        let demux = &self.mux.demux;
-        let returned = demux.credit(self.index, self.to).returned.load(Ordering::Relaxed);
-        demux.window.admits(self.spent.wrapping_sub(returned), demux.window.cost(len))
+    fn has_credit(&self, credit: &CreditState, cost: u32) -> bool {
+        let [spent, returned] =
+            [&credit.spent, &credit.returned].map(|count| count.load(Ordering::Relaxed));
+        self.mux.demux.window.admits(spent.wrapping_sub(returned), cost)
     }
 
     fn announce(&mut self, flags: Flags, request: RendezvousRequest) -> bool {
@@ -88,7 +91,7 @@ impl NetworkLink {
         flags: Flags,
         block: Block,
     ) -> Result<(), Block> {
-        let (peer, _) = self.mux.demux.local.shape.locate(self.to);
+        let peer = self.mux.rank_of(self.to);
         let (tag, whole) = (self.mux.tags(peer).pick(true), 0..block.len());
         let request = RendezvousRequest { tag: tag.number(), ..RendezvousRequest::new(&block) };
         if !self.announce(flags, request) {
@@ -131,7 +134,8 @@ impl Link for NetworkLink {
     }
 
     fn push_block(&mut self, flags: Flags, block: Block) -> Result<(), Block> {
-        if !self.has_credit(block.size()) {
+        let demux = &self.mux.demux;
+        if !self.has_credit(demux.credit(self.index, self.to), demux.window.cost(block.size())) {
             return Err(block);
         }
         match self.driver.clone().bulk() {

@@ -7,11 +7,15 @@
 //! A block goes by rendezvous: the sender keeps it, and announces it in its lane. Then the target reads
 //! it by [`Rdma`], or receives it as a [`Tagged`] message, whichever the network has.
 //!
+//! A lane is named by the id of the remote thread. The blocks of a routed lane have a *block lane*, whose
+//! number is higher by the number of threads.
+//!
 //! A [`DirectAccess`] to a region uses no lane. Whichever thread polls at the owner's rank serves it.
 
 mod access;
 mod access_client;
 mod access_server;
+mod credit_table;
 mod demux;
 mod driver;
 mod link;

@@ -1,8 +1,8 @@
 //! The multiplexer: it passes each outgoing message to the driver that reaches its target.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_channel::oneshot;
@@ -27,10 +27,11 @@ pub(crate) struct Mux {
     drivers: Vec<Arc<dyn Driver>>,
     /// For each rank, an index into `drivers`, or `None` if shared memory reaches it.
     routes: Vec<Option<u8>>,
-    /// The tags in use with each rank.
-    tags: Vec<Tags>,
+    /// The tags in use with each rank, from the first transfer on.
+    tags: Vec<OnceLock<Tags>>,
     pub(super) turn: PollingTurn,
     memlock_unlimited: bool,
+    max_message_bytes: usize,
 }
 
 impl Mux {
@@ -39,14 +40,23 @@ impl Mux {
         demux: Arc<Demux>,
         connected: Vec<(Box<dyn Driver>, Vec<usize>)>,
         memlock_unlimited: bool,
+        max_message_bytes: usize,
     ) -> Self {
         let (mut drivers, mut routes) = (Vec::new(), vec![None; demux.local.shape.ranks]);
         for (driver, peers) in connected {
             peers.iter().for_each(|&rank| routes[rank] = Some(drivers.len() as u8));
             drivers.push(driver.into());
         }
-        let tags = routes.iter().map(|_| Tags::default()).collect();
-        Self { demux, drivers, routes, tags, turn: PollingTurn::new(), memlock_unlimited }
+        let tags = routes.iter().map(|_| OnceLock::new()).collect();
+        Self {
+            demux,
+            drivers,
+            routes,
+            tags,
+            turn: PollingTurn::new(),
+            memlock_unlimited,
+            max_message_bytes,
+        }
     }
 
     /// Polls every network. Returns true if a transfer needs more polling.
@@ -68,6 +78,11 @@ impl Mux {
         self.memlock_unlimited
     }
 
+    /// The most bytes that a message may have on every network of the job.
+    pub fn max_message_bytes(&self) -> usize {
+        self.max_message_bytes
+    }
+
     /// The RDMA operations of the first driver that has any.
     pub fn rdma(&self) -> Option<&dyn Rdma> {
         self.drivers.iter().find_map(|driver| driver.rdma())
@@ -78,14 +93,18 @@ impl Mux {
         self.routes[rank].map(|route| &self.drivers[usize::from(route)])
     }
 
-    /// The driver that leads to the remote thread `id`.
-    pub(super) fn driver_to(&self, id: usize) -> &Arc<dyn Driver> {
-        let (rank, _) = self.demux.local.shape.locate(id);
-        self.driver_to_rank(rank).expect("start-up found a path to every rank")
+    /// The rank at the other end of a lane.
+    pub(super) fn rank_of(&self, lane: usize) -> usize {
+        self.demux.local.shape.locate(self.demux.peer_of(lane)).0
+    }
+
+    /// The driver of a lane.
+    pub(super) fn driver_to(&self, lane: usize) -> &Arc<dyn Driver> {
+        self.driver_to_rank(self.rank_of(lane)).expect("start-up found a path to every rank")
     }
 
     pub(super) fn tags(&self, rank: usize) -> &Tags {
-        &self.tags[rank]
+        self.tags[rank].get_or_init(Tags::default)
     }
 
     /// Starts a transfer with a thread that RDMA reaches. The block comes back when it is complete.
@@ -101,6 +120,7 @@ impl Mux {
         let (done, receiver) = oneshot::channel();
         let local = block.registration(&range)?;
         let transfer = RdmaTransfer { direction, local, block, range, remote, done };
+        let peer = self.demux.peer_of(peer);
         self.driver_to(peer).rdma().expect("its key came over RDMA").start(index, peer, transfer);
         Ok(receiver)
     }
@@ -142,10 +162,11 @@ impl Mux {
         let pending = owed.load(Ordering::Relaxed);
         let is_worth_it = self.demux.window.may_return(pending as u32) || self.is_due(pending);
         let returned = if is_worth_it { owed.swap(0, Ordering::Relaxed) } else { 0 };
+        let lane_bit = if self.demux.is_block_lane(to) { Envelope::ON_BLOCK_LANE } else { 0 };
         let sent = send(Envelope {
             credit: returned as u32,
-            blocks_read: (returned >> 32) as u16,
-            ..Envelope::new(local.shape.id(local.rank, index), to, flags)
+            blocks_read: (returned >> 32) as u16 | lane_bit,
+            ..Envelope::new(local.shape.id(local.rank, index), self.demux.peer_of(to), flags)
         });
         if sent {
             self.demux.count_sent(index);
@@ -165,6 +186,20 @@ impl Mux {
             self.demux.count_sent(self.demux.local.shape.locate(envelope.from as usize).1);
         } else {
             self.demux.push_direct(message);
+        }
+        sent
+    }
+
+    /// Sends the message of a routed hop to `rank`. Returns false if the network has no room.
+    ///
+    /// Any thread may send it, so it goes between the ranks' watchers, which keeps the order of a hop.
+    pub fn send_routed(&self, rank: usize, message: &mut Vec<u8>) -> bool {
+        let shape = self.demux.local.shape;
+        let [from, to] =
+            [self.demux.local.rank, rank].map(|rank| shape.id(rank, shape.watcher_index()));
+        let sent = self.driver_to(to).send_vec(Envelope::new(from, to, Flags::ROUTED), message);
+        if sent {
+            self.demux.count_sent(shape.workers);
         }
         sent
     }

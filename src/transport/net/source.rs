@@ -27,6 +27,9 @@ const PACKETS_PER_POLL: usize = 16;
 /// So a poll is short, and a busy lane does not keep the others waiting.
 const BYTES_PER_POLL: usize = 8 << 10;
 
+/// The most block lanes whose blocks are read before their turn.
+const MAX_READING_LANES: usize = 16;
+
 /// The read of a block that a sender has announced.
 enum BlockRead {
     /// It gives the block once it is complete.
@@ -137,7 +140,7 @@ impl NetworkSource {
         }
         let Self { state, held, .. } = self;
         held.retain(|&from, items| {
-            changed |= state.offer_frame(from, items, sink);
+            changed |= !state.mux.demux.is_block_lane(from) && state.offer_frame(from, items, sink);
             !items.is_empty()
         });
         state.return_credit();
@@ -161,8 +164,27 @@ impl NetworkSource {
 
     #[inline(never)]
     fn hold(&mut self, packet: ReceivedPacket) {
+        // A wide job has too many lanes for each to read ahead.
+        let reads_ahead =
+            !self.state.mux.demux.is_block_lane(packet.from) || self.held.len() < MAX_READING_LANES;
         let items = self.held.entry(packet.from).or_default();
-        items.push_back(self.state.accept(packet));
+        items.push_back(self.state.accept(packet, reads_ahead));
+    }
+
+    /// Takes the next block of the routed lane from the thread `from`, once it is all here.
+    pub fn take_routed_block(&mut self, from: usize) -> Option<Result<Block>> {
+        let lane = self.state.mux.demux.block_lane(from);
+        let items = self.held.get_mut(&lane)?;
+        let Some(Item::Rendezvous { request, read, .. }) = items.front_mut() else {
+            unreachable!("a block lane has nothing else, and is held only while it has any");
+        };
+        let block = self.state.poll_block(lane, *request, read)?;
+        items.pop_front();
+        if items.is_empty() {
+            self.held.remove(&lane);
+        }
+        self.state.return_credit();
+        Some(block)
     }
 }
 
@@ -176,8 +198,9 @@ impl SourceState {
         self.mux.demux.release(self.index, packet);
     }
 
-    /// Makes an item of a packet. For a rendezvous request, it starts the read if memory allows.
-    fn accept(&self, packet: ReceivedPacket) -> Item {
+    /// Makes an item of a packet. For a rendezvous request, it starts the read if it
+    /// `reads_ahead` and memory allows.
+    fn accept(&self, packet: ReceivedPacket, reads_ahead: bool) -> Item {
         let (from, flags) = (packet.from, packet.flags);
         if !flags.has(Flags::BLOCK) {
             return Item::Packet(packet);
@@ -188,7 +211,7 @@ impl SourceState {
         // that the calls before this one need.
         let has_room =
             self.mux.memlock_unlimited() && !self.allocator.memory.is_limited(request.purpose());
-        let read = has_room.then(|| self.start_read(from, request).ok()).flatten();
+        let read = (reads_ahead && has_room).then(|| self.start_read(from, request).ok()).flatten();
         Item::Rendezvous { flags, request, read }
     }
 
@@ -208,7 +231,7 @@ impl SourceState {
     }
 
     fn receive(&self, network: &dyn Tagged, from: usize, tag: u32, content: Content) {
-        let (peer, _) = self.mux.demux.local.shape.locate(from);
+        let peer = self.mux.rank_of(from);
         network.start(TaggedTransfer { peer, is_send: false, tag: Tag::of_peer(tag), content });
     }
 
@@ -235,9 +258,12 @@ impl SourceState {
                 self.consume(packet, sink);
                 None
             }
-            Item::Rendezvous { flags, request, read } if sink.admits(from, flags, &[]) => {
-                let read = self.offer_block(from, flags, request, read, sink)?;
-                Some(Item::Rendezvous { flags, request, read: Some(read) })
+            Item::Rendezvous { flags, request, mut read } if sink.admits(from, flags, &[]) => {
+                let Some(block) = self.poll_block(from, request, &mut read) else {
+                    return Some(Item::Rendezvous { flags, request, read });
+                };
+                sink.take_block(from, flags, block);
+                None
             }
             item => Some(item),
         }
@@ -250,38 +276,42 @@ impl SourceState {
         self.mux.demux.release(self.index, packet);
     }
 
-    /// Hands a block to the sink, or gives back its read if that is not complete.
-    fn offer_block(
+    /// Returns a block whose `read` is complete, or an error if there was no memory for it. It starts
+    /// the read if need be.
+    fn poll_block(
         &mut self,
         from: usize,
-        flags: Flags,
         request: RendezvousRequest,
-        read: Option<BlockRead>,
-        sink: &impl Sink,
-    ) -> Option<BlockRead> {
+        read: &mut Option<BlockRead>,
+    ) -> Option<Result<Block>> {
         let bulk = self.mux.driver_to(from).bulk();
-        let block = match (read.map_or_else(|| self.start_read(from, request), Ok), &bulk) {
-            (Ok(BlockRead::Moving(mut read)), _) => match self.outcome_of(&mut read) {
+        let block = match (read.take().map_or_else(|| self.start_read(from, request), Ok), &bulk) {
+            (Ok(BlockRead::Moving(mut moving)), _) => match self.outcome_of(&mut moving) {
                 Some(block) => Ok(Arc::into_inner(block).expect("only the transfer had it")),
-                None => return Some(BlockRead::Moving(read)),
+                None => {
+                    *read = Some(BlockRead::Moving(moving));
+                    return None;
+                }
             },
             (Ok(BlockRead::Discarding(error, mut done)), _) => match self.outcome_of(&mut done) {
                 Some(()) => Err(error),
-                None => return Some(BlockRead::Discarding(error, done)),
+                None => {
+                    *read = Some(BlockRead::Discarding(error, done));
+                    return None;
+                }
             },
             (Err(error), Bulk::Tagged(network)) => {
                 let (sender, done) = oneshot::channel();
                 let content = Content::Discarded(request.len, Some(sender));
                 self.receive(*network, from, request.tag, content);
-                let read = Some(BlockRead::Discarding(error, done));
-                return self.offer_block(from, flags, request, read, sink);
+                *read = Some(BlockRead::Discarding(error, done));
+                return self.poll_block(from, request, read);
             }
             (Err(error), Bulk::Rdma(_)) => Err(error),
         };
         let was_read = matches!(bulk, Bulk::Rdma(_));
         self.add_credit(from, request.size, was_read);
-        sink.take_block(from, flags, block);
-        None
+        Some(block)
     }
 
     /// Returns what a transfer has ended with, or has this thread woken when it ends. A transfer is

@@ -41,11 +41,16 @@ pub(crate) struct SegmentLayout {
 impl SegmentLayout {
     /// Lays out a segment. By default, the rings into one thread share 4 MiB, within limits.
     pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
-        let page = rustix::param::page_size();
-        let ring_bytes = lane_bytes
-            .unwrap_or(((4 << 20) / threads).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES))
-            / LINE_PAIR
-            * LINE_PAIR;
+        Self::with_rings(threads, lane_bytes.unwrap_or(share(4 << 20, threads)))
+    }
+
+    /// As `new`, for a routed job, where the rings share 1 MiB.
+    pub fn beside_queues(threads: usize, lane_bytes: Option<usize>) -> Self {
+        Self::with_rings(threads, lane_bytes.unwrap_or(share(1 << 20, threads)))
+    }
+
+    fn with_rings(threads: usize, ring_bytes: usize) -> Self {
+        let (page, ring_bytes) = (rustix::param::page_size(), ring_bytes / LINE_PAIR * LINE_PAIR);
         let turns = (LINE_PAIR + 8 * threads.div_ceil(64)).next_multiple_of(LINE_PAIR);
         let fastboxes = (turns + 4 * threads).next_multiple_of(LINE_PAIR);
         let control_bytes = (fastboxes + LINE_PAIR * threads).next_multiple_of(page);
@@ -57,6 +62,11 @@ impl SegmentLayout {
     pub fn bytes(self) -> usize {
         self.threads.saturating_mul(self.inbox_bytes)
     }
+}
+
+/// The size of each of so many rings that share `bytes`.
+fn share(bytes: usize, rings: usize) -> usize {
+    (bytes / rings).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES)
 }
 
 /// What the lanes of a host keep in shared memory. It is a [`Segment`], except in loom's models.

@@ -30,6 +30,10 @@ impl Link for SwitchingLink {
         self.0.prefetch_part(part, len);
     }
 
+    fn set_epoch(&mut self, epoch: u64) -> bool {
+        self.0.set_epoch(epoch)
+    }
+
     fn push(&mut self, flags: Flags, bytes: &[u8]) -> bool {
         send(bytes, |bytes| self.0.push(flags, bytes).then_some(()).ok_or(bytes)).is_ok()
     }

@@ -1,0 +1,86 @@
+//! The source of a thread in a routed job: its queue, its network lanes, and a share of the router's
+//! work.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::receiver::{Receiver, RoutedSink};
+use super::router::Router;
+use crate::protocol::routing::record::Record;
+use crate::transport::link::{IdlePoll, Source};
+use crate::transport::net::NetworkSource;
+use crate::transport::shm::{QueueOwner, QueueReader};
+
+/// The bytes, about one batch of calls, after which a poll takes no further bundle.
+const BYTES_PER_POLL: usize = 8 << 10;
+
+/// All lanes into one thread of a routed job, but for the rings.
+pub(in crate::transport) struct RoutedSource {
+    queue: QueueReader,
+    receiver: Receiver,
+    /// True if the thread has done some of the router's work since it last slept.
+    has_helped: bool,
+}
+
+impl RoutedSource {
+    pub fn new(router: &Arc<Router>, index: usize, network: Option<NetworkSource>) -> Self {
+        let routing = router.routing();
+        let queue = routing.queues.reader(QueueOwner::Thread(routing.place_of(index).slot));
+        Self { queue, receiver: Receiver::new(router, network), has_helped: false }
+    }
+
+    /// Does some of the router's work, and takes some bundles. Returns true if anything changed.
+    #[inline]
+    fn poll_routed(&mut self, sink: &impl RoutedSink) -> bool {
+        let Self { queue, receiver, has_helped } = self;
+        let router = &*receiver.router;
+        let has_routed = router.has_work() && router.serve(&mut receiver.scratch, false);
+        // Relaxed, both: see the router thread. The load keeps the line shared.
+        if has_routed && !router.is_helped.load(Ordering::Relaxed) {
+            router.is_helped.store(true, Ordering::Relaxed);
+            *has_helped = true;
+        }
+        if receiver.holds_any() {
+            receiver.retry(sink);
+        }
+        queue.read(|records| {
+            let mut rest = records;
+            while records.len() - rest.len() < BYTES_PER_POLL
+                && let Some(record) = Record::next(&mut rest)
+            {
+                receiver.take(record, sink);
+            }
+            records.len() - rest.len()
+        });
+        let has_taken = receiver.take_change();
+        if has_taken {
+            sink.flush_replies();
+        }
+        has_routed | has_taken
+    }
+}
+
+impl<S: RoutedSink> Source<S> for RoutedSource {
+    fn poll(&mut self, sink: &S) -> bool {
+        self.receiver.network.as_mut().is_some_and(|network| network.poll(sink))
+            | self.poll_routed(sink)
+    }
+
+    fn progress(&mut self) {
+        self.receiver.network.iter_mut().for_each(Source::<S>::progress);
+    }
+
+    fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {
+        let network = self.receiver.network.as_mut();
+        let found = network.map_or(IdlePoll::Nothing, |network| network.poll_idle(sink, tries));
+        if self.poll_routed(sink) { IdlePoll::Work } else { found }
+    }
+
+    fn prepare_to_sleep(&mut self) {
+        self.receiver.network.iter_mut().for_each(Source::<S>::prepare_to_sleep);
+        if std::mem::take(&mut self.has_helped) {
+            self.receiver.router.is_helped.store(false, Ordering::Relaxed);
+            self.receiver.router.nap().ring();
+        }
+    }
+}
