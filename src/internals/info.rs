@@ -70,6 +70,8 @@ pub struct StartupInfo {
     pub threads: Vec<Thread>,
     /// The transport to each rank: `shm`, `verbs` or `mpi`.
     pub transports: Vec<String>,
+    /// Whether calls are batched for each host.
+    pub is_routed: bool,
     /// The RDMA device, port and GID in use.
     pub port: Option<String>,
 }
@@ -175,6 +177,7 @@ pub fn startup_info(runtime: &Runtime) -> StartupInfo {
     StartupInfo {
         threads: workers.chain(pollers).collect(),
         transports: (0..shape.ranks).map(|rank| fabric.transport_to(rank).to_owned()).collect(),
+        is_routed: fabric.router.is_some(),
         port: fabric.rdma().map(|rdma| rdma.port().to_owned()),
     }
 }

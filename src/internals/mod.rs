@@ -5,9 +5,11 @@ mod fuzz;
 #[expect(missing_docs, reason = "the module is hidden")]
 mod info;
 pub mod parts;
+mod wide_host;
 
 pub use fuzz::{decode_all, sample_frame};
 pub use info::*;
+pub use wide_host::WideHost;
 
 pub use crate::config::Setting;
 #[cfg(feature = "mpi")]

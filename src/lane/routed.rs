@@ -115,7 +115,8 @@ impl<'a> Routed<'a> {
 
     /// Sends what waits for room, in the port and behind full lanes. Returns true if it sent anything.
     pub fn drain_all(&mut self) -> bool {
-        let moved = lock(&self.batches.port).drain() | self.frames.drain_all();
+        let mut moved = lock(&self.batches.port).drain();
+        moved |= self.frames.drain_all();
         if moved {
             lock(&self.batches.port).flush();
         }

@@ -1,5 +1,5 @@
-//! Loom's models of the doorbell, the room flag, the biased lock and the access count, and the
-//! helpers of all models.
+//! Loom's models of the doorbell, the room flag, the biased lock, the access count and the queue of
+//! many writers, and the helpers of all models.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use loom::thread;
 use super::access_count::AccessCount;
 use super::biased_lock::{self, Signal};
 use super::doorbell::{self, Doorbell, Found, Waiter};
+use super::mpsc::{self, QueueMemory};
 use super::primitives::{AtomicBool, AtomicU32, AtomicU64, HAS_HEAVY_FENCE, Ordering, UnsafeCell};
 use super::room_flag::RoomFlag;
 
@@ -166,5 +167,82 @@ fn no_access_overlaps_a_regions_retirement_or_reaches_its_successor() {
             }
         }
         users.into_iter().for_each(|user| user.join().unwrap());
+    });
+}
+
+/// A queue with two bytes on each side.
+#[derive(Default)]
+struct TinyQueue {
+    words: [AtomicU64; 3],
+    bytes: [[UnsafeCell<u8>; 2]; 2],
+}
+
+// SAFETY: loom checks every access to the cells.
+unsafe impl Sync for TinyQueue {}
+
+// SAFETY: each model makes one reader.
+unsafe impl QueueMemory for Arc<TinyQueue> {
+    fn capacity(&self) -> usize {
+        2
+    }
+
+    fn reserved(&self) -> &AtomicU64 {
+        &self.words[0]
+    }
+
+    fn committed(&self, side: usize) -> &AtomicU64 {
+        &self.words[1 + side]
+    }
+
+    unsafe fn write(&self, side: usize, offset: usize, bytes: &[u8]) {
+        // SAFETY: loom checks it.
+        self.bytes[side][offset].with_mut(|byte| unsafe { *byte = bytes[0] });
+    }
+
+    unsafe fn read<R>(
+        &self,
+        side: usize,
+        offset: usize,
+        len: usize,
+        f: impl FnOnce(&[u8]) -> R,
+    ) -> R {
+        // SAFETY: loom checks it.
+        let read = |cell: &UnsafeCell<u8>| cell.with(|byte| unsafe { *byte });
+        f(&Vec::from_iter(self.bytes[side][offset..][..len].iter().map(read)))
+    }
+}
+
+/// The third byte waits for credit, which orders no memory, and may land on a side that has been read.
+#[test]
+fn a_queue_gives_its_sleeping_reader_each_writers_bytes_once_and_in_order() {
+    model(Some(2), || {
+        let (queue, shared) = (Arc::<TinyQueue>::default(), Arc::<[AtomicU32; 2]>::default());
+        let writers = [&[1, 3][..], &[2]].map(|bytes| {
+            let (queue, shared) = (queue.clone(), shared.clone());
+            thread::spawn(move || {
+                for &byte in bytes {
+                    while byte == 3 && shared[1].load(Ordering::Relaxed) == 0 {
+                        thread::yield_now();
+                    }
+                    assert!(mpsc::push(&queue, &[byte]));
+                    Doorbell(&shared[0]).ring();
+                }
+            })
+        });
+        let (mut reader, mut taken) = (mpsc::Reader::new(queue), Vec::new());
+        wait(Doorbell(&shared[0]), |_| {
+            let has_read = reader.read(|bytes| {
+                taken.push(bytes[0]);
+                shared[1].store(1, Ordering::Relaxed);
+                1
+            });
+            match has_read {
+                true if taken.len() == 3 => Found::Done(()),
+                true => Found::Work,
+                false => Found::Nothing,
+            }
+        });
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        assert!([[1, 2, 3], [2, 1, 3], [1, 3, 2]].iter().any(|order| taken == order), "{taken:?}");
     });
 }

@@ -164,6 +164,14 @@ impl LocalRank {
         })
     }
 
+    /// The bytes in the queue of the worker or service thread `index` that it has not begun to read.
+    pub fn unread_bytes(&self, index: usize) -> usize {
+        let of = |routing: &LocalRouting| {
+            routing.queues.unread(QueueOwner::Thread(routing.place_of(index).slot))
+        };
+        self.routing.as_deref().map_or(0, of)
+    }
+
     #[inline]
     fn routed(&self) -> &LocalRouting {
         self.routing.as_ref().expect("the job is routed")

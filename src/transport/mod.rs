@@ -31,4 +31,4 @@ pub(crate) use layout::HostLayout;
 pub(crate) use link::{IdlePoll, Link, Sink, Source, ZeroCopy};
 pub(crate) use local::{LocalRank, neighbours};
 pub(crate) use net::{AccessClient, DirectAccess, Direction, Operation, RemoteMemory};
-pub(crate) use routing::{Port, RoutedSink, Router, run_router_thread};
+pub(crate) use routing::{Port, RoutedSink, Router, RouterScratch, run_router_thread};

@@ -20,6 +20,10 @@ pub(super) struct RankSnapshot {
     pub threads: Vec<ThreadSnapshot>,
     /// The totals for each peer rank: the calls sent to it, and its calls that have run here.
     pub traffic: BTreeMap<usize, CallCounts>,
+    /// The totals of a routed job, which counts no lane apart.
+    pub routed: CallCounts,
+    /// The threads that have routed calls which they have not begun to read, with the bytes.
+    pub unread: Vec<(usize, usize)>,
     /// The longest that any thread has been in one wait, collective, handler or loop of polls.
     pub longest: Duration,
     /// How long no call has run here, and no collective has begun.
@@ -71,7 +75,14 @@ pub(super) fn take(w: &Worker) -> RankSnapshot {
         let total = traffic.entry(shape.locate(peer).0).or_default();
         (total.sent, total.run) = (total.sent + counts.sent, total.run + counts.run);
     }
+    let callable = || w.shared().metrics[..=shape.workers].iter();
+    let unread = |index| (shape.id(w.rank(), index), w.shared().local.unread_bytes(index));
     RankSnapshot {
+        routed: CallCounts {
+            sent: callable().map(|metrics| metrics.sent.others.get()).sum(),
+            run: callable().map(|metrics| metrics.run.others.get()).sum(),
+        },
+        unread: (0..=shape.workers).map(unread).filter(|&(_, bytes)| bytes > 0).collect(),
         host: host_name(),
         threads: (observation.threads.iter().enumerate())
             .filter_map(|(index, &ages)| thread_snapshot(w, index, ages, &mut teams))

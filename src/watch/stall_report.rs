@@ -1,10 +1,12 @@
 //! The words of a stall report.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::snapshot::{CallCounts, Participation, RankSnapshot, TeamMembers, ThreadSnapshot};
 use crate::protocol::shape::Shape;
+use crate::units::Size;
 
 /// The most lines in each part of a report, and the most ranges in a list.
 pub(super) const MAX_LINES: usize = 24;
@@ -34,6 +36,7 @@ pub(super) fn write(shape: Shape, job: &JobSnapshot) -> String {
         absent_member_lines(shape, &threads),
         thread_lines(shape, job, &threads),
         lane_lines(shape, &job.lanes),
+        routed_lines(shape, ranks),
     ];
     let mut report = if job.calls_flow {
         format!(
@@ -72,21 +75,21 @@ fn absent_member_lines(shape: Shape, threads: &[&ThreadSnapshot]) -> Vec<String>
             _ => {}
         }
     }
+    let by_id =
+        BTreeMap::from_iter(threads.iter().map(|thread| (thread.id, &thread.participation)));
     let line = |((name, team), members): ((&String, &u64), &TeamMembers)| {
-        let is_absent = |thread: &&&ThreadSnapshot| {
-            let is_member = match members {
-                TeamMembers::Listed(members) => members.contains(&thread.id),
-                _ => thread.id < shape.size(),
-            };
-            is_member
-                && match &thread.participation {
-                    Participation::Outside => true,
-                    Participation::Inside { name: theirs, team: on, .. } => {
-                        (theirs, on) != (name, team)
-                    }
-                }
+        let is_absent = |id: &usize| match by_id.get(id) {
+            None => false,
+            Some(Participation::Outside) => true,
+            Some(Participation::Inside { name: theirs, team: on, .. }) => {
+                (theirs, on) != (name, team)
+            }
         };
-        let absent: Vec<_> = threads.iter().filter(is_absent).map(|thread| thread.id).collect();
+        let mut absent: Vec<_> = match members {
+            TeamMembers::Listed(members) => members.iter().copied().filter(is_absent).collect(),
+            _ => (0..shape.size()).filter(is_absent).collect(),
+        };
+        absent.sort_unstable();
         let on = match members {
             TeamMembers::Listed(members) => format!(" on the team of {}", list("worker", members)),
             _ => String::new(),
@@ -138,6 +141,20 @@ fn lane_lines(shape: Shape, lanes: &BTreeMap<(usize, usize), CallCounts>) -> Vec
     lanes.iter().filter_map(line).collect()
 }
 
+/// Returns lines on the calls of a routed job that have not run: their total, and where most wait.
+fn routed_lines(shape: Shape, ranks: &[Option<RankSnapshot>]) -> Vec<String> {
+    let answered = || ranks.iter().flatten();
+    let (sent, run) = answered().fold((0, 0), |(sent, run), RankSnapshot { routed, .. }| {
+        (sent + routed.sent, run + routed.run)
+    });
+    let total = (run < sent && ranks.iter().all(Option::is_some))
+        .then(|| format!("routed lanes: {sent} calls sent, {run} run"));
+    let mut unread = Vec::from_iter(answered().flat_map(|snapshot| &snapshot.unread));
+    unread.sort_by_key(|&&(id, bytes)| (Reverse(bytes), id));
+    let line = |&(id, bytes)| format!("{} has {} of calls to read", shape.name(id), Size(bytes));
+    total.into_iter().chain(unread.into_iter().map(line)).collect()
+}
+
 /// Formats `numbers` as ranges, such as "workers 0-2, 7".
 fn list(noun: &str, numbers: &[usize]) -> String {
     let mut ranges = numbers.chunk_by(|a, b| a + 1 == *b).map(|range| match range {
@@ -176,6 +193,8 @@ mod tests {
             host: format!("node{rank}"),
             threads: vec![thread(2 * rank), thread(2 * rank + 1)],
             traffic: BTreeMap::new(),
+            routed: CallCounts::default(),
+            unread: Vec::from_iter((rank == 1).then_some((2, 2048))),
             longest: minute,
             quiet: minute,
             stall_limit: None,
@@ -214,7 +233,8 @@ mod tests {
   not entered barrier: worker 2
   worker 2 (rank 1) on node1: computing
   workers 0-1, 3-5: waiting in barrier (61.0s)
-  lane from worker 0 (rank 0) to worker 2 (rank 1): 9 calls sent, 4 run";
+  lane from worker 0 (rank 0) to worker 2 (rank 1): 9 calls sent, 4 run
+  worker 2 (rank 1) has 2 KiB of calls to read";
         assert_eq!(report(4, thread), expected);
     }
 

@@ -14,7 +14,7 @@ mod waits;
 
 use common::suite::{Case, run_cases};
 use common::with_time_limit;
-use rankwire::{Config, ErrorKind};
+use rankwire::{Config, ErrorKind, Routing};
 
 /// Each needs at least four workers, and two in each rank.
 const ALL: &[&[Case]] = &[
@@ -36,6 +36,13 @@ fn standalone() {
 #[test]
 fn bounds_in_one_rank() {
     with_time_limit(|| run_cases(bounds::config().standalone().workers(4), &[bounds::CASES]));
+}
+
+#[test]
+fn routed_in_one_rank() {
+    let routed = |config: Config| config.standalone().workers(4).routing(Routing::All);
+    with_time_limit(move || run_cases(routed(Config::new()), ALL));
+    with_time_limit(move || run_cases(routed(bounds::config()), &[bounds::CASES]));
 }
 
 #[test]
@@ -89,6 +96,20 @@ mod ranks {
     #[test]
     fn on_hosts_over_tcp() {
         common::suite::on_hosts_over_tcp(ALL, &Config::new());
+    }
+
+    #[test]
+    fn routed_on_hosts_over_tcp() {
+        common::suite::on_hosts_over_tcp(ALL, &Config::new().routing(Routing::On));
+    }
+
+    #[test]
+    fn routed_over_mpi_with_the_smallest_lanes() {
+        let routed = |config: Config| {
+            config.transport(Transport::Mpi).routing(Routing::All).lane_bytes(4096)
+        };
+        job(3, 2).main(|| run_cases(routed(Config::new()), ALL));
+        job(2, 2).main(|| run_cases(routed(bounds::config()), &[bounds::CASES]));
     }
 
     #[test]

@@ -44,6 +44,12 @@ fn on_hosts_over_tcp() {
     common::suite::on_hosts_over_tcp(ALL, &config());
 }
 
+#[cfg(feature = "mpi")]
+#[test]
+fn routed_on_hosts_over_tcp() {
+    common::suite::on_hosts_over_tcp(ALL, &config().routing(rankwire::Routing::On));
+}
+
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 #[test]
 fn containers_and_examples_over_verbs() {

@@ -11,7 +11,7 @@ mod release;
 
 use common::suite::{Case, run_cases};
 use common::{assert_error, with_time_limit};
-use rankwire::{Buffer, Config, ErrorKind, Worker};
+use rankwire::{Buffer, Config, ErrorKind, Routing, Worker};
 
 /// Each needs at least four workers, and two in each rank.
 const ALL: &[&[Case]] = &[buffers::CASES, regions::CASES];
@@ -41,6 +41,11 @@ fn path_to(w: &Worker, id: usize) -> Path {
 #[test]
 fn standalone() {
     with_time_limit(|| run_cases(Config::new().standalone().workers(4), ALL));
+}
+
+#[test]
+fn routed_in_one_rank() {
+    with_time_limit(|| run_cases(Config::new().standalone().workers(4).routing(Routing::All), ALL));
 }
 
 #[test]
@@ -121,6 +126,11 @@ mod ranks {
     #[test]
     fn on_hosts_over_tcp() {
         common::suite::on_hosts_over_tcp(ALL, &Config::new());
+    }
+
+    #[test]
+    fn routed_on_hosts_over_tcp() {
+        common::suite::on_hosts_over_tcp(ALL, &Config::new().routing(Routing::All));
     }
 
     #[test]

@@ -10,3 +10,4 @@ mod mix;
 mod planted;
 mod protocols;
 mod replay;
+mod routing;

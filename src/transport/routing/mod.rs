@@ -19,6 +19,6 @@ mod thread;
 pub(super) use link::RoutedLink;
 pub(crate) use port::Port;
 pub(crate) use receiver::RoutedSink;
-pub(crate) use router::Router;
+pub(crate) use router::{Router, RouterScratch};
 pub(super) use source::RoutedSource;
 pub(crate) use thread::run_router_thread;

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::router::{Router, Scratch};
+use super::router::{Router, RouterScratch};
 use crate::protocol::packet::Flags;
 use crate::protocol::routing::batch::{self, Tag};
 use crate::protocol::routing::record::{self, Header, Kind, Record};
@@ -19,7 +19,7 @@ pub(crate) struct Port {
     router: Arc<Router>,
     slot: u16,
     stripe: u32,
-    scratch: Scratch,
+    scratch: RouterScratch,
     /// The record that is being written.
     record: Vec<u8>,
     /// The records that could not be handed over yet, and their bytes.

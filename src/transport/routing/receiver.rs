@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::router::{Router, Scratch};
+use super::router::{Router, RouterScratch};
 use crate::error::Result;
 use crate::memory::{Block, BlockDescriptor};
 use crate::protocol::frame;
@@ -68,7 +68,7 @@ struct HeldLane {
 /// The receiving ends of the routed lanes into one thread.
 pub(super) struct Receiver {
     pub router: Arc<Router>,
-    pub scratch: Scratch,
+    pub scratch: RouterScratch,
     /// The direct lanes from other hosts, and the block lanes.
     pub network: Option<NetworkSource>,
     credit: TargetCredit,

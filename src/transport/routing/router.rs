@@ -62,7 +62,7 @@ impl HopList {
 
 /// What one thread needs to do the router's work.
 #[derive(Default)]
-pub(super) struct Scratch {
+pub(crate) struct RouterScratch {
     sorter: Sorter,
     /// The hops that have taken records in this turn, and have more to do.
     due: Vec<(HopNumber, Next)>,
@@ -130,7 +130,7 @@ impl Router {
     }
 
     /// Takes a batch or a packet of one of this rank's threads, for a hop of this rank.
-    pub(super) fn submit(&self, record: Record<'_>, scratch: &mut Scratch) {
+    pub(super) fn submit(&self, record: Record<'_>, scratch: &mut RouterScratch) {
         let number = self.hop_number(record.header.stripe, record.header.host);
         self.with_hop(number, |hop| {
             let next = self.add(hop, record);
@@ -139,7 +139,7 @@ impl Router {
     }
 
     /// Sends the credit of one of this rank's threads on its way.
-    pub(super) fn return_credit(&self, credit: Header, scratch: &mut Scratch) {
+    pub(super) fn return_credit(&self, credit: Header, scratch: &mut RouterScratch) {
         self.pass_credit(credit, &mut scratch.due);
         self.finish_turn(scratch);
     }
@@ -164,7 +164,7 @@ impl Router {
     /// Does a bounded share of the router's work. Returns true if there was any. Unless it
     /// `is_last_resort`, it leaves alone what another thread has begun.
     #[inline(never)]
-    pub(super) fn serve(&self, scratch: &mut Scratch, is_last_resort: bool) -> bool {
+    pub fn serve(&self, scratch: &mut RouterScratch, is_last_resort: bool) -> bool {
         let mut has_worked = false;
         for _ in (0..MESSAGES_PER_TURN).take_while(|_| self.has_messages()) {
             let Some(taking) = acquire(&self.taking, is_last_resort) else { break };
@@ -195,7 +195,7 @@ impl Router {
     }
 
     /// Flushes the hops that wait for the flush interval.
-    pub(super) fn flush_late_hops(&self, scratch: &mut Scratch) {
+    pub fn flush_late_hops(&self, scratch: &mut RouterScratch) {
         for number in self.late.take() {
             self.with_hop(number, |hop| {
                 hop.is_late = false;
@@ -295,7 +295,7 @@ impl Router {
     }
 
     /// Does what the hops are due, once for all the records that each has taken.
-    fn finish_turn(&self, Scratch { sorter, due }: &mut Scratch) {
+    fn finish_turn(&self, RouterScratch { sorter, due }: &mut RouterScratch) {
         due.retain(|&(_, next)| next != Next::Wait);
         due.sort_unstable_by(|a, b| b.cmp(a));
         due.dedup_by_key(|(number, _)| *number);

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::router::{Router, Scratch};
+use super::router::{Router, RouterScratch};
 use crate::platform::clock;
 use crate::platform::thread::StopFlag;
 
@@ -17,7 +17,7 @@ const NAP: Duration = Duration::from_micros(250);
 pub(crate) fn run_router_thread(router: &Router, flush_interval: Duration, stop: &StopFlag) {
     let routing = router.routing();
     let doorbell = routing.queues.router_doorbell(routing.position);
-    let (mut scratch, mut flush_at) = (Scratch::default(), None);
+    let (mut scratch, mut flush_at) = (RouterScratch::default(), None);
     loop {
         router.nap().arm();
         // Relaxed: a hint. A helper that goes to sleep clears it, and then rings the nap.

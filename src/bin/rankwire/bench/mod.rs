@@ -20,6 +20,7 @@ mod scale;
 mod sweep;
 mod tables;
 mod waiting;
+mod wide;
 mod window;
 
 use std::path::PathBuf;
@@ -82,6 +83,8 @@ enum Workload {
     ManyToOne,
     /// All workers send small calls to all others, beside MPI messages
     AllToAll,
+    /// All workers call random others in short steps, and the network messages are counted
+    Wide,
     /// Round trips and streams with payloads from 8 bytes to 2 MiB, beside MPI messages
     Sweep,
     /// Send 1 MiB payloads that the target sums, as views and as buffers, beside MPI messages
@@ -117,7 +120,7 @@ impl Workload {
 
     fn takes_all_workers(self) -> bool {
         use Workload::*;
-        matches!(self, Histogram | Gather | Barrier | ManyToOne | AllToAll)
+        matches!(self, Histogram | Gather | Barrier | ManyToOne | AllToAll | Wide)
     }
 
     fn run(self, bench: &Bench<'_>, was_named: bool) -> Outcome {
@@ -132,6 +135,7 @@ impl Workload {
             Self::Barrier => patterns::barrier(bench),
             Self::ManyToOne => patterns::many_to_one(bench),
             Self::AllToAll => patterns::all_to_all(bench),
+            Self::Wide => wide::wide(bench),
             Self::Sweep => sweep::sweep(bench),
             Self::Bandwidth => bulk::bandwidth(bench),
             Self::Echo => echo::echo(bench),

@@ -3,6 +3,7 @@
 mod text;
 mod warnings;
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,8 @@ use warnings::Warnings;
 use crate::Outcome;
 
 const CALLS_PER_PATH: usize = 11;
+/// The most ranks in a job in which each calls all others.
+const MAX_FULL_RANKS: usize = 64;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -42,6 +45,7 @@ struct Rank {
     threads: Vec<Thread>,
     port_in_use: Option<String>,
     paths: Vec<Path>,
+    routed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +56,7 @@ struct Path {
 }
 
 /// The message has the cause and the cure.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Problem {
     /// It keeps jobs from starting.
     fatal: bool,
@@ -70,8 +74,9 @@ pub fn run(options: &Options) -> Outcome {
     let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
     let config = if is_timed { config.timeline("/dev/null") } else { config };
 
-    let (threads, port_in_use, paths) = Default::default();
-    let mut rank = Rank { rank: world.rank() as usize, system, threads, port_in_use, paths };
+    let (threads, port_in_use, paths, routed) = Default::default();
+    let mut rank =
+        Rank { rank: world.rank() as usize, system, threads, port_in_use, paths, routed };
     let failure = try_paths(&world, config, &mut rank).err();
     let mut problems: Vec<_> = failure
         .map(|error| Problem { fatal: true, message: error.to_string() })
@@ -91,13 +96,19 @@ pub fn run(options: &Options) -> Outcome {
     }
 }
 
-/// Starts a real job, and calls every rank.
+/// How far ahead of a rank those lie that it calls: all in a small job, and the powers of two in a
+/// large one. Every rank is still called, from near and from far.
+fn steps(ranks: usize) -> impl Iterator<Item = usize> {
+    (0..ranks).filter(move |step| ranks <= MAX_FULL_RANKS || step.count_ones() <= 1)
+}
+
+/// Starts a real job, and calls the ranks that `steps` chooses.
 fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> rankwire::Result<()> {
     let mut runtime = Runtime::with_communicator(world, config)?;
     let startup = internals::startup_info(&runtime);
     let mut paths = runtime.run(|w| {
         let mut paths = Vec::new();
-        for step in 0..if w.index() == 0 { w.ranks() } else { 0 } {
+        for step in steps(w.ranks()).filter(|_| w.index() == 0) {
             let to = (w.rank() + step) % w.ranks();
             let mut times = Vec::new();
             for _ in 0..CALLS_PER_PATH {
@@ -115,6 +126,7 @@ fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> ran
     })?;
     (rank.threads, rank.port_in_use, rank.paths) =
         (startup.threads, startup.port, paths.swap_remove(0));
+    rank.routed = startup.is_routed;
     runtime.finish()
 }
 
@@ -148,15 +160,12 @@ fn gather(
         return Ok(None);
     }
     let mut report = Report { version: env!("CARGO_PKG_VERSION"), ranks: vec![rank], problems };
+    let mut seen = HashSet::<_>::from_iter(report.problems.iter().cloned());
     for other in 1..world.size() {
         let (rank, problems): (Rank, Vec<Problem>) =
             serde_json::from_slice(&world.process_at_rank(other).receive_vec().0)?;
         report.ranks.push(rank);
-        for problem in problems {
-            if !report.problems.contains(&problem) {
-                report.problems.push(problem);
-            }
-        }
+        report.problems.extend(problems.into_iter().filter(|problem| seen.insert(problem.clone())));
     }
     Ok(Some(report))
 }

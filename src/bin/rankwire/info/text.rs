@@ -1,28 +1,85 @@
 //! The report, for people.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwire::internals::{LimitsInfo, PortInfo, Setting, Size, Thread};
 
 use super::{Rank, Report};
 
+/// The most ranks that are described, and the most entries in any list.
+const MAX_RANKS: usize = 8;
+const MAX_ENTRIES: usize = 16;
+
 pub fn write(Report { version, ranks, problems }: &Report) -> String {
     let mut lines = vec![format!("rankwire {version}")];
-    for rank in ranks {
-        lines.push(format!("\nrank {} on {}", rank.rank, rank.system.host));
+    let kinds = kinds(ranks);
+    for alike in kinds.iter().take(MAX_RANKS) {
+        let rank = alike[0];
+        let others = match alike.len() - 1 {
+            0 => String::new(),
+            more => format!(", and {more} more with such hardware, limits and settings"),
+        };
+        lines.push(format!("\nrank {} on {}{others}", rank.rank, rank.system.host));
         for (label, entries) in describe(rank, &ranks[0]) {
             let labels = [label].into_iter().chain(std::iter::repeat(""));
-            lines.extend(labels.zip(entries).map(|(label, entry)| format!("  {label:<9}{entry}")));
+            let entries = labels.zip(shorten(entries));
+            lines.extend(entries.map(|(label, entry)| format!("  {label:<9}{entry}")));
         }
     }
+    let hidden: usize = kinds.iter().skip(MAX_RANKS).map(Vec::len).sum();
+    lines.extend((hidden > 0).then(|| format!("\nand {hidden} other ranks: --json has all")));
+    if ranks.len() > MAX_RANKS {
+        let all = ranks.iter().flat_map(|rank| rank.paths.iter().map(move |path| (rank, path)));
+        lines.extend(all.max_by_key(|(_, path)| path.round_trip_ns).map(|(from, path)| {
+            let time = Duration::from_nanos(path.round_trip_ns);
+            format!(
+                "\nthe slowest call, from rank {} to rank {}, takes {time:.1?}",
+                from.rank, path.to
+            )
+        }));
+    }
+    let batches =
+        if ranks[0].routed { "each host: the job is routed" } else { "each pair of threads" };
+    lines
+        .extend((!ranks[0].paths.is_empty()).then(|| format!("\ncalls are batched for {batches}")));
     lines.push("\nsettings of rank 0".to_owned());
     lines.extend(ranks[0].system.settings.iter().map(|one| format!("  {}", setting(one))));
     lines.push(if problems.is_empty() { "\nno problems" } else { "\nproblems" }.to_owned());
-    for problem in problems {
-        let severity = if problem.fatal { "error" } else { "warning" };
-        lines.push(format!("  {severity}: {}", problem.message));
-    }
+    let of = |fatal, severity| {
+        let found = problems.iter().filter(|problem| problem.fatal == fatal);
+        shorten(found.map(|problem| format!("{severity}: {}", problem.message)).collect())
+    };
+    lines.extend(
+        [of(true, "error"), of(false, "warning")].concat().iter().map(|one| format!("  {one}")),
+    );
     lines.join("\n") + "\n"
+}
+
+/// Groups the ranks of a large job that differ only in where they are. In a small job, each stands alone.
+fn kinds(ranks: &[Rank]) -> Vec<Vec<&Rank>> {
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    for rank @ Rank { system, .. } in ranks {
+        let ports = system.ports.iter().map(|port| (&port.device, port.active, port.mtu_bytes));
+        let kind = (
+            (ranks.len() <= MAX_RANKS).then_some(rank.rank),
+            system.zones.iter().map(|zone| zone.cpus.len()).sum::<usize>(),
+            (Vec::from_iter(ports), system.gpus.len(), limits(&system.limits)),
+            Vec::from_iter(system.settings.iter().map(|setting| &setting.value)),
+        );
+        kinds.entry(kind).or_default().push(rank);
+    }
+    let mut kinds = Vec::from_iter(kinds.into_values());
+    kinds.sort_by_key(|alike| alike[0].rank);
+    kinds
+}
+
+fn shorten(mut entries: Vec<String>) -> Vec<String> {
+    if entries.len() > MAX_ENTRIES {
+        let more = entries.drain(MAX_ENTRIES - 1..).len();
+        entries.push(format!("and {more} more: --json has all"));
+    }
+    entries
 }
 
 fn describe(rank: &Rank, first: &Rank) -> Vec<(&'static str, Vec<String>)> {
@@ -103,4 +160,39 @@ fn ranges(numbers: &[usize]) -> String {
         _ => range[0].to_string(),
     });
     ranges.collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwire::Config;
+    use rankwire::internals::system_info;
+
+    use super::*;
+    use crate::info::{Path, Problem, steps};
+
+    #[test]
+    fn a_wide_job_gets_few_calls_and_a_short_report_that_shows_the_odd_rank() {
+        const RANKS: usize = 3000;
+        let system = serde_json::to_string(&system_info(&Config::new(), false)).unwrap();
+        let rank = |rank| {
+            let path = |step| Path {
+                to: (rank + step) % RANKS,
+                transport: "mpi".into(),
+                round_trip_ns: 9,
+            };
+            let (system, paths) =
+                (serde_json::from_str(&system).unwrap(), steps(RANKS).map(path).collect());
+            Rank { rank, system, threads: vec![], port_in_use: None, paths, routed: true }
+        };
+        let problem = |nth| Problem { fatal: nth == 2000, message: format!("problem {nth}") };
+        let (ranks, problems) = ((0..RANKS).map(rank).collect(), (0..RANKS).map(problem).collect());
+        let mut report = Report { version: "0", ranks, problems };
+        report.ranks[1234].system.limits.locked_memory_bytes = Some(1234);
+        let text = write(&report);
+        assert_eq!(report.ranks[0].paths.len(), 13);
+        assert!(text.lines().count() < 120, "{text}");
+        for words in ["and 2998 more with", "\nrank 1234 on", "error: problem 2000", "is routed"] {
+            assert!(text.contains(words), "{text}\nlacks {words:?}");
+        }
+    }
 }
