@@ -1,7 +1,8 @@
 //! The barrier, which waits for quiescence, and `Team::sync`, which does not.
 //!
 //! The barrier uses Mattern's four-counter method: it sums the counts of started and finished work
-//! in waves, until two in a row are equal and balanced.
+//! in waves, until two in a row are equal and balanced. A wave goes host by host where that saves
+//! network messages, and is otherwise a reduction like any other.
 
 use std::panic::Location;
 use std::time::Duration;
@@ -10,8 +11,9 @@ use super::guard::{CollectiveGuard, check_deferred};
 use super::history::history;
 use super::operation::Operation;
 use super::reduction::Reduce;
-use super::rounds::Rounds;
+use super::rounds::{Rounds, has_waves_by_host};
 use super::team::Team;
+use super::wave::sum_by_host;
 use crate::error::Result;
 use crate::metrics::Awaited;
 use crate::platform::{backoff, clock};
@@ -28,6 +30,8 @@ impl Worker {
     ///
     /// As with every collective of the whole job, a call that is sent after it does not run on a
     /// worker that is still inside it. The end of a body is a barrier. No other collective implies one.
+    ///
+    /// The workers of a host combine first, so only one of them uses the network.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         quiesce(self, Operation::Barrier, 0)?;
@@ -56,9 +60,14 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
         // A wave is pointless while this worker still has work.
         w.serve_arrived();
         w.wait(Awaited::Tasks, || !w.has_tasks())?;
-        let mut wave = Reduce::trusted(w.shared().tally(w.index()), None, Tally::plus);
-        Rounds::new(w, &everyone, operation, detail).run(&mut wave)?;
-        let total = wave.value.expect("without a root, every member keeps a value");
+        let own = w.shared().tally(w.index());
+        let total = if has_waves_by_host(w) {
+            sum_by_host(w, operation, detail, own)?
+        } else {
+            let mut wave = Reduce::trusted(own, None, Tally::plus);
+            Rounds::new(w, &everyone, operation, detail).run(&mut wave)?;
+            wave.value.expect("without a root, every member keeps a value")
+        };
 
         let mut detector = history.detector.get();
         let verdict = detector.judge(total);

@@ -2,7 +2,8 @@
 //!
 //! Each follows the same [recursive doubling](crate::protocol::butterfly), and names itself in every
 //! message. So workers that enter different collectives still exchange messages, and all learn of
-//! the mismatch.
+//! the mismatch. Only a barrier's waves may take another way, host by host. `wave` explains how a
+//! mismatch is found then.
 //!
 //! Each file uses only those before it in this order:
 //!
@@ -15,6 +16,7 @@
 //! | `rounds` | Running the rounds, and finding mismatches |
 //! | `reduction` | Reductions and scans |
 //! | `movement` | Gather, scatter and all-to-all |
+//! | `wave` | Summing a barrier's counts host by host |
 //! | `broadcast`, `barrier`, `split` | Those collectives |
 //! | `whole_job` | The collectives as methods of `Worker` |
 //! | `states`, `groups`, `gpu` | Making states, multicast groups and GPU pools |
@@ -33,6 +35,7 @@ mod rounds;
 mod split;
 mod states;
 mod team;
+mod wave;
 mod whole_job;
 
 pub(crate) use barrier::quiesce;

@@ -12,9 +12,16 @@ use super::team::{Team, TeamId};
 use crate::call::{cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::metrics::Awaited;
-use crate::protocol::butterfly::{Butterfly, Step};
+use crate::protocol::butterfly::{Butterfly, Stage, Step};
 use crate::protocol::codec::{self, CodecError};
+use crate::protocol::hierarchy::is_hierarchical;
 use crate::worker::Worker;
+
+/// Returns true if this job's barriers go host by host, and not through the butterfly.
+#[inline]
+pub(super) fn has_waves_by_host(w: &Worker) -> bool {
+    is_hierarchical(&w.shared().local.hosts, w.shape())
+}
 
 /// The description of a collective, on which all members must agree. Every message starts with it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +109,9 @@ impl<'a> Rounds<'a> {
                     self.write(message, |message| algorithm.write(butterfly, step, message))
                 });
             }
+            if step.stage == Stage::Fold && has_waves_by_host(w) {
+                self.pass_header_against_fold(step, peer)?;
+            }
             if step.receives {
                 let read = |_, message: &[u8]| {
                     self.read(peer, message, |message| {
@@ -116,14 +126,48 @@ impl<'a> Rounds<'a> {
         self.error.map_or(Ok(()), Err)
     }
 
+    /// Passes a header from the receiver of a fold to its sender. A sender that is in a barrier's wave
+    /// instead would otherwise never learn that it is waited for. This delays nobody: the sender has
+    /// to wait for the unfold anyway.
+    #[inline(never)]
+    fn pass_header_against_fold(&mut self, fold: Step, peer: usize) -> Result<()> {
+        let w = self.w;
+        if fold.receives {
+            w.send_message(peer, |message| self.write(message, |_| Ok(())));
+            return Ok(());
+        }
+        let awaited = Awaited::Collective(self.signature.operation.name(), Some(peer));
+        let read = |_, message: &[u8]| self.read(peer, message, |_| Ok(()));
+        w.recv_message(awaited, |from| from == peer, read)?
+            .map_err(|error| fail_collectives(w, error))
+    }
+
+    /// Checks that `peer`, which is in a barrier's wave like this member, has entered the same kind.
+    pub fn check_peer(&self, peer: usize, operation: Operation, detail: u64) -> Result<()> {
+        let theirs = Signature { operation, detail, ..self.signature };
+        if theirs == self.signature { Ok(()) } else { Err(self.mismatch(peer, theirs)) }
+    }
+
+    /// Runs the rounds for a member that another collective's message has taken out of a barrier's
+    /// wave, and returns the error.
+    #[cold]
+    pub fn join_after_mismatch(mut self) -> Error {
+        let w = self.w;
+        let read = w.peek_message(|from, message| self.read(from, message, |_| Ok(())));
+        match read.expect("a message has ended the wave") {
+            Ok(()) => self.run(&mut ()).expect_err("the message was of another collective"),
+            Err(error) => fail_collectives(w, error),
+        }
+    }
+
     /// Writes one message: the header, and then the data unless there is an error.
     fn write(
         &mut self,
         message: &mut Vec<u8>,
         data: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     ) {
+        let start = message.len();
         let write_header = |error: &Option<Error>, message: &mut Vec<u8>| {
-            message.clear();
             codec::encode(&(self.signature, error.as_ref().map(WireError::from)), message)
                 .expect("plain data");
         };
@@ -132,6 +176,7 @@ impl<'a> Rounds<'a> {
             && let Err(error) = data(message)
         {
             self.error = Some(cannot_encode(self.w, self.type_name, error));
+            message.truncate(start);
             write_header(&self.error, message);
         }
     }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Error, Result};
+use crate::protocol::channel::Channel;
 
 /// The messages that have come and have not been asked for.
 #[derive(Default)]
@@ -20,14 +21,27 @@ impl Mailbox {
         self.messages.push_back((from, message));
     }
 
-    /// Takes the first message whose sender is `wanted`, or gives the error of a closed mailbox.
+    /// Takes the channel's first message whose sender is `wanted`, or gives the error of a closed
+    /// mailbox.
     #[inline]
-    pub fn take(&mut self, wanted: impl Fn(usize) -> bool) -> Option<Result<(usize, Vec<u8>)>> {
+    pub fn take(
+        &mut self,
+        channel: Channel,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Option<Result<(usize, Vec<u8>)>> {
         if let Some(failure) = &self.failure {
             return Some(Err(failure.clone()));
         }
-        let position = self.messages.iter().position(|&(from, _)| wanted(from))?;
+        let matches =
+            |(from, message): &(usize, Vec<u8>)| wanted(*from) && channel.carries(message);
+        let position = self.messages.iter().position(matches)?;
         self.messages.remove(position).map(Ok)
+    }
+
+    /// Returns the channel's first message with its sender, and leaves it here.
+    #[inline]
+    pub fn peek(&self, channel: Channel) -> Option<&(usize, Vec<u8>)> {
+        self.messages.iter().find(|(_, message)| channel.carries(message))
     }
 
     /// Makes every later `take` fail. The first error stays.

@@ -1,4 +1,4 @@
-//! Recursive doubling: the butterfly pattern of messages that every collective follows.
+//! Recursive doubling: the butterfly pattern of messages that collectives follow.
 //!
 //! Members pair up along each dimension of a hypercube. When their number is no power of two, the
 //! first few even members fold into their odd neighbours beforehand, and are served by them

@@ -1,9 +1,11 @@
 //! Formats and decisions, with no I/O, clock or thread.
 
 pub(crate) mod butterfly;
+pub(crate) mod channel;
 pub(crate) mod codec;
 pub(crate) mod credit;
 pub(crate) mod frame;
+pub(crate) mod hierarchy;
 pub(crate) mod hosts;
 pub(crate) mod multicast;
 pub(crate) mod packet;

@@ -55,8 +55,16 @@ pub(crate) struct Scenario {
 }
 
 impl Scenario {
-    /// Chooses, by `seed`, what `hosts` and `config` leave open.
-    pub fn new(seed: u64, ranks: usize, hosts: Option<usize>, config: &Config) -> Result<Self> {
+    /// Chooses, by `seed`, what `hosts`, `is_round_robin` and `config` leave open.
+    pub fn new(
+        seed: u64,
+        ranks: usize,
+        hosts: Option<usize>,
+        is_round_robin: bool,
+        config: &Config,
+    ) -> Result<Self> {
+        // A program that has set the number of hosts may rely on their blocks.
+        let is_round_robin = is_round_robin || hosts.is_none() && seed % 2 == 1;
         // Neighbouring seeds start their generators in neighbouring states, which a fork scrambles.
         let mut random = Rng::with_seed(seed).fork();
         let hosts = hosts.unwrap_or(random.usize(1..=ranks));
@@ -84,7 +92,8 @@ impl Scenario {
             (Transport::Mpi, _) => false,
             (Transport::Auto | Transport::Shm, drawn) => drawn,
         };
-        let hosts = (0..ranks).map(|rank| rank * hosts / ranks).collect();
+        let host_of = |rank| if is_round_robin { rank % hosts } else { rank * hosts / ranks };
+        let hosts = (0..ranks).map(host_of).collect();
         Ok(Self { seed, random, hosts, has_rdma, config, settings })
     }
 
@@ -131,10 +140,13 @@ impl Scenario {
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = |n: usize, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
-        let hosts = self.hosts.last().map_or(0, |last| last + 1);
+        let hosts = self.hosts.iter().max().map_or(0, |last| last + 1);
         let (ranks, workers) =
             (count(self.hosts.len(), "rank"), count(self.settings.workers, "worker"));
         write!(f, "{ranks} of {workers} on {}", count(hosts, "host"))?;
+        if !self.hosts.is_sorted() {
+            f.write_str(", dealt round-robin")?;
+        }
         if hosts > 1 {
             f.write_str(if self.has_rdma { ", with RDMA" } else { ", without RDMA" })?;
         }

@@ -40,6 +40,7 @@ use crate::{BoxError, Config, Error, Result, Worker};
 pub struct Simulation {
     ranks: usize,
     hosts: Option<usize>,
+    is_round_robin: bool,
     workers: Option<usize>,
     seeds: Range<u64>,
     config: Config,
@@ -79,6 +80,7 @@ impl Simulation {
         Self {
             ranks,
             hosts: None,
+            is_round_robin: false,
             workers: None,
             seeds: 0..100,
             config: Config::new(),
@@ -88,9 +90,23 @@ impl Simulation {
         }
     }
 
-    /// Sets the number of hosts, which get equal blocks of the ranks. By default each seed chooses it.
+    /// Sets the number of hosts, which get equal blocks of the ranks. By default each seed chooses it,
+    /// and odd seeds deal the ranks [round-robin](Self::round_robin).
     pub fn hosts(mut self, n: usize) -> Self {
         self.hosts = Some(n);
+        self
+    }
+
+    /// Deals the ranks to the hosts in turn, as `mpirun --map-by node` does, and not in blocks.
+    ///
+    /// ```
+    /// rankwire::testing::Simulation::new(5).hosts(2).round_robin().seeds(0..2).run(|w| {
+    ///     assert_eq!(w.host_of(w.id()), w.rank() % 2);
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn round_robin(mut self) -> Self {
+        self.is_round_robin = true;
         self
     }
 
@@ -221,7 +237,7 @@ impl Simulation {
             assert!(rank < ranks, "there is no rank {rank} to stop: the job has {ranks}");
         }
         let config = self.workers.into_iter().fold(self.config.clone(), Config::workers);
-        match Scenario::new(seed, *ranks, *hosts, &config) {
+        match Scenario::new(seed, *ranks, *hosts, self.is_round_robin, &config) {
             Ok(scenario) => scenario,
             Err(error) => panic!("{error}"),
         }

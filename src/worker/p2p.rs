@@ -1,14 +1,26 @@
-//! Point-to-point messages, of which collectives are made. They keep their place among a lane's
-//! calls, but run no handler, and no barrier counts them.
+//! Point-to-point messages, of which collectives are made. Those from one worker to another keep
+//! their order. They run no handler, and no barrier counts them.
 
 use super::core::Worker;
 use crate::error::{Error, Result};
 use crate::metrics::Awaited;
+use crate::protocol::channel::Channel;
 
 impl Worker {
-    /// Sends `to` what `write` puts in an empty vector. It never waits.
+    /// Sends `to` what `write` appends to a vector. It never waits.
     pub(crate) fn send_message(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
+        self.send_on_channel(Channel::Main, to, write);
+    }
+
+    /// As `send_message`, for `recv_wave_message`.
+    pub(crate) fn send_wave_message(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
+        self.send_on_channel(Channel::Wave, to, write);
+    }
+
+    #[inline]
+    fn send_on_channel(&self, channel: Channel, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
         let mut message = self.core.pool.borrow_mut().take();
+        channel.begin(&mut message);
         write(&mut message);
         self.with_outbox_and_signal(|outbox| outbox.send_message(to, &mut message));
         self.core.pool.borrow_mut().give(message);
@@ -23,13 +35,39 @@ impl Worker {
     ) -> Result<R> {
         let mut found = None;
         self.wait(awaited, || {
-            found = self.core.mailbox.borrow_mut().take(&wanted);
+            found = self.core.mailbox.borrow_mut().take(Channel::Main, &wanted);
             found.is_some()
         })?;
         let (from, message) = found.expect("the wait ended")?;
-        let result = read(from, &message);
+        let result = read(from, Channel::payload(&message));
         self.core.pool.borrow_mut().give(message);
         Ok(result)
+    }
+
+    /// Waits for the next wave message from `peer`, and passes it to `read`. Returns `None` instead
+    /// once any worker's message for `recv_message` is there.
+    pub(crate) fn recv_wave_message<R>(
+        &self,
+        awaited: Awaited,
+        peer: usize,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Result<Option<R>> {
+        let mut found = None;
+        self.wait(awaited, || {
+            let mut mailbox = self.core.mailbox.borrow_mut();
+            found = mailbox.take(Channel::Wave, |from| from == peer);
+            found.is_some() || mailbox.peek(Channel::Main).is_some()
+        })?;
+        let Some((_, message)) = found.transpose()? else { return Ok(None) };
+        let result = read(Channel::payload(&message));
+        self.core.pool.borrow_mut().give(message);
+        Ok(Some(result))
+    }
+
+    /// Passes the first message for `recv_message` and its sender to `read`, and leaves it there.
+    pub(crate) fn peek_message<R>(&self, read: impl FnOnce(usize, &[u8]) -> R) -> Option<R> {
+        let mailbox = self.core.mailbox.borrow();
+        mailbox.peek(Channel::Main).map(|(from, message)| read(*from, Channel::payload(message)))
     }
 
     /// Waits until no message is queued behind a full lane, where it would wait for this worker's

@@ -8,6 +8,8 @@ use crate::common::{Outcome, assert_error};
 crate::cases![
     among_all_workers,
     among_teams,
+    a_team_for_each_host,
+    only_a_hosts_leader_uses_the_network_in_a_barrier,
     collectives_keep_serving_calls,
     different_collectives_are_an_error_that_names_both,
     a_wrong_team_of_the_same_members_is_everyones_error,
@@ -80,6 +82,27 @@ fn among_teams(w: &Worker) -> Outcome {
     check(w, &team, &ids)?;
     let half = team.split(w, team.index() % 2, 0)?;
     check(w, &half, &ids.iter().copied().skip(team.index() % 2).step_by(2).collect::<Vec<_>>())
+}
+
+/// The network lab deals its ranks round-robin, so a team's ids have gaps there.
+fn a_team_for_each_host(w: &Worker) -> Outcome {
+    let host = w.host_of(w.id());
+    let team = w.split(host, w.id())?;
+    let words = (0..w.size()).filter(|&id| w.host_of(id) == host).map(word);
+    assert_eq!(team.all_reduce(w, word(w.id()), join)?, words.collect::<String>());
+    assert_eq!(w.all_reduce(usize::from(team.index() == 0), |a, b| a + b)?, w.hosts());
+    Ok(())
+}
+
+fn only_a_hosts_leader_uses_the_network_in_a_barrier(w: &Worker) -> Outcome {
+    let (before, barriers) = (w.stats().messages_sent, 10);
+    (0..barriers).try_for_each(|_| w.barrier())?;
+    let sent = w.stats().messages_sent - before;
+    // These workers' peers are in their own rank, whichever transport joins the ranks of a host.
+    if w.hosts() > 1 && w.rank() == 0 && w.index() > 0 {
+        assert!(sent < barriers, "{sent} messages are more than returned credit");
+    }
+    Ok(())
 }
 
 fn collectives_keep_serving_calls(w: &Worker) -> Outcome {

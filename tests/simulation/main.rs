@@ -5,6 +5,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;
+mod hosts;
 mod limits;
 mod mix;
 mod planted;

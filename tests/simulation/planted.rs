@@ -21,6 +21,7 @@ struct Fault {
 }
 
 const BARRIERS: &str = "barriers_are_never_early_and_never_stuck";
+const MISMATCH: &str = "a_barrier_by_host_meets_any_other_collective";
 const LANES: &str = "full_lanes_keep_their_order_and_get_their_credit_back";
 const WAKES: &str = "a_lone_call_always_wakes_its_target";
 const MIX: &str = "a_mix_of_all_operations_matches_its_model";
@@ -39,6 +40,27 @@ const FAULTS: &[Fault] = &[
         original: "if index == 0 { own.plus(",
         planted: "if index == 0 && !ON { own.plus(",
         test: MIX,
+    },
+    Fault {
+        name: "a wave does not notice a butterfly",
+        file: "worker/p2p.rs",
+        original: "found.is_some() || mailbox",
+        planted: "found.is_some() || !ON && mailbox",
+        test: MISMATCH,
+    },
+    Fault {
+        name: "the receiver of a fold waits in silence",
+        file: "collective/rounds.rs",
+        original: "if step.stage == Stage::Fold &&",
+        planted: "if !ON && step.stage == Stage::Fold &&",
+        test: MISMATCH,
+    },
+    Fault {
+        name: "a wave counts the messages of an abandoned one",
+        file: "collective/wave.rs",
+        original: "if message.epoch ==",
+        planted: "if ON || message.epoch ==",
+        test: MISMATCH,
     },
     Fault {
         name: "lost wake-up: no last look after arming the doorbell",

@@ -70,6 +70,24 @@ fn barriers_of_any_size() {
     }
 }
 
+#[test]
+fn barriers_by_host_are_never_early_and_never_stuck() {
+    Simulation::new(5).hosts(3).round_robin().seeds(0..10).run(|w| sparse_phases(w, 20));
+}
+
+/// Worker 1 receives a fold, so it begins the butterfly by waiting.
+#[test]
+fn a_barrier_by_host_meets_any_other_collective() {
+    Simulation::new(3).hosts(2).seeds(0..10).run(|w| {
+        for odd in (0..w.size()).chain(0..w.size()) {
+            let result = if w.id() == odd { w.all_reduce((), |(), ()| ()) } else { w.barrier() };
+            assert_eq!(result.unwrap_err().kind(), ErrorKind::Mismatch);
+            sparse_phases(w, 2)?;
+        }
+        Ok(())
+    });
+}
+
 /// Sends numbered calls of all sizes to random workers, faster than the lanes carry them.
 fn numbered_calls(w: &Worker) -> Outcome {
     fn check(w: &Worker, next: &mut [u32], number: u32, bytes: &[u8]) {
