@@ -11,7 +11,7 @@ use super::guard::{CollectiveGuard, check_deferred};
 use super::history::history;
 use super::operation::Operation;
 use super::reduction::Reduce;
-use super::rounds::{Rounds, has_waves_by_host};
+use super::rounds::Rounds;
 use super::team::Team;
 use super::wave::sum_by_host;
 use crate::error::Result;
@@ -61,7 +61,7 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
         w.serve_arrived();
         w.wait(Awaited::Tasks, || !w.has_tasks())?;
         let own = w.shared().tally(w.index());
-        let total = if has_waves_by_host(w) {
+        let total = if history.has_waves_by_host {
             sum_by_host(w, operation, detail, own)?
         } else {
             let mut wave = Reduce::trusted(own, None, Tally::plus);

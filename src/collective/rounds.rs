@@ -7,6 +7,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use super::guard::{CollectiveGuard, fail_collectives};
+use super::history::history;
 use super::operation::Operation;
 use super::team::{Team, TeamId};
 use crate::call::{cannot_decode, cannot_encode};
@@ -14,14 +15,7 @@ use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::metrics::Awaited;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
 use crate::protocol::codec::{self, CodecError};
-use crate::protocol::hierarchy::is_hierarchical;
 use crate::worker::Worker;
-
-/// Returns true if this job's barriers go host by host, and not through the butterfly.
-#[inline]
-pub(super) fn has_waves_by_host(w: &Worker) -> bool {
-    is_hierarchical(&w.shared().local.hosts, w.shape())
-}
 
 /// The description of a collective, on which all members must agree. Every message starts with it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,7 +103,7 @@ impl<'a> Rounds<'a> {
                     self.write(message, |message| algorithm.write(butterfly, step, message))
                 });
             }
-            if step.stage == Stage::Fold && has_waves_by_host(w) {
+            if step.stage == Stage::Fold && history(w).has_waves_by_host {
                 self.pass_header_against_fold(step, peer)?;
             }
             if step.receives {

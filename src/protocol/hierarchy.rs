@@ -14,7 +14,6 @@ const MAX_CHILDREN: usize = 4;
 
 /// Returns true if the job has several hosts, and one of them has several workers. In any other job,
 /// one butterfly among all workers crosses the network no more often.
-#[inline]
 pub(crate) fn is_hierarchical(hosts: &Hosts, shape: Shape) -> bool {
     hosts.count() > 1 && shape.size() > hosts.count()
 }
