@@ -127,11 +127,11 @@ impl<'a> Rounds<'a> {
     fn pass_header_against_fold(&mut self, fold: Step, peer: usize) -> Result<()> {
         let w = self.w;
         if fold.receives {
-            w.send_message(peer, |message| self.write(message, |_| Ok(())));
+            w.send_message(peer, |message| self.write_header(message));
             return Ok(());
         }
         let awaited = Awaited::Collective(self.signature.operation.name(), Some(peer));
-        let read = |_, message: &[u8]| self.read(peer, message, |_| Ok(()));
+        let read = |_, message: &[u8]| self.read_header(peer, message).map(drop);
         w.recv_message(awaited, |from| from == peer, read)?
             .map_err(|error| fail_collectives(w, error))
     }
@@ -147,7 +147,7 @@ impl<'a> Rounds<'a> {
     #[cold]
     pub fn join_after_mismatch(mut self) -> Error {
         let w = self.w;
-        let read = w.peek_message(|from, message| self.read(from, message, |_| Ok(())));
+        let read = w.peek_message(|from, message| self.read_header(from, message).map(drop));
         match read.expect("a message has ended the wave") {
             Ok(()) => self.run(&mut ()).expect_err("the message was of another collective"),
             Err(error) => fail_collectives(w, error),
@@ -161,28 +161,41 @@ impl<'a> Rounds<'a> {
         data: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     ) {
         let start = message.len();
-        let write_header = |error: &Option<Error>, message: &mut Vec<u8>| {
-            codec::encode(&(self.signature, error.as_ref().map(WireError::from)), message)
-                .expect("plain data");
-        };
-        write_header(&self.error, message);
+        self.write_header(message);
         if self.error.is_none()
             && let Err(error) = data(message)
         {
             self.error = Some(cannot_encode(self.w, self.type_name, error));
             message.truncate(start);
-            write_header(&self.error, message);
+            self.write_header(message);
         }
     }
 
-    /// Reads one message. It fails only if the rounds cannot go on, because the peer's team has other
-    /// members. Messages are then left over, which a later collective would take for its own.
+    fn write_header(&self, message: &mut Vec<u8>) {
+        codec::encode(&(self.signature, self.error.as_ref().map(WireError::from)), message)
+            .expect("plain data");
+    }
+
+    /// Reads one message: the header, and then the data unless there is an error.
     fn read(
         &mut self,
         peer: usize,
-        mut message: &[u8],
+        message: &[u8],
         data: impl FnOnce(&[u8]) -> Result<(), CodecError>,
     ) -> Result<()> {
+        let rest = self.read_header(peer, message)?;
+        if self.error.is_none()
+            && let Err(error) = data(rest)
+        {
+            self.error = Some(cannot_decode(self.w, self.type_name, error));
+        }
+        Ok(())
+    }
+
+    /// Reads a message's header, and returns what follows. It fails only if the rounds cannot go on,
+    /// because the peer's team has other members. Messages are then left over, which a later
+    /// collective would take for its own.
+    fn read_header<'m>(&mut self, peer: usize, mut message: &'m [u8]) -> Result<&'m [u8]> {
         let (theirs, their_error): (Signature, Option<WireError>) = codec::decode(&mut message)
             .map_err(|error| cannot_decode(self.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
@@ -193,15 +206,13 @@ impl<'a> Rounds<'a> {
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
         if self.error.is_none() {
-            self.error = match their_error {
-                Some(error) => Some(error.into()),
-                None if theirs != self.signature => Some(self.mismatch(peer, theirs)),
-                None => {
-                    data(message).err().map(|error| cannot_decode(self.w, self.type_name, error))
-                }
-            };
+            match their_error {
+                Some(error) => self.error = Some(error.into()),
+                None if theirs != self.signature => self.error = Some(self.mismatch(peer, theirs)),
+                None => {}
+            }
         }
-        Ok(())
+        Ok(message)
     }
 
     #[cold]
