@@ -18,7 +18,7 @@
 //!    waited for joins, so the butterfly completes and tells everyone. No worker has completed the
 //!    wave, since that takes all of them. If the message is of a team with other rounds, all
 //!    collectives fail instead.
-//! 3. **A wave's messages have their own channel, and carry their epoch.** So no butterfly reads those
+//! 3. **A wave's messages have their own topic, and carry their epoch.** So no butterfly reads those
 //!    that an abandoned wave leaves behind, and the next wave drops them.
 
 use serde::{Deserialize, Serialize};

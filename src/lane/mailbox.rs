@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Error, Result};
-use crate::protocol::channel::Channel;
+use crate::protocol::topic::Topic;
 
 /// The messages that have come and have not been asked for.
 #[derive(Default)]
@@ -21,27 +21,26 @@ impl Mailbox {
         self.messages.push_back((from, message));
     }
 
-    /// Takes the channel's first message whose sender is `wanted`, or gives the error of a closed
+    /// Takes the topic's first message whose sender is `wanted`, or gives the error of a closed
     /// mailbox.
     #[inline]
     pub fn take(
         &mut self,
-        channel: Channel,
+        topic: Topic,
         wanted: impl Fn(usize) -> bool,
     ) -> Option<Result<(usize, Vec<u8>)>> {
         if let Some(failure) = &self.failure {
             return Some(Err(failure.clone()));
         }
-        let matches =
-            |(from, message): &(usize, Vec<u8>)| wanted(*from) && channel.carries(message);
+        let matches = |(from, message): &(usize, Vec<u8>)| wanted(*from) && topic.carries(message);
         let position = self.messages.iter().position(matches)?;
         self.messages.remove(position).map(Ok)
     }
 
-    /// Returns the channel's first message with its sender, and leaves it here.
+    /// Returns the topic's first message with its sender, and leaves it here.
     #[inline]
-    pub fn peek(&self, channel: Channel) -> Option<&(usize, Vec<u8>)> {
-        self.messages.iter().find(|(_, message)| channel.carries(message))
+    pub fn peek(&self, topic: Topic) -> Option<&(usize, Vec<u8>)> {
+        self.messages.iter().find(|(_, message)| topic.carries(message))
     }
 
     /// Makes every later `take` fail. The first error stays.

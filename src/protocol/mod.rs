@@ -1,7 +1,6 @@
 //! Formats and decisions, with no I/O, clock or thread.
 
 pub(crate) mod butterfly;
-pub(crate) mod channel;
 pub(crate) mod codec;
 pub(crate) mod credit;
 pub(crate) mod frame;
@@ -12,3 +11,4 @@ pub(crate) mod packet;
 pub(crate) mod quiescence;
 pub(crate) mod routing;
 pub(crate) mod shape;
+pub(crate) mod topic;

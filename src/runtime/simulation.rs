@@ -12,7 +12,7 @@ use fastrand::Rng;
 use super::bootstrap::{Meeting, SimulatedBootstrap};
 use super::connect::simulated_networks;
 use super::job::Runtime;
-use crate::config::{Config, Settings, Transport};
+use crate::config::{Config, Routing, Settings, Transport};
 use crate::error::{BoxError, Error, ErrorKind, Result, panic_message};
 use crate::log;
 use crate::platform::scoped_pool::ScopedPool;
@@ -71,6 +71,9 @@ impl Scenario {
         let mut defaults = Config::new()
             .stall_time(STALL_TIME)
             .stall_limit(STALL_LIMIT)
+            .routing(
+                [Routing::Auto, Routing::On, Routing::Auto, Routing::All][seed as usize / 4 % 4],
+            )
             .flush_interval(Duration::from_micros([50, 1000][random.usize(..2)]))
             .spin_time(Duration::from_micros([0, 0, 1, 4][random.usize(..4)]));
         if let Some(bytes) = [Some(4 << 10), Some(4 << 10), Some(16 << 10), None][random.usize(..4)]
@@ -149,6 +152,9 @@ impl fmt::Display for Scenario {
         }
         if hosts > 1 {
             f.write_str(if self.has_rdma { ", with RDMA" } else { ", without RDMA" })?;
+        }
+        if matches!(self.settings.routing, Routing::On | Routing::All) {
+            write!(f, ", with Routing::{:?}", self.settings.routing)?;
         }
         self.settings
             .lane_bytes

@@ -4,23 +4,23 @@
 use super::core::Worker;
 use crate::error::{Error, Result};
 use crate::metrics::Awaited;
-use crate::protocol::channel::Channel;
+use crate::protocol::topic::Topic;
 
 impl Worker {
     /// Sends `to` what `write` appends to a vector. It never waits.
     pub(crate) fn send_message(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
-        self.send_on_channel(Channel::Main, to, write);
+        self.send_with_topic(Topic::Main, to, write);
     }
 
     /// As `send_message`, for `recv_wave_message`.
     pub(crate) fn send_wave_message(&self, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
-        self.send_on_channel(Channel::Wave, to, write);
+        self.send_with_topic(Topic::Wave, to, write);
     }
 
     #[inline]
-    fn send_on_channel(&self, channel: Channel, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
+    fn send_with_topic(&self, topic: Topic, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
         let mut message = self.core.pool.borrow_mut().take();
-        channel.begin(&mut message);
+        topic.begin(&mut message);
         write(&mut message);
         self.with_outbox_and_signal(|outbox| outbox.send_message(to, &mut message));
         self.core.pool.borrow_mut().give(message);
@@ -35,11 +35,11 @@ impl Worker {
     ) -> Result<R> {
         let mut found = None;
         self.wait(awaited, || {
-            found = self.core.mailbox.borrow_mut().take(Channel::Main, &wanted);
+            found = self.core.mailbox.borrow_mut().take(Topic::Main, &wanted);
             found.is_some()
         })?;
         let (from, message) = found.expect("the wait ended")?;
-        let result = read(from, Channel::payload(&message));
+        let result = read(from, Topic::payload(&message));
         self.core.pool.borrow_mut().give(message);
         Ok(result)
     }
@@ -55,11 +55,11 @@ impl Worker {
         let mut found = None;
         self.wait(awaited, || {
             let mut mailbox = self.core.mailbox.borrow_mut();
-            found = mailbox.take(Channel::Wave, |from| from == peer);
-            found.is_some() || mailbox.peek(Channel::Main).is_some()
+            found = mailbox.take(Topic::Wave, |from| from == peer);
+            found.is_some() || mailbox.peek(Topic::Main).is_some()
         })?;
         let Some((_, message)) = found.transpose()? else { return Ok(None) };
-        let result = read(Channel::payload(&message));
+        let result = read(Topic::payload(&message));
         self.core.pool.borrow_mut().give(message);
         Ok(Some(result))
     }
@@ -67,7 +67,7 @@ impl Worker {
     /// Passes the first message for `recv_message` and its sender to `read`, and leaves it there.
     pub(crate) fn peek_message<R>(&self, read: impl FnOnce(usize, &[u8]) -> R) -> Option<R> {
         let mailbox = self.core.mailbox.borrow();
-        mailbox.peek(Channel::Main).map(|(from, message)| read(*from, Channel::payload(message)))
+        mailbox.peek(Topic::Main).map(|(from, message)| read(*from, Topic::payload(message)))
     }
 
     /// Waits until no message is queued behind a full lane, where it would wait for this worker's

@@ -163,8 +163,7 @@ impl Worker {
         }
         if flags.has(Flags::EPOCH) {
             match packet::split_epoch(bytes) {
-                // A collective's message may be empty, and a frame of calls never is.
-                Some(([], _)) if !flags.has(Flags::COLLECTIVE) => return,
+                Some(([], _)) => return,
                 Some((frame, _)) => bytes = frame,
                 None => return self.within(Context::Handler, from, || self.reject_frame()),
             }

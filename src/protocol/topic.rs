@@ -1,17 +1,17 @@
-//! The two channels of collectives' messages. A message's first byte names its channel.
+//! The two topics of collectives' messages. A message's first byte names its topic.
 
-/// A stream of collectives' messages. A receive on one channel passes over the other's messages.
+/// A stream of collectives' messages. A receive for one topic passes over the other's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Channel {
+pub(crate) enum Topic {
     /// The butterfly's rounds, and the data that a collective sends after them.
     Main,
     /// The waves of a hierarchical barrier.
     Wave,
 }
 
-impl Channel {
-    /// Begins a message of this channel in an empty vector.
+impl Topic {
+    /// Begins a message of this topic in an empty vector.
     #[inline]
     pub fn begin(self, message: &mut Vec<u8>) {
         message.push(self as u8);
@@ -22,7 +22,7 @@ impl Channel {
         message.first() == Some(&(self as u8))
     }
 
-    /// Returns what follows the channel in a message.
+    /// Returns what follows the topic in a message.
     #[inline]
     pub fn payload(message: &[u8]) -> &[u8] {
         &message[1..]
