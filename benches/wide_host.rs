@@ -17,7 +17,7 @@ const HELD: usize = 1;
 fn main() -> Result<(), BoxError> {
     let numbers: Result<Vec<usize>, _> =
         std::env::args().skip(1).map(|text| text.parse()).collect();
-    let Ok(&[hosts @ 2.., ranks @ 1.., workers @ 1..]) = numbers.as_deref() else {
+    let Ok(&[hosts @ (2..), ranks @ (1..), workers @ (1..)]) = numbers.as_deref() else {
         return Err("usage: wide-host HOSTS RANKS WORKERS, with at least two hosts".into());
     };
     let (per_host, size, before) = (ranks * workers, hosts * ranks * workers, resident("VmRSS")?);
