@@ -4,6 +4,8 @@ pub(crate) mod butterfly;
 pub(crate) mod codec;
 pub(crate) mod credit;
 pub(crate) mod frame;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub(crate) mod handshake;
 pub(crate) mod hierarchy;
 pub(crate) mod hosts;
 pub(crate) mod multicast;

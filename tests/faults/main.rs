@@ -20,3 +20,5 @@ mod threads;
 mod verbs;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs_counts;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod verbs_first_use;

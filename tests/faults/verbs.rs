@@ -17,7 +17,7 @@ use tracing::Level;
 use crate::common::events::logged;
 use crate::common::{Outcome, assert_error, in_lab, launcher_rank};
 use crate::verbs_counts::{self, count_the_work, shell};
-use crate::{hosts, inside_mpi, soak};
+use crate::{hosts, inside_mpi, soak, verbs_first_use};
 
 /// Collective, over MPI.
 fn change_the_lab(commands: &str) {
@@ -249,7 +249,7 @@ fn awkward_devices_work_or_are_refused_with_the_cure() {
 }
 
 #[test]
-fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
+fn over_verbs_a_soak_counted_work_first_use_and_a_pulled_cable() {
     let time_limit = soak::time_limit().as_secs() + 300;
     in_lab(&format!("--nodes 3 --timeout {time_limit}"), || {
         soak::job(2).main(|| {
@@ -265,6 +265,8 @@ fn over_verbs_a_soak_counted_work_and_a_pulled_cable() {
             .workers(1)
             .time_limit(Duration::from_secs(200))
             .main(verbs_counts::on_three_hosts);
+
+        verbs_first_use::on_three_hosts();
 
         // Only worker 0 has a call pending. Rank 2 has no business with rank 1, and is told too.
         let told = (0..6)

@@ -24,7 +24,7 @@ pub(crate) struct Port {
     /// Whether the port's packets need a global routing header, as on RoCE and on some virtual
     /// functions.
     pub needs_grh: bool,
-    pub max_message_bytes: usize,
+    pub max_message_bytes: u32,
     pub zone: Option<usize>,
     pub lid: u16,
     /// The active MTU, as an `enum ibv_mtu`. A larger value is a larger MTU.
@@ -172,7 +172,7 @@ impl Device {
                 number,
                 active: attr.state == ffi::ibv_port_state::IBV_PORT_ACTIVE,
                 needs_grh: ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0,
-                max_message_bytes: attr.max_msg_sz as usize,
+                max_message_bytes: attr.max_msg_sz,
                 zone,
                 lid: attr.lid,
                 mtu: attr.active_mtu,

@@ -23,7 +23,7 @@ pub(crate) struct Sge {
 }
 
 impl Sge {
-    fn entry(self) -> ffi::ibv_sge {
+    pub(super) fn entry(self) -> ffi::ibv_sge {
         assert!(self.len > 0, "some devices read a length of zero as 2 GiB");
         let length = self.len.try_into().expect("a work request is under 4 GiB");
         ffi::ibv_sge { addr: self.start as u64, length, lkey: self.key }
@@ -73,7 +73,7 @@ impl Drop for CompletionChannel {
 }
 
 pub(crate) struct CompletionQueue {
-    raw: NonNull<ffi::ibv_cq>,
+    pub(super) raw: NonNull<ffi::ibv_cq>,
     _channel: Arc<CompletionChannel>,
 }
 
@@ -200,7 +200,7 @@ pub(crate) struct Endpoint {
     pub mtu: u32,
     pub needs_grh: bool,
     pub max_reads: u8,
-    pub max_message_bytes: usize,
+    pub max_message_bytes: u32,
 }
 
 /// The attributes of a connection that only its local end needs: the port, the source GID and the
@@ -210,6 +210,23 @@ pub(crate) struct PathAttributes {
     pub port: u8,
     pub gid_index: u8,
     pub retries: u8,
+}
+
+impl PathAttributes {
+    /// The address vector of the path from the port of `local` to that of `peer`.
+    pub(super) fn address_vector(self, local: Endpoint, peer: Endpoint) -> ffi::ibv_ah_attr {
+        // SAFETY: all-zero bytes are a valid `ibv_ah_attr`.
+        let mut attr: ffi::ibv_ah_attr = unsafe { mem::zeroed() };
+        attr.port_num = self.port;
+        attr.dlid = peer.lid;
+        if local.needs_grh || peer.needs_grh {
+            attr.is_global = 1;
+            attr.grh.dgid.raw = peer.gid;
+            attr.grh.sgid_index = self.gid_index;
+            attr.grh.hop_limit = u8::MAX;
+        }
+        attr
+    }
 }
 
 /// An entry of a send queue.
@@ -228,7 +245,8 @@ pub(crate) enum WorkRequest<'a> {
 pub(crate) struct QueuePair {
     raw: NonNull<ffi::ibv_qp>,
     pub inline_bytes: usize,
-    _parents: (Arc<CompletionQueue>, Arc<SharedReceiveQueue>),
+    completions: Arc<CompletionQueue>,
+    _receives: Arc<SharedReceiveQueue>,
 }
 
 impl QueuePair {
@@ -268,8 +286,9 @@ impl QueuePair {
             let raw = check_pointer(unsafe {
                 ffi::ibv_create_qp(receives.device.domain.as_ptr(), &mut init)
             })?;
-            let _parents = (completions.clone(), receives.clone());
-            io::Result::Ok(Self { raw, inline_bytes: init.cap.max_inline_data as usize, _parents })
+            let (completions, _receives) = (completions.clone(), receives.clone());
+            let inline_bytes = init.cap.max_inline_data as usize;
+            io::Result::Ok(Self { raw, inline_bytes, completions, _receives })
         };
         // A device's inline limit cannot be queried, only tried.
         create(220).or_else(|_| create(64)).or_else(|_| create(0))
@@ -278,6 +297,10 @@ impl QueuePair {
     pub fn number(&self) -> u32 {
         // SAFETY: the queue pair is alive, and its number never changes.
         unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    pub fn completion_queue(&self) -> &Arc<CompletionQueue> {
+        &self.completions
     }
 
     /// Takes the queue pair through its states to ready-to-send.
@@ -301,14 +324,7 @@ impl QueuePair {
         attr.rnr_retry = Self::RNR_RETRY_FOR_EVER;
         attr.timeout = Self::ACK_TIMEOUT;
         attr.retry_cnt = path.retries;
-        attr.ah_attr.port_num = path.port;
-        attr.ah_attr.dlid = peer.lid;
-        if local.needs_grh || peer.needs_grh {
-            attr.ah_attr.is_global = 1;
-            attr.ah_attr.grh.dgid.raw = peer.gid;
-            attr.ah_attr.grh.sgid_index = path.gid_index;
-            attr.ah_attr.grh.hop_limit = u8::MAX;
-        }
+        attr.ah_attr = path.address_vector(local, peer);
 
         // Each mask is the set that ibv_modify_qp(3) requires for that step.
         let init = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
@@ -326,8 +342,17 @@ impl QueuePair {
         for (state, mask) in [(IBV_QPS_INIT, init), (IBV_QPS_RTR, receive), (IBV_QPS_RTS, send)] {
             attr.qp_state = state;
             let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
-            // SAFETY: the queue pair is alive, and `attr` is initialised.
-            check_status(unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attr, mask) })?;
+            // On RoCE a step looks up the peer's Ethernet address, and times out if a packet is lost.
+            for attempt in 0.. {
+                // SAFETY: the queue pair is alive, and `attr` is initialised.
+                let status = unsafe { ffi::ibv_modify_qp(self.raw.as_ptr(), &mut attr, mask) };
+                match check_status(status) {
+                    Ok(()) => break,
+                    Err(error)
+                        if error.kind() == io::ErrorKind::TimedOut && attempt < path.retries => {}
+                    Err(error) => return Err(error),
+                }
+            }
         }
         Ok(())
     }

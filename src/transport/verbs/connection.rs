@@ -45,7 +45,7 @@ pub(super) struct Connection {
     // Declared first, so that it is destroyed before the memory that it may still use.
     pub queue_pair: QueuePair,
     pub peer: usize,
-    position: usize,
+    pub position: usize,
     /// The slots of the send queue. They are counted here, since some devices accept an overrun in
     /// silence.
     depth: u32,
@@ -104,7 +104,7 @@ impl Connection {
 
     pub fn connect(&self, path: PathAttributes, local: Endpoint, peer: Endpoint) -> io::Result<()> {
         let max_bytes = local.max_message_bytes.min(peer.max_message_bytes);
-        lock(&self.queue).transfers.limit_fragments(max_bytes);
+        lock(&self.queue).transfers.limit_fragments(max_bytes as usize);
         self.queue_pair.connect(path, local, peer)
     }
 

@@ -6,8 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::buffers::MESSAGE_BYTES;
 use super::connection::Connection;
+use super::connector::{Connector, Listener};
+use super::factory::ConnectionFactory;
 use super::health;
 use super::poller::Poller;
+use super::port::LocalPort;
 use super::send_pool::SendPool;
 use super::table::ConnectionTable;
 use crate::config::Idle;
@@ -17,23 +20,14 @@ use crate::protocol::packet::Envelope;
 use crate::sys::mapping::locked_memory_limit;
 use crate::sys::stack;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, PathAttributes};
+use crate::sys::verbs::Endpoint;
 use crate::transport::net::{
     Bulk, DeviceCounters, Driver, PollerSetup, Polling, Rdma, RdmaTransfer,
 };
 
-/// The addresses of the port that a rank uses.
-pub(super) struct LocalPort {
-    /// The address of each local queue pair, but for its number.
-    pub endpoint: Endpoint,
-    pub path: PathAttributes,
-    /// The device, port and GID, in words.
-    pub description: String,
-}
-
 pub(super) struct VerbsDriver {
     // Declared before the pollers, which must hold the last handles to the connections.
-    connections: ConnectionTable,
+    connections: Arc<ConnectionTable>,
     pollers: Vec<Arc<Poller>>,
     /// The send pool of each local thread, by index.
     send_pools: Vec<Arc<SendPool>>,
@@ -52,31 +46,52 @@ impl VerbsDriver {
         port: LocalPort,
     ) -> Self {
         let (threads, checks) = Default::default();
-        Self { connections, pollers, send_pools, threads, checks, port }
+        Self { connections: Arc::new(connections), pollers, send_pools, threads, checks, port }
     }
 
-    /// For each rank, the addresses of the local queue pairs that it must connect to.
+    /// The address of the local queue pair with this number.
+    pub fn endpoint_of(&self, queue_pair: u32) -> Endpoint {
+        self.port.endpoint_of(queue_pair)
+    }
+
+    /// For each rank, the addresses of the local queue pairs that it must connect to at start.
     pub fn endpoints(&self) -> Vec<Vec<Endpoint>> {
-        let endpoint = |connection: &Arc<Connection>| Endpoint {
-            queue_pair: connection.queue_pair.number(),
-            ..self.port.endpoint
-        };
-        let by_rank = self.connections.by_rank.iter();
-        by_rank.map(|to_peer| to_peer.iter().map(endpoint).collect()).collect()
+        let endpoint = |connection: &Connection| self.endpoint_of(connection.queue_pair.number());
+        let ranks = 0..self.connections.demux.local.shape.ranks;
+        ranks.map(|rank| self.connections.to_rank(rank).map(endpoint).collect()).collect()
     }
 
-    /// Connects the queue pairs to the `endpoints` that each rank has sent.
+    /// Connects the queue pairs to the `endpoints` that each rank has sent at start.
     pub fn connect(&self, endpoints: &[Vec<Endpoint>]) -> Result<()> {
-        let LocalPort { endpoint: local, path, description } = &self.port;
         for (connection, &remote) in self.connections.iter().zip(endpoints.iter().flatten()) {
-            connection.connect(*path, *local, remote).map_err(|error| {
-                Error::startup(format!(
-                    "cannot connect {description} to {}: {error}. Check that the two ports reach each other; \
-                     choose others with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
-                    self.connections.demux.rank_name(connection.peer),
-                ))
+            connection.connect(self.port.path, self.port.endpoint, remote).map_err(|error| {
+                let peer = self.connections.demux.rank_name(connection.peer);
+                Error::startup(self.port.explain_no_path(&peer, &error))
             })?;
         }
+        Ok(())
+    }
+
+    /// Starts the connector's thread on `cpus`. `listeners` has the address of each rank's listener.
+    pub fn start_connector(
+        &self,
+        listener: Listener,
+        listeners: Vec<Option<Endpoint>>,
+        factory: ConnectionFactory,
+        cpus: &[usize],
+    ) -> Result<()> {
+        let (table, pollers, port) =
+            (self.connections.clone(), self.pollers.clone(), self.port.clone());
+        let connector = Connector::new(listener, listeners, factory, table, pollers, port);
+        let mut threads = lock(&self.threads);
+        let (demux, stop) = (self.connections.demux.clone(), threads.stop_flag());
+        threads.add(thread::spawn_low_latency(
+            "rankwire-conn",
+            cpus,
+            stack::min_bytes(),
+            move || connector.run(&stop),
+            move |why| demux.fail(&format!("cannot connect over verbs: {why}")),
+        )?);
         Ok(())
     }
 
@@ -117,10 +132,9 @@ impl VerbsDriver {
         if parts[0].len() + parts[1].len() <= connection.queue_pair.inline_bytes {
             return connection.send_inline(parts);
         }
-        let (pool, by_rank) = (&self.send_pools[index], &self.connections.by_rank);
+        let pool = &self.send_pools[index];
         let Some(buffer) = pool.copy_of(parts, connection.peer) else {
-            let mut holders = pool.holders().flat_map(|rank| &by_rank[rank]);
-            return holders.try_for_each(|each| each.reclaim_buffers()).map(|()| false);
+            return self.reclaim_buffers(pool).map(|()| false);
         };
         let sent = connection.send(buffer)?;
         if !sent {
@@ -129,13 +143,24 @@ impl VerbsDriver {
         }
         Ok(sent)
     }
+
+    /// Asks for the completions that give buffers back to `pool`.
+    #[cold]
+    fn reclaim_buffers(&self, pool: &SendPool) -> io::Result<()> {
+        let peers = self.connections.peers();
+        let holders = peers.iter().filter(|&&rank| pool.is_held_by(rank));
+        holders
+            .flat_map(|&rank| self.connections.to_rank(rank))
+            .try_for_each(Connection::reclaim_buffers)
+    }
 }
 
 impl Rdma for VerbsDriver {
     fn start(&self, index: usize, peer: usize, transfer: RdmaTransfer) {
-        let connection = self.connections.of_lane(index, peer);
-        if let Err(error) = connection.transfer(transfer) {
-            self.connections.fail_post(connection, &error);
+        let id = self.connections.of_lane(index, peer);
+        match self.connections.get(id) {
+            Some(connection) => self.connections.start(connection, transfer),
+            None => self.connections.request(id, Some(transfer)),
         }
     }
 
@@ -182,8 +207,12 @@ impl Driver for VerbsDriver {
     fn send(&self, envelope: Envelope, payload: &[u8]) -> bool {
         let connections = &self.connections;
         let (_, index) = connections.demux.local.shape.locate(envelope.from as usize);
-        let connection = connections.of_lane(index, envelope.to as usize);
+        let id = connections.of_lane(index, envelope.to as usize);
         let attempt = || {
+            let Some(connection) = connections.get(id) else {
+                connections.request(id, None);
+                return false;
+            };
             let sent = self.try_send(index, connection, [payload, bytemuck::bytes_of(&envelope)]);
             sent.inspect_err(|error| connections.fail_post(connection, error)).unwrap_or(false)
         };
@@ -207,7 +236,10 @@ impl Driver for VerbsDriver {
     }
 
     fn stop(&self) {
-        lock(&self.threads).stop(|| self.pollers.iter().for_each(|poller| poller.wake()));
+        lock(&self.threads).stop(|| {
+            self.pollers.iter().for_each(|poller| poller.wake());
+            self.connections.wakeup.wake();
+        });
     }
 }
 

@@ -53,11 +53,14 @@ fn probe_all(connections: &ConnectionTable) {
     connections.iter().for_each(|connection| probe(connections, connection));
 }
 
-/// Probes the peers whose turn it is in this `round`.
+/// Probes the connected peers whose turn it is in this `round`.
 pub(super) fn probe_some(connections: &ConnectionTable, round: usize) {
-    let ConnectionTable { by_rank, peers, demux, .. } = connections;
-    for nth in peers_to_probe(demux.local.rank, peers, round) {
-        probe(connections, &by_rank[peers[nth]][0]);
+    let peers = connections.peers();
+    if peers.is_empty() {
+        return;
+    }
+    for nth in peers_to_probe(connections.demux.local.rank, &peers, round) {
+        connections.to_rank(peers[nth]).take(1).for_each(|first| probe(connections, first));
     }
 }
 

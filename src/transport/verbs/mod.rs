@@ -1,10 +1,15 @@
-//! The network over RDMA verbs: reliable-connected queue pairs to each peer rank.
+//! The network over RDMA verbs: reliable-connected queue pairs to each peer rank, made at start or
+//! on first use.
 
 mod buffers;
 mod connection;
+mod connector;
+mod depths;
 mod driver;
+mod factory;
 mod health;
 mod poller;
+mod port;
 mod provider;
 mod receives;
 mod select;
@@ -12,5 +17,6 @@ mod send_pool;
 mod setup;
 mod table;
 mod transfers;
+mod wakeup;
 
 pub(crate) use provider::VerbsProvider;

@@ -1,15 +1,13 @@
 //! A poller: a thread that polls a share of the completion queues, and waits when they are empty.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
-
 use super::connection::{Connection, SendId};
 use super::receives::Receives;
+use super::wakeup::Wakeup;
 use crate::config::Idle;
 use crate::memory::PacketBuffer;
 use crate::platform::parking;
@@ -23,25 +21,33 @@ use crate::transport::net::Demux;
 /// this long: to prevent that, every wait would have to end with a system call or an interrupt.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A shared receive queue, and the queue pairs and completion queues that use it.
+/// The queues that all of a poller's queue pairs share.
+#[derive(Clone)]
 pub(super) struct PollerQueues {
-    /// The connections, by the position that their requests' ids name.
-    pub connections: Vec<Arc<Connection>>,
-    pub completions: Vec<Arc<CompletionQueue>>,
     pub receives: Arc<SharedReceiveQueue>,
     pub channel: Arc<CompletionChannel>,
 }
+
+/// What belongs to the thread that polls.
+struct Polled {
+    /// The connections, by the position that their requests' ids name. They are declared before the
+    /// receives, so that the queue pairs are destroyed first.
+    connections: Vec<Arc<Connection>>,
+    completions: Vec<Arc<CompletionQueue>>,
+    receives: Receives,
+}
+
+/// A connection, and the number of a request of its send queue that has completed.
+type CompletedSend = (Arc<Connection>, u32);
 
 /// One poller's queues and receive buffers. Waiting threads may poll them too.
 pub(super) struct Poller {
     demux: Arc<Demux>,
     device: String,
-    // Declared before the receives, so that the queue pairs are destroyed first.
-    queues: PollerQueues,
+    channel: Arc<CompletionChannel>,
     /// The lock also keeps the messages in order among the threads that poll.
-    receives: Mutex<Receives>,
-    /// An eventfd that ends the poller's wait. It also orders the stop flag.
-    wake_fd: OwnedFd,
+    polled: Mutex<Polled>,
+    wakeup: Wakeup,
     /// Set when another thread polls these queues. Relaxed: a missed change costs one standby interval.
     polled_by_others: AtomicBool,
     /// Set while the poller waits with its queues unarmed. Relaxed, for the same reason.
@@ -58,14 +64,25 @@ impl Poller {
         buffers: Vec<PacketBuffer>,
         depth: usize,
     ) -> io::Result<Self> {
-        let wake_fd = event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (polled_by_others, on_standby) = Default::default();
-        let receives =
-            Mutex::new(Receives::new(queues.receives.clone(), buffers, depth, demux.add_lender()));
-        let poller =
-            Self { demux, device, queues, receives, wake_fd, polled_by_others, on_standby };
-        lock(&poller.receives).post_all()?;
-        Ok(poller)
+        let PollerQueues { receives, channel } = queues;
+        let (wakeup, (polled_by_others, on_standby)) = (Wakeup::new()?, Default::default());
+        let mut receives = Receives::new(receives, buffers, depth, demux.add_lender());
+        receives.post_all()?;
+        let polled = Polled { connections: Vec::new(), completions: Vec::new(), receives }.into();
+        Ok(Self { demux, device, channel, polled, wakeup, polled_by_others, on_standby })
+    }
+
+    /// Takes over the connection with the next position, before it is connected.
+    pub fn add(&self, connection: Arc<Connection>) {
+        let Polled { connections, completions, .. } = &mut *lock(&self.polled);
+        assert_eq!(connection.position, connections.len());
+        let queue = connection.queue_pair.completion_queue();
+        if !completions.last().is_some_and(|last| Arc::ptr_eq(last, queue)) {
+            completions.push(queue.clone());
+            // The poller may sleep, and has not armed this queue.
+            self.wake();
+        }
+        connections.push(connection);
     }
 
     /// The poller's main function.
@@ -84,7 +101,9 @@ impl Poller {
                     self.on_standby.store(false, Ordering::Relaxed);
                 }
                 Idle::Events => {
-                    self.check(self.queues.completions.iter().try_for_each(|queue| queue.arm()));
+                    self.check(
+                        lock(&self.polled).completions.iter().try_for_each(|queue| queue.arm()),
+                    );
                     // What came before the arming raises no event.
                     if !self.poll_as_poller() {
                         self.wait(None);
@@ -97,32 +116,19 @@ impl Poller {
     /// Polls on the poller's thread. Returns true if there were completions. If not, it posts the
     /// receives that wait for a batch, since the thread may sleep next.
     fn poll_as_poller(&self) -> bool {
-        let found = self.poll(lock(&self.receives), true);
+        let found = self.poll(lock(&self.polled), true);
         self.demux.pass_on_accesses();
         found
     }
 
     /// Sleeps until a completion event, a `wake`, or the time limit.
     fn wait(&self, limit: Option<Duration>) {
-        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-        let mut fds = [
-            PollFd::new(&self.wake_fd, PollFlags::IN),
-            PollFd::new(&*self.queues.channel, PollFlags::IN),
-        ];
-        // A signal only ends the wait early.
-        let _ = event::poll(&mut fds, limit.as_ref());
-        if !fds[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
-        }
-        if !fds[1].revents().is_empty() {
-            self.queues.channel.acknowledge_events();
-        }
+        self.wakeup.wait(&self.channel, limit);
     }
 
     /// Ends the poller's current or next wait.
     pub fn wake(&self) {
-        // The write fails only if the counter is full, and then the thread is awake.
-        let _ = rustix::io::write(&self.wake_fd, &1u64.to_ne_bytes());
+        self.wakeup.wake();
     }
 
     /// Polls on the calling thread, unless another is polling, and puts the poller on standby.
@@ -130,8 +136,8 @@ impl Poller {
         if !self.polled_by_others.load(Ordering::Relaxed) {
             self.polled_by_others.store(true, Ordering::Relaxed);
         }
-        if let Ok(receives) = self.receives.try_lock() {
-            self.poll(receives, false);
+        if let Ok(polled) = self.polled.try_lock() {
+            self.poll(polled, false);
         }
     }
 
@@ -144,20 +150,21 @@ impl Poller {
     }
 
     /// Handles the completions that have come. Returns true if there were any.
-    fn poll(&self, mut receives: MutexGuard<'_, Receives>, may_sleep: bool) -> bool {
+    fn poll(&self, mut polled: MutexGuard<'_, Polled>, may_sleep: bool) -> bool {
         let (mut found, mut sends) = (false, Vec::new());
-        for queue in &self.queues.completions {
-            let count = queue.poll(|completion| self.handle(completion, &mut receives, &mut sends));
+        let Polled { connections, completions, receives } = &mut *polled;
+        for queue in completions {
+            let count = queue.poll(|each| self.handle(each, connections, receives, &mut sends));
             self.check(count.map(|count| found |= count > 0));
         }
         if may_sleep && !found {
             self.check(receives.post_all());
         }
         // The end of a send may free blocks and wake threads, so others may poll meanwhile.
-        drop(receives);
+        drop(polled);
         if !sends.is_empty() {
-            for SendId { position, number } in sends {
-                self.check(self.queues.connections[position].complete(number));
+            for (connection, number) in sends {
+                self.check(connection.complete(number));
             }
             self.demux.notify_room();
         }
@@ -165,24 +172,30 @@ impl Poller {
     }
 
     /// Delivers a message, or adds a request of a send queue to `sends`.
-    fn handle(&self, completion: Completion, receives: &mut Receives, sends: &mut Vec<SendId>) {
+    fn handle(
+        &self,
+        completion: Completion,
+        connections: &[Arc<Connection>],
+        receives: &mut Receives,
+        sends: &mut Vec<CompletedSend>,
+    ) {
         let Completion { id, queue_pair, outcome } = completion;
         match (outcome, SendId::from_bits(id)) {
-            (Ok(_), Some(send)) => {
+            (Ok(_), Some(SendId { position, number })) => match sends.last_mut() {
                 // A completion stands for all earlier ones of its queue pair.
-                sends.pop_if(|last| last.position == send.position);
-                sends.push(send);
-            }
+                Some((connection, last)) if connection.position == position => *last = number,
+                _ => sends.push((connections[position].clone(), number)),
+            },
             (Ok(len), None) => self.check(receives.deliver(&self.demux, id, len)),
-            (Err(status), _) => self.fail_connection(queue_pair, &status),
+            (Err(status), _) => self.fail_connection(connections, queue_pair, &status),
         }
     }
 
     /// Fails the rank. Devices differ in their statuses, and after any of them the queue pair is dead.
     #[cold]
-    fn fail_connection(&self, queue_pair: u32, status: &str) {
-        let mut connections = self.queues.connections.iter();
-        let lost = connections.find(|connection| connection.queue_pair.number() == queue_pair);
+    fn fail_connection(&self, connections: &[Arc<Connection>], queue_pair: u32, status: &str) {
+        let lost =
+            connections.iter().find(|connection| connection.queue_pair.number() == queue_pair);
         self.demux.fail(&format!(
             "lost its connection to {} over {}: {status}. Check that rank, and the link to it.",
             self.demux.rank_name(lost.expect("only they use these queues").peer),

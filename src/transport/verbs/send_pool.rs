@@ -48,9 +48,9 @@ impl SendPool {
         Some(SendBuffer { buffer: Some(buffer), len, peer, pool: self.clone() })
     }
 
-    /// The ranks whose messages hold buffers.
-    pub fn holders(&self) -> impl Iterator<Item = usize> {
-        (0..self.held.len()).filter(|&rank| self.held[rank].load(Ordering::Relaxed) > 0)
+    /// Whether messages to the rank `peer` hold buffers.
+    pub fn is_held_by(&self, peer: usize) -> bool {
+        self.held[peer].load(Ordering::Relaxed) > 0
     }
 }
 

@@ -5,15 +5,19 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use super::buffers::{self, BufferCounts, Buffers};
-use super::connection::Connection;
-use super::driver::{LocalPort, VerbsDriver};
+use super::connector::Listener;
+use super::depths::{Depths, Limits, MIN_SEND_DEPTH};
+use super::driver::VerbsDriver;
+use super::factory::{ConnectionFactory, explain_shortage};
 use super::poller::{Poller, PollerQueues};
+use super::port::LocalPort;
 use super::select::{self, SubnetKind};
 use super::table::ConnectionTable;
 use crate::config::{CompletionQueues, Settings};
 use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{PacketBuffer, locked_memory};
+use crate::memory::locked_memory;
+use crate::protocol::handshake::{ConnectionId, Identity};
 use crate::sys::mapping::locked_memory_limit;
 use crate::sys::verbs::{
     self, CompletionChannel, CompletionQueue, Device, Endpoint, Gid, PathAttributes, Port,
@@ -21,8 +25,12 @@ use crate::sys::verbs::{
 };
 use crate::transport::net::Setup;
 
-const SEND_DEPTH: usize = 128;
-const MIN_SEND_DEPTH: usize = 4;
+/// When a job makes its queue pairs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Timing {
+    AtStart,
+    OnFirstUse,
+}
 
 /// An open device, with the port and GID that a rank will use.
 pub(super) struct Adapter {
@@ -62,86 +70,71 @@ impl Adapter {
         }
     }
 
-    /// Makes the queue pairs to `peers` and their buffers, and posts the receives.
-    pub fn make_driver(self, setup: &Setup<'_>, peers: &[usize]) -> Result<VerbsDriver> {
-        let Setup { settings, demux, thread_pools, pollers, .. } = setup;
-        let Self { device, port, gid } = self;
-        let total = peers.len() * settings.queue_pairs;
-        let poller_pools: Vec<_> =
-            pollers.iter().take(total).map(|poller| poller.pool.clone()).collect();
-        let per_completion_queue = match settings.completion_queues {
-            CompletionQueues::Shared => total.div_ceil(poller_pools.len()),
-            CompletionQueues::PerQueuePair => 1,
-        };
-        let limits = [
-            device.max_queue_pairs,
-            device.max_send_requests,
-            device.max_receive_requests,
-            device.max_completions,
-        ];
-        let zones = buffers::count_zones(thread_pools);
-        let counts = match settings.completion_queues {
-            CompletionQueues::Shared => {
-                BufferCounts::wanted(settings.workers, peers.len(), poller_pools.len())
-            }
-            // Each completion queue needs room for all receives, in locked memory.
-            CompletionQueues::PerQueuePair => buffers::SMALL,
-        };
-        let counts = counts.within(locked_memory_limit(), poller_pools.len(), zones);
-        let depths =
-            Depths::fit(&device.name, limits, counts.receives, total, per_completion_queue)?;
-        let failed = |error: io::Error| {
+    /// Whether the device has room for all queue pairs to `peers`, if the other ranks of the host make as
+    /// many on it.
+    pub fn fits_at_start(&self, setup: &Setup<'_>, peers: &[usize]) -> bool {
+        let host = setup.hosts[setup.bootstrap.rank()];
+        let on_host = setup.hosts.iter().filter(|&&other| other == host).count();
+        on_host * peers.len() * setup.settings.queue_pairs <= self.device.max_queue_pairs
+            && self.sizes(setup, peers, Timing::AtStart).is_ok()
+    }
+
+    /// Makes the datagram queue pair over which a rank of the job with this number connects on first use.
+    pub fn listen(&self, job: u64, rank: usize) -> Result<Listener> {
+        Listener::new(&self.device, self.port.number, Identity { job, rank }).map_err(|error| {
             Error::startup(format!(
-                "cannot make {total} queue pairs on {}: {error}. The locked-memory limit is {}. \
-                 Raise it, or use fewer ranks with more workers each.",
-                device.name,
+                "cannot make a datagram queue pair on {}: {error}. The locked-memory limit is {}. Raise it, \
+                 or set RANKWIRE_CONNECT=start.",
+                self.device.name,
                 locked_memory()
             ))
-        };
+        })
+    }
 
-        let new_queues = |_| {
-            let (channel, receives) = (
-                CompletionChannel::new(&device)?,
-                SharedReceiveQueue::new(&device, depths.receive)?,
-            );
-            Ok(PollerQueues { connections: Vec::new(), completions: Vec::new(), receives, channel })
+    /// Chooses the numbers of buffers, and the sizes of the queues.
+    fn sizes(
+        &self,
+        setup: &Setup<'_>,
+        peers: &[usize],
+        timing: Timing,
+    ) -> Result<(BufferCounts, Depths)> {
+        let (settings, device) = (setup.settings, &self.device);
+        let total = peers.len() * settings.queue_pairs;
+        let pollers = setup.pollers.len().min(total);
+        let (counts, sharers) = match settings.completion_queues {
+            CompletionQueues::Shared => (
+                BufferCounts::wanted(settings.workers, peers.len(), pollers),
+                total.div_ceil(pollers),
+            ),
+            // Each completion queue needs room for all receives, in locked memory.
+            CompletionQueues::PerQueuePair => (buffers::SMALL, 1),
         };
-        let mut shares: Vec<_> =
-            poller_pools.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
-        let scratch =
-            Arc::new(poller_pools[0].registered(&device, 1, 64).map_err(failed)?.remove(0));
-        let mut connections = vec![Vec::new(); demux.local.shape.ranks];
-        for nth in 0..total {
-            let peer = peers[nth / settings.queue_pairs];
-            let share = &mut shares[nth % poller_pools.len()];
-            connections[peer].push(
-                add_connection(share, peer, depths, per_completion_queue, &scratch)
-                    .map_err(failed)?,
-            );
-        }
+        let zones = buffers::count_zones(&setup.thread_pools);
+        let counts = counts.within(locked_memory_limit(), pollers, zones);
+        let limits = Limits {
+            queue_pairs: device.max_queue_pairs,
+            sends: device.max_send_requests,
+            receives: device.max_receive_requests,
+            completions: device.max_completions,
+        };
+        let depths = match timing {
+            Timing::AtStart => {
+                Depths::at_start(&device.name, limits, counts.receives, total, sharers)
+            }
+            Timing::OnFirstUse => {
+                Depths::on_first_use(&device.name, limits, counts.receives, sharers)
+            }
+        }?;
+        Ok((BufferCounts { receives: depths.receive, ..counts }, depths))
+    }
 
-        let counts = BufferCounts { receives: depths.receive, ..counts };
-        let Buffers { counts, receives, send_pools } =
-            buffers::register(&device, counts, connections.len(), thread_pools, &poller_pools)?;
-        let new_poller = |(queues, buffers)| {
-            Poller::new(demux.clone(), device.name.clone(), queues, buffers, counts.receives)
-                .map(Arc::new)
-        };
-        let pollers = shares
-            .into_iter()
-            .zip(receives)
-            .map(new_poller)
-            .collect::<io::Result<_>>()
-            .map_err(failed)?;
-        let (address, kind) = (Ipv6Addr::from(gid.raw), SubnetKind::of(&gid));
+    fn local_port(&self, settings: &Settings) -> LocalPort {
+        let Self { device, port, gid } = self;
+        let (address, kind) = (Ipv6Addr::from(gid.raw), SubnetKind::of(gid));
         let description = format!(
             "{} port {}, GID {} ({address}, {kind:?})",
             port.device, port.number, gid.index
         );
-        let me = demux.rank_name(demux.local.rank);
-        let receives = counts.receives * poller_pools.len();
-        report!(info, "{me} uses {description}, with {total} queue pairs and {receives} receives");
-        demux.local.memory.register_with(device.clone());
         let endpoint = Endpoint {
             queue_pair: 0,
             lid: port.lid,
@@ -154,93 +147,68 @@ impl Adapter {
         };
         let path =
             PathAttributes { port: port.number, gid_index: gid.index, retries: settings.retries };
-        let connections = ConnectionTable {
-            by_rank: connections,
-            peers: peers.to_vec(),
-            demux: demux.clone(),
-            device,
+        LocalPort { endpoint, path, description }
+    }
+
+    /// Makes the buffers for `peers`, and posts the receives. It makes their queue pairs too, or leaves
+    /// that to the factory that it returns.
+    pub fn make_driver(
+        self,
+        setup: &Setup<'_>,
+        peers: &[usize],
+        timing: Timing,
+    ) -> Result<(VerbsDriver, ConnectionFactory)> {
+        let Setup { settings, demux, thread_pools, pollers, .. } = setup;
+        let (counts, depths) = self.sizes(setup, peers, timing)?;
+        let (port, device) = (self.local_port(settings), self.device);
+        let total = peers.len() * settings.queue_pairs;
+        let poller_pools: Vec<_> =
+            pollers.iter().take(total).map(|poller| poller.pool.clone()).collect();
+        let failed = |error| Error::startup(explain_shortage(&device.name, total, &error));
+
+        let new_queues = |_| {
+            let channel = CompletionChannel::new(&device)?;
+            Ok(PollerQueues {
+                receives: SharedReceiveQueue::new(&device, depths.receive)?,
+                channel,
+            })
         };
-        Ok(VerbsDriver::new(
-            connections,
-            pollers,
-            send_pools,
-            LocalPort { endpoint, path, description },
-        ))
-    }
-}
-
-/// The number of entries in each send queue, and in each shared receive queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Depths {
-    send: usize,
-    receive: usize,
-}
-
-impl Depths {
-    /// Shortens the queues until a completion queue holds every request that could end in it:
-    /// after an error, unsignalled sends complete too.
-    fn fit(
-        device: &str,
-        limits: [usize; 4],
-        wanted_receives: usize,
-        total: usize,
-        per_completion_queue: usize,
-    ) -> Result<Self> {
-        let [queue_pairs, sends, receives, completions] = limits;
-        let receive = wanted_receives.min(receives).min(completions / 2);
-        let send = SEND_DEPTH.min(sends).min((completions - receive) / per_completion_queue);
-        if total > queue_pairs || send < MIN_SEND_DEPTH {
-            return Err(Error::startup(format!(
-                "needs {total} queue pairs, but {device} allows {queue_pairs}, and {completions} entries \
-                 in a completion queue. Use fewer ranks with more workers each, or lower RANKWIRE_QUEUE_PAIRS."
-            )));
+        let shares: Vec<_> =
+            poller_pools.iter().map(new_queues).collect::<io::Result<_>>().map_err(failed)?;
+        let scratch = poller_pools[0].registered(&device, 1, 64).map_err(failed)?.remove(0);
+        let mut factory = ConnectionFactory::new(&shares, depths, scratch);
+        // The queue pairs come before the buffers, which shrink to the locked memory that is left.
+        let mut made = Vec::new();
+        for &peer in if timing == Timing::AtStart { peers } else { &[] } {
+            for nth in 0..settings.queue_pairs {
+                made.push((ConnectionId { peer, nth }, factory.make(peer).map_err(failed)?));
+            }
         }
-        Ok(Self { send, receive })
-    }
-}
 
-/// Makes a queue pair to `peer` in one poller's share of the queues.
-fn add_connection(
-    share: &mut PollerQueues,
-    peer: usize,
-    depths: Depths,
-    per_completion_queue: usize,
-    scratch: &Arc<PacketBuffer>,
-) -> io::Result<Arc<Connection>> {
-    if share.connections.len().is_multiple_of(per_completion_queue) {
-        let entries = depths.receive + per_completion_queue * depths.send;
-        share.completions.push(CompletionQueue::new(&share.channel, entries)?);
-    }
-    let completions = share.completions.last().expect("one was just made");
-    let queue_pair = QueuePair::new(completions, &share.receives, depths.send)?;
-    let position = share.connections.len();
-    let connection =
-        Arc::new(Connection::new(queue_pair, peer, position, depths.send, scratch.clone()));
-    share.connections.push(connection.clone());
-    Ok(connection)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn queues_shrink_to_the_device_or_the_job_is_refused() {
-        let fit = |limits, total| Depths::fit("a", limits, 256, total, total);
-        assert_eq!(fit([1000, 4096, 4096, 32767], 2).unwrap(), Depths { send: 128, receive: 256 });
-        assert_eq!(
-            fit([1000, 4096, 4096, 32767], 1000).unwrap(),
-            Depths { send: 32, receive: 256 }
-        );
-        assert_eq!(fit([1000, 16, 64, 32767], 2).unwrap(), Depths { send: 16, receive: 64 });
-        for (limits, total) in [([1000, 4096, 4096, 32767], 1001), ([1000, 4096, 4096, 1024], 500)]
-        {
-            assert!(
-                fit(limits, total)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("fewer ranks with more workers")
-            );
+        let ranks = demux.local.shape.ranks;
+        let Buffers { counts, receives, send_pools } =
+            buffers::register(&device, counts, ranks, thread_pools, &poller_pools)?;
+        let new_poller = |(queues, buffers)| {
+            Poller::new(demux.clone(), device.name.clone(), queues, buffers, counts.receives)
+                .map(Arc::new)
+        };
+        let pollers = shares.into_iter().zip(receives).map(new_poller);
+        let pollers: Vec<_> = pollers.collect::<io::Result<_>>().map_err(failed)?;
+        let connections = ConnectionTable::new(demux.clone(), device.clone(), settings.queue_pairs)
+            .map_err(failed)?;
+        for (id, (poller, connection)) in made {
+            pollers[poller].add(connection.clone());
+            connections.open(id, connection);
         }
+
+        let (me, description) = (demux.rank_name(demux.local.rank), &port.description);
+        let queue_pairs = match timing {
+            Timing::AtStart => format!("{total} queue pairs"),
+            Timing::OnFirstUse => format!("up to {total} queue pairs, made on first use,"),
+        };
+        let receives = counts.receives * poller_pools.len();
+        report!(info, "{me} uses {description}, with {queue_pairs} and {receives} receives");
+        demux.local.memory.register_with(device);
+        Ok((VerbsDriver::new(connections, pollers, send_pools, port), factory))
     }
 }
