@@ -61,8 +61,8 @@ pub(super) struct Batches {
     pub port: Arc<Mutex<Port>>,
     places: Arc<[Place]>,
     by_host: Box<[Option<Box<Batch>>]>,
-    /// This host, unless its lanes are routed too.
-    direct_host: Option<u16>,
+    /// This host, or no host's number if its lanes are routed too.
+    direct_host: u32,
     nth_stripe: usize,
     max_call_bytes: usize,
     /// The hosts whose batches may hold something.
@@ -72,6 +72,10 @@ pub(super) struct Batches {
     /// The targets whose lanes have frames of their own, and how many got theirs since the last flush.
     pub with_frames: Vec<usize>,
     pub new_frames: usize,
+    /// True if the next call must count as filling its frame, so that its sender runs its own calls.
+    pub is_cut_short: bool,
+    /// False only if the port had nothing to do when it was last used for a batch.
+    pub may_port_hold: bool,
     /// What the batches have of the budget.
     extra_room: usize,
     flags: Arc<ThreadFlags>,
@@ -93,12 +97,14 @@ impl Batches {
             port: Arc::new(port.into()),
             places: topology.places.clone(),
             by_host: (0..topology.hosts.count()).map(|_| None).collect(),
-            direct_host: (!topology.routes_inside(host)).then_some(host),
+            direct_host: if topology.routes_inside(host) { u32::MAX } else { host.into() },
             max_call_bytes: router.limits().call(),
             listed: Vec::new(),
             replied: Vec::new(),
             with_frames: Vec::new(),
             new_frames: 0,
+            is_cut_short: false,
+            may_port_hold: false,
             extra_room: 0,
             flags,
             metrics,
@@ -108,7 +114,7 @@ impl Batches {
     /// The host of the thread `to`, if the lane to it is routed.
     #[inline]
     pub fn host_of(&self, to: usize) -> Option<u16> {
-        self.places.get(to).map(|place| place.host).filter(|&host| Some(host) != self.direct_host)
+        Some(self.place_of(to)?.ok()?.host)
     }
 
     /// The batch for `host`, which is made on first use.
@@ -135,21 +141,24 @@ impl Batches {
         self.by_host[usize::from(host)].as_deref()
     }
 
-    /// Whether a call to `to` continues the open run of its batch, and needs nothing more.
+    /// The place of the thread `to` if the lane to it is routed, or else its slot on this host.
     #[inline(always)]
-    pub fn continues(&self, to: usize, tag: u64) -> bool {
-        let batch = self.places.get(to).and_then(|place| self.by_host.get(usize::from(place.host)));
-        matches!(batch, Some(Some(batch)) if batch.fast_tag == tag
-            && batch.tags.len() == batch.calls()
-            && batch.tags.len() != batch.tags.capacity())
+    pub fn place_of(&self, to: usize) -> Option<Result<Place, u16>> {
+        let place = *self.places.get(to)?;
+        Some(if u32::from(place.host) == self.direct_host { Err(place.slot) } else { Ok(place) })
     }
 
-    /// Tags a call that `continues`, and returns the lane to append it to.
+    /// Tags a call that continues the open run of its batch, and returns the lane to append it to.
+    /// Returns `None` if the call needs more than that.
     #[inline(always)]
-    pub fn continue_run(&mut self, to: usize) -> &mut Lane {
-        let Place { host, slot } = self.places[to];
-        let batch = self.by_host[usize::from(host)].as_deref_mut().expect("it has an open run");
-        batch.tag_call(slot, self.max_call_bytes)
+    pub fn continue_run(&mut self, to: Place, tag: u64, is_plain: bool) -> Option<&mut Lane> {
+        let batch = self.by_host.get_mut(usize::from(to.host))?.as_deref_mut()?;
+        let tags = batch.tags.len();
+        (is_plain
+            && batch.fast_tag == tag
+            && tags == batch.calls()
+            && tags != batch.tags.capacity())
+        .then(|| batch.tag_call(to.slot, self.max_call_bytes))
     }
 
     /// Tags a call to `to`, and returns the lane to append it to. `open_run` begins its run, if the
@@ -230,7 +239,9 @@ impl Batches {
         self.flags.count_batch((calls + usize::from(large.is_some())) as u64);
         if calls > 0 {
             let epoch = self.flags.epoch();
-            lock(&self.port).send_batch(host, (&batch.tags[..calls], frame), epoch, is_urgent);
+            let mut port = lock(&self.port);
+            port.send_batch(host, (&batch.tags[..calls], frame), epoch, is_urgent);
+            self.may_port_hold |= port.backlog_bytes() > 0 || port.has_unflushed();
             self.metrics.sent.others.add(calls as u64);
             self.metrics.batches.add(1);
             self.metrics.bytes_copied.add(frame.len() as u64);

@@ -71,7 +71,7 @@ impl FastPath {
                 if self.reaches(to) {
                     outbox.frames.open_run(to, handler, state, site);
                 } else {
-                    lane = outbox.open_routed_call(to, handler, state, site, is_plain).into();
+                    lane = outbox.open_routed_call(to, handler, state, site, is_plain);
                 }
             }
             // SAFETY: as above, and `outbox` is not used again.

@@ -9,7 +9,7 @@ use super::address::{Address, Site};
 use super::flags::ThreadFlags;
 use super::handler_ref::{Handler, HandlerTable};
 use super::sender::{BATCH_BYTES, BacklogLimit, Backlogs, LaneSender};
-use super::table::{Lane, LaneTable, NO_RUN};
+use super::table::{Lane, LaneTable, NO_RUN, SparseLanes};
 use crate::memory::Allocator;
 use crate::metrics::ThreadMetrics;
 use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
@@ -46,8 +46,11 @@ impl Frames {
         flags: Arc<ThreadFlags>,
         metrics: Arc<ThreadMetrics>,
     ) -> Self {
+        let routing = fabric.router_of(index).map(|router| router.routing());
+        let sparse = (routing.filter(|routing| !routing.topology.routes_inside(routing.host)))
+            .map(|routing| SparseLanes::with_near(&routing.topology, routing.host));
         Self {
-            lanes: LaneTable::new(fabric.local.dense_lanes()),
+            lanes: LaneTable::new(fabric.local.dense_lanes(), sparse.unwrap_or_default()),
             handlers: HandlerTable::get(),
             listed: Vec::new(),
             backlogs: Backlogs::new(flags.clone(), metrics.clone()),

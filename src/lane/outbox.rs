@@ -1,6 +1,7 @@
 //! What a thread has sent that has not left yet: a frame for each lane, or in a routed job mostly a
 //! batch for each host.
 
+use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
@@ -81,7 +82,10 @@ impl Outbox {
         self.on_flush_signal(signal);
         // A sender too slow to fill a frame must still run its own calls now and then.
         if signal == Signal::Requested {
-            self.cut_short(to);
+            match self.routed_to(to) {
+                Some((_, routed)) if !routed.frames.has(to) => routed.batches.is_cut_short = true,
+                _ => self.frames.cut_short(to),
+            }
         }
     }
 
@@ -95,13 +99,16 @@ impl Outbox {
         state: StateKey,
         site: Site,
         is_plain: bool,
-    ) -> &mut Lane {
-        let address = Address { to, handler, state, site, is_plain };
-        let continues = |batches: &Batches| is_plain && batches.continues(to, address.tag());
-        if self.batches.as_deref().is_some_and(continues) {
-            return self.batches.as_mut().expect("it was just seen").continue_run(to);
+    ) -> NonNull<Lane> {
+        let tag = Address { to, handler, state, site, is_plain }.tag();
+        let open = self.batches.as_deref_mut().and_then(|batches| match batches.place_of(to)? {
+            Ok(place) => batches.continue_run(place, tag, is_plain),
+            Err(slot) => self.frames.lanes.near(slot).filter(|lane| lane.tag == tag),
+        });
+        match open {
+            Some(lane) => lane.into(),
+            None => self.open_other_call(to, handler, state, site, is_plain).into(),
         }
-        self.open_other_call(to, handler, state, site, is_plain)
     }
 
     #[cold]

@@ -6,6 +6,7 @@ use super::frames::Frames;
 use super::sender::BacklogLimit;
 use super::table::{Lane, NO_RUN};
 use crate::sys::sync::lock;
+use crate::transport::Port;
 
 /// The most lanes that get frames of their own between two flushes.
 const MAX_NEW_FRAMES: usize = 128;
@@ -21,21 +22,24 @@ pub(super) struct Routed<'a> {
 impl<'a> Routed<'a> {
     /// Returns the lane that a call to a thread of `host` must be appended to, with its run open.
     pub fn open_call(mut self, host: u16, address: Address) -> &'a mut Lane {
-        let to = address.to;
-        if !self.frames.has(to) {
-            if address.is_plain && !self.batches.is_refused(to) {
-                address.handler.note_site(address.site);
-                let handlers = self.frames.handlers;
-                return self.batches.open_call(to, address.tag(), |lane| {
-                    lane.open_run(handlers.id_of(address.handler), address.handler, address.state)
-                });
-            }
+        let (to, is_cut_short) = (address.to, self.batches.is_cut_short);
+        let lane = if !self.frames.has(to) && address.is_plain && !self.batches.is_refused(to) {
+            address.handler.note_site(address.site);
+            let handlers = self.frames.handlers;
+            self.batches.open_call(to, address.tag(), |lane| {
+                lane.open_run(handlers.id_of(address.handler), address.handler, address.state)
+            })
+        } else {
             if self.batches.new_frames >= MAX_NEW_FRAMES {
                 self.flush(false);
             }
             self.give_frame(host, to);
+            self.frames.open_call(address)
+        };
+        if is_cut_short {
+            lane.full_at = 0;
         }
-        self.frames.open_call(address)
+        lane
     }
 
     /// Makes the calls to `to` go in frames of their own, behind those that are in the batch.
@@ -67,21 +71,22 @@ impl<'a> Routed<'a> {
 
     /// As [`Frames::extend`]. A batch that can have no more room is sealed here.
     pub fn extend(&mut self, host: u16, to: usize) -> bool {
+        let has_room = !std::mem::take(&mut self.batches.is_cut_short);
         if self.frames.has(to) {
-            return self.frames.extend(to);
+            return has_room && self.frames.extend(to);
         }
         match self.batches.extend(host) {
-            Fullness::HasRoom => return true,
+            Fullness::HasRoom => return has_room,
             fullness => self.seal_batch(host, fullness == Fullness::Full),
         };
         self.publish();
-        self.frames.has(to) && self.frames.extend(to)
+        has_room && self.frames.has(to) && self.frames.extend(to)
     }
 
     pub fn seal(&mut self, host: u16, to: usize, limit: BacklogLimit) {
         if self.frames.has(to) {
             self.frames.seal(to, limit);
-            lock(&self.batches.port).flush_host(host);
+            self.with_port(|port| port.flush_host(host));
         }
         self.publish();
     }
@@ -90,7 +95,7 @@ impl<'a> Routed<'a> {
     pub fn flush_lane(&mut self, host: u16, to: usize) {
         self.seal_batch(host, true);
         self.frames.flush_lane(to);
-        lock(&self.batches.port).flush_host(host);
+        self.with_port(|port| port.flush_host(host));
         self.publish();
     }
 
@@ -108,33 +113,33 @@ impl<'a> Routed<'a> {
     pub fn flush_replies(&mut self) {
         while let Some(host) = self.batches.replied.pop() {
             self.seal_batch(host, true);
-            lock(&self.batches.port).flush_host(host);
+            self.with_port(|port| port.flush_host(host));
         }
         self.publish();
     }
 
     /// Sends what waits for room, in the port and behind full lanes. Returns true if it sent anything.
     pub fn drain_all(&mut self) -> bool {
-        let mut moved = lock(&self.batches.port).drain();
-        moved |= self.frames.drain_all();
-        if moved {
-            lock(&self.batches.port).flush();
+        let (in_port, in_frames) = (self.with_port(Port::drain), self.frames.drain_all());
+        if in_frames {
+            self.with_port(Port::flush);
         }
         self.publish();
-        moved
+        in_port | in_frames
     }
 
     /// Sends every batch and frame, and takes the idle lanes' frames away. Unless it `is_urgent`, the
     /// gateways may keep it all for one flush interval. Returns true if it sent anything.
     pub fn flush(&mut self, is_urgent: bool) -> bool {
-        let mut moved = lock(&self.batches.port).drain();
+        let mut moved = self.with_port(Port::drain);
         while let Some(host) = self.batches.pop_listed() {
             moved |= self.seal_batch(host, is_urgent);
         }
         moved |= self.frames.flush();
         if is_urgent {
-            lock(&self.batches.port).flush();
+            self.with_port(Port::flush);
         }
+        self.publish();
         let mut with_frames = std::mem::take(&mut self.batches.with_frames);
         for to in with_frames.extract_if(.., |to| self.frames.remove_if_idle(*to)) {
             let host = self.batches.host_of(to).expect("the lane is routed");
@@ -142,21 +147,28 @@ impl<'a> Routed<'a> {
         }
         (self.batches.with_frames, self.batches.new_frames) = (with_frames, 0);
         self.batches.replied.clear();
-        self.publish();
         moved
     }
 
-    /// The timed flush. It leaves the gateways time to combine, and counts a blocked port as a
-    /// change, so that the flusher comes back.
+    /// The timed flush. It leaves the gateways time to combine.
     pub fn flush_on_time(&mut self) -> bool {
-        lock(&self.batches.port).forget_unflushed();
-        self.flush(false) || self.frames.is_port_blocked()
+        self.with_port(Port::forget_unflushed);
+        self.flush(false)
     }
 
     /// Brings the thread's flags up to date with its port.
     pub fn publish(&mut self) {
-        let port = lock(&self.batches.port);
-        self.frames.note_port(port.backlog_bytes(), port.has_unflushed());
+        let (bytes, has_unflushed) =
+            self.with_port(|port| (port.backlog_bytes(), port.has_unflushed()));
+        self.frames.note_port(bytes, has_unflushed);
+        self.batches.may_port_hold = bytes > 0 || has_unflushed;
+    }
+
+    /// Runs `f` on the port, unless that is known to hold nothing. Lanes with frames use it unseen.
+    #[inline]
+    fn with_port<R: Default>(&self, f: impl FnOnce(&mut Port) -> R) -> R {
+        let may_hold = self.batches.may_port_hold || !self.batches.with_frames.is_empty();
+        if may_hold { f(&mut lock(&self.batches.port)) } else { R::default() }
     }
 }
 

@@ -3,11 +3,13 @@
 
 use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::handler_ref::Handler;
 use super::sender::LaneSender;
 use crate::platform::random::HashMap;
 use crate::protocol::frame::{self, StateKey};
+use crate::protocol::routing::topology::{Place, Topology};
 
 /// The tag of a lane with no open run. Its state has the last slot, which no `State` gets.
 pub(super) const NO_RUN: u64 = StateKey::MAX_SLOTS as u64;
@@ -50,24 +52,72 @@ impl Lane {
     }
 }
 
-/// The lanes, by key. A small job has one for each thread from the start, and a routed job makes each
+/// The lanes, by key. A small job has one for each thread from the start, and a routed job makes most
 /// on first use.
 pub(super) struct LaneTable {
     /// The lanes with the lowest keys. Behind them lies one more that is never used, for the fast path
     /// to find no run in. It is a boxed slice that the fast path's pointer may alias, as a `Box` may
     /// not be.
     dense: NonNull<[Lane]>,
-    sparse: HashMap<usize, Box<Lane>>,
+    sparse: SparseLanes,
+}
+
+/// The lanes of a routed job.
+#[derive(Default)]
+pub(super) struct SparseLanes {
+    /// The direct lanes inside this host, by slot, and what it takes to find them.
+    near: Box<[Lane]>,
+    places: Arc<[Place]>,
+    host: u16,
+    others: HashMap<usize, Box<Lane>>,
+}
+
+impl SparseLanes {
+    /// Makes the lanes of a thread that has direct lanes to the threads of `host`.
+    pub fn with_near(topology: &Topology, host: u16) -> Self {
+        let near = (0..topology.slots(host)).map(|_| Lane::empty()).collect();
+        Self { near, places: topology.places.clone(), host, others: HashMap::default() }
+    }
+
+    #[inline]
+    fn near_slot(&self, key: usize) -> Option<usize> {
+        self.places.get(key).filter(|place| place.host == self.host).map(|place| place.slot.into())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find(&self, key: usize) -> Option<&Lane> {
+        self.near_slot(key)
+            .map_or_else(|| Some(&**self.others.get(&key)?), |slot| self.near.get(slot))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_mut(&mut self, key: usize) -> Option<&mut Lane> {
+        match self.near_slot(key) {
+            Some(slot) => self.near.get_mut(slot),
+            None => Some(self.others.get_mut(&key)?),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_or_make(&mut self, key: usize) -> &mut Lane {
+        match self.near_slot(key) {
+            Some(slot) => &mut self.near[slot],
+            None => self.others.entry(key).or_insert_with(|| Box::new(Lane::empty())),
+        }
+    }
 }
 
 // SAFETY: it owns the lanes, which are `Send`.
 unsafe impl Send for LaneTable where Lane: Send {}
 
 impl LaneTable {
-    pub fn new(dense: usize) -> Self {
+    pub fn new(dense: usize, sparse: SparseLanes) -> Self {
         let lanes = Box::leak((0..=dense).map(|_| Lane::empty()).collect::<Box<[_]>>());
         let dense = NonNull::slice_from_raw_parts(NonNull::from(lanes).cast(), dense);
-        Self { dense, sparse: HashMap::default() }
+        Self { dense, sparse }
     }
 
     /// The lanes that are there from the start. The pointer is valid for one more.
@@ -78,36 +128,24 @@ impl LaneTable {
     #[inline]
     pub fn get(&self, key: usize) -> Option<&Lane> {
         // SAFETY: `FastPath::append` uses its own pointer only while it does not use this one.
-        unsafe { self.dense.as_ref() }.get(key).or_else(|| find(&self.sparse, key))
+        unsafe { self.dense.as_ref() }.get(key).or_else(|| self.sparse.find(key))
     }
 
     #[inline]
     pub fn get_mut(&mut self, key: usize) -> Option<&mut Lane> {
         // SAFETY: as for `get`.
-        unsafe { self.dense.as_mut() }.get_mut(key).or_else(|| find_mut(&mut self.sparse, key))
+        unsafe { self.dense.as_mut() }.get_mut(key).or_else(|| self.sparse.find_mut(key))
     }
 
     pub fn remove(&mut self, key: usize) -> Option<Box<Lane>> {
-        self.sparse.remove(&key)
+        self.sparse.others.remove(&key)
     }
-}
 
-#[cold]
-#[inline(never)]
-fn find(sparse: &HashMap<usize, Box<Lane>>, key: usize) -> Option<&Lane> {
-    sparse.get(&key).map(Box::as_ref)
-}
-
-#[cold]
-#[inline(never)]
-fn find_mut(sparse: &mut HashMap<usize, Box<Lane>>, key: usize) -> Option<&mut Lane> {
-    sparse.get_mut(&key).map(Box::as_mut)
-}
-
-#[cold]
-#[inline(never)]
-fn find_or_make(sparse: &mut HashMap<usize, Box<Lane>>, key: usize) -> &mut Lane {
-    sparse.entry(key).or_insert_with(|| Box::new(Lane::empty()))
+    /// The direct lane to the thread of this host that has `slot`, in a routed job.
+    #[inline(always)]
+    pub fn near(&mut self, slot: u16) -> Option<&mut Lane> {
+        self.sparse.near.get_mut(usize::from(slot))
+    }
 }
 
 impl Index<usize> for LaneTable {
@@ -125,7 +163,7 @@ impl IndexMut<usize> for LaneTable {
     fn index_mut(&mut self, key: usize) -> &mut Lane {
         // SAFETY: as for `get`.
         let dense = unsafe { self.dense.as_mut() };
-        dense.get_mut(key).unwrap_or_else(|| find_or_make(&mut self.sparse, key))
+        dense.get_mut(key).unwrap_or_else(|| self.sparse.find_or_make(key))
     }
 }
 

@@ -1,17 +1,21 @@
 //! The flusher: the thread that sends batches whose senders have gone off to compute.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::rank::Rank;
 use crate::error::Result;
 use crate::lane::{FlusherHandle, Outbox};
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
-use crate::platform::{clock, parking};
+use crate::platform::{backoff, clock, parking};
 use crate::sync::biased_lock::RemoteSide;
 use crate::sys::stack;
 
 /// The ticks with nothing to send after which an outbox is left alone, until its owner next sends.
 const QUIET_TICKS: u32 = 20;
+/// The longest pause between two looks at such an outbox that still has a backlog. A connection that is
+/// being made, or a gateway that is behind, may take that long to have room.
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// A rank's flusher. Dropping it stops the thread.
 #[derive(Default)]
@@ -49,40 +53,66 @@ impl Flusher {
     }
 }
 
+/// What the flusher knows of one outbox.
+#[derive(Clone, Copy)]
+struct Watch {
+    quiet_ticks: u32,
+    /// When it was last parked, and when its backlog is tried again.
+    parked_at: Instant,
+    retry_at: Instant,
+}
+
 fn run(rank: &Rank, outboxes: &[RemoteSide<Outbox>], stop: &StopFlag) {
-    let mut quiet_ticks = vec![0; outboxes.len()];
+    let (interval, start) = (rank.settings.flush_interval, clock::now());
+    let mut watches =
+        vec![Watch { quiet_ticks: 0, parked_at: start, retry_at: start }; outboxes.len()];
     let mut next_tick = None;
     while !stop.is_set() {
-        if outboxes.iter().all(RemoteSide::is_parked) {
-            parking::park();
-            continue;
-        }
         let now = clock::now();
-        let due = *next_tick.get_or_insert(now + rank.settings.flush_interval);
-        if now < due {
-            parking::park_timeout(due - now);
-            continue;
-        }
-        next_tick = None;
-        for (index, (outbox, quiet)) in outboxes.iter().zip(&mut quiet_ticks).enumerate() {
-            if outbox.is_parked() {
-                *quiet = 0;
-                continue;
-            }
-            *quiet += 1;
-            let parks = *quiet >= QUIET_TICKS;
-            if parks || rank.flags[index].has_unsent() {
-                match outbox.try_enter(parks, Outbox::flush_on_time) {
-                    Some(false) => {}
-                    // The owner is sending, and will flush when it sees the request.
-                    None => *quiet = 0,
-                    // The owner may be waiting for the very backlog that just left.
-                    Some(true) => {
-                        *quiet = 0;
-                        rank.local.doorbell(index).ring();
-                    }
+        let due = if outboxes.iter().all(RemoteSide::is_parked) {
+            let with_backlogs =
+                watches.iter().zip(&rank.flags).filter(|(_, flags)| flags.has_unsent());
+            with_backlogs.map(|(watch, _)| watch.retry_at).min()
+        } else {
+            Some(*next_tick.get_or_insert(now + interval))
+        };
+        match due {
+            None => parking::park(),
+            Some(due) if now < due => parking::park_timeout(due - now),
+            Some(_) => {
+                next_tick = None;
+                for (index, (outbox, watch)) in outboxes.iter().zip(&mut watches).enumerate() {
+                    tick(rank, index, outbox, watch, now);
                 }
             }
+        }
+    }
+}
+
+/// Flushes the outbox of the thread `index`, if it may hold anything, and parks it if it has been quiet.
+fn tick(rank: &Rank, index: usize, outbox: &RemoteSide<Outbox>, watch: &mut Watch, now: Instant) {
+    let (was_parked, has_unsent) = (outbox.is_parked(), rank.flags[index].has_unsent());
+    watch.quiet_ticks = if was_parked { 0 } else { watch.quiet_ticks + 1 };
+    let parks = was_parked || watch.quiet_ticks >= QUIET_TICKS;
+    let enters = if was_parked { has_unsent && now >= watch.retry_at } else { parks || has_unsent };
+    if !enters {
+        return;
+    }
+    let moved = outbox.try_enter(parks, Outbox::flush_on_time);
+    if !was_parked || moved != Some(false) {
+        watch.parked_at = now;
+    }
+    let interval = rank.settings.flush_interval;
+    let pauses = interval..=MAX_RETRY_PAUSE.max(interval);
+    watch.retry_at = now + backoff::proportional(now - watch.parked_at, pauses);
+    match moved {
+        Some(false) => {}
+        // The owner is sending, and will flush when it sees the request.
+        None => watch.quiet_ticks = 0,
+        // The owner may be waiting for the very backlog that just left.
+        Some(true) => {
+            watch.quiet_ticks = 0;
+            rank.local.doorbell(index).ring();
         }
     }
 }

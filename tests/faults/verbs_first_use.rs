@@ -103,6 +103,21 @@ fn an_access_is_the_first_contact_with_a_rank_that_computes_and_answers_are_lost
     Ok(w.barrier()?)
 }
 
+/// The connection comes long after the flusher has last found anything to send.
+fn a_first_call_leaves_while_both_ends_compute(w: &Worker) -> Outcome {
+    // Relaxed: the flag guards nothing.
+    static HAS_HEARD: AtomicBool = AtomicBool::new(false);
+    fn hear(_: &Worker, (): ()) {
+        HAS_HEARD.store(true, Ordering::Relaxed);
+    }
+    if w.id() == 1 {
+        let answer = |w: &Worker, ()| (hear(w, ()), w.send(w.service_of(1), hear, ())).1;
+        w.send(w.service_of(2), answer, ());
+    }
+    compute_until(|| stranger(w).is_none() || HAS_HEARD.load(Ordering::Relaxed));
+    Ok(())
+}
+
 /// The ranks 0 and 3 hear of it from rank 1's watcher.
 fn a_silent_peer_ends_the_job_with_the_cure(w: &Worker) -> Outcome {
     meet(w, || separate(true))?;
@@ -138,6 +153,10 @@ pub fn on_three_hosts() {
         run(
             config().queue_pairs(3).completion_queues(CompletionQueues::PerQueuePair),
             an_access_is_the_first_contact_with_a_rank_that_computes_and_answers_are_lost,
+        )?;
+        run(
+            config().flush_interval(Duration::from_micros(50)),
+            a_first_call_leaves_while_both_ends_compute,
         )?;
         Ok(run(config().retries(2), a_silent_peer_ends_the_job_with_the_cure)?)
     });

@@ -10,15 +10,18 @@ const MAX_LANE_BYTES: usize = 4 << 20;
 /// The credit that all the channels into one thread share, unless each would get too little.
 const SHARED_WINDOW_BYTES: usize = 1 << 20;
 const MIN_WINDOW_BYTES: usize = 1 << 10;
+/// What a batch of a few calls takes in a queue.
+const IN_FLIGHT_PER_STRIPE: usize = 128;
 /// The room that a packet leaves in a message, for the headers of its bundle and its item.
 const PACKET_OVERHEAD: usize = 2 * Header::BYTES;
 
 /// The limits of a routed job. They are the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    /// The most that a thread may have on its way to the gateways of other ranks, and that a channel
-    /// may ask for at once.
+    /// The most that a channel may ask for at once.
     pub lane: usize,
+    /// The most that a thread may have on its way to the gateways of other ranks. One flush must fit.
+    pub in_flight: usize,
     /// The credit that each channel has without asking.
     pub window: usize,
     /// The further credit that a thread may have granted to channels that asked.
@@ -33,6 +36,7 @@ impl Limits {
         let lane = lane_bytes.unwrap_or(MAX_DEFAULT_LANE_BYTES).min(MAX_LANE_BYTES);
         Self {
             lane,
+            in_flight: lane + IN_FLIGHT_PER_STRIPE * stripes,
             window: (SHARED_WINDOW_BYTES / stripes).clamp(MIN_WINDOW_BYTES, lane),
             // Any one bundle must fit, with a block's weight.
             pool: (2 * lane).max(MAX_MESSAGE_BYTES + lane),
@@ -78,6 +82,6 @@ impl Limits {
     /// The bytes that may wait for credit in a rank, before the threads that add to them are held
     /// back. One target cannot reach it, since its senders, `threads` at most, see it refused first.
     pub fn parked(self, threads: usize) -> usize {
-        2 * (threads * self.lane + self.pool)
+        2 * (threads * self.in_flight + self.pool)
     }
 }

@@ -64,7 +64,7 @@ impl<'a> AccessClient<'a> {
         assert_eq!(range.len(), access.len);
         let (peer, _) = self.mux.demux.local.shape.locate(self.owner);
         let is_send = matches!(access.operation, Operation::Write);
-        let tag = self.mux.tags(peer).pick(is_send);
+        let tag = self.mux.tags.pick(peer, is_send);
         self.send(AccessRequest::new(access, Some(tag.number())), &[]);
         let (done, receiver) = oneshot::channel();
         let content = Content::Block(block, range, Some(done));

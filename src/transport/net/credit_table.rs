@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The lanes whose credit is made together.
-const LANES_PER_PAGE: usize = 64;
+const LANES_PER_PAGE: usize = 256;
 
 /// The credit between a local thread and one remote thread. All accesses are Relaxed: the counts
 /// guard no memory, and the doorbell's fences order them against sleep.

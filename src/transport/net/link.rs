@@ -92,7 +92,7 @@ impl NetworkLink {
         block: Block,
     ) -> Result<(), Block> {
         let peer = self.mux.rank_of(self.to);
-        let (tag, whole) = (self.mux.tags(peer).pick(true), 0..block.len());
+        let (tag, whole) = (self.mux.tags.pick(peer, true), 0..block.len());
         let request = RendezvousRequest { tag: tag.number(), ..RendezvousRequest::new(&block) };
         if !self.announce(flags, request) {
             return Err(block);

@@ -1,8 +1,8 @@
 //! The multiplexer: it passes each outgoing message to the driver that reaches its target.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_channel::oneshot;
@@ -27,8 +27,7 @@ pub(crate) struct Mux {
     drivers: Vec<Arc<dyn Driver>>,
     /// For each rank, an index into `drivers`, or `None` if shared memory reaches it.
     routes: Vec<Option<u8>>,
-    /// The tags in use with each rank, from the first transfer on.
-    tags: Vec<OnceLock<Tags>>,
+    pub(super) tags: Tags,
     pub(super) turn: PollingTurn,
     memlock_unlimited: bool,
     max_message_bytes: usize,
@@ -47,7 +46,7 @@ impl Mux {
             peers.iter().for_each(|&rank| routes[rank] = Some(drivers.len() as u8));
             drivers.push(driver.into());
         }
-        let tags = routes.iter().map(|_| OnceLock::new()).collect();
+        let tags = Tags::default();
         Self {
             demux,
             drivers,
@@ -101,10 +100,6 @@ impl Mux {
     /// The driver of a lane.
     pub(super) fn driver_to(&self, lane: usize) -> &Arc<dyn Driver> {
         self.driver_to_rank(self.rank_of(lane)).expect("start-up found a path to every rank")
-    }
-
-    pub(super) fn tags(&self, rank: usize) -> &Tags {
-        self.tags[rank].get_or_init(Tags::default)
     }
 
     /// Starts a transfer with a thread that RDMA reaches. The block comes back when it is complete.

@@ -13,6 +13,7 @@ use slab::Slab;
 use super::access::DirectMessage;
 use super::demux::Demux;
 use crate::memory::{Block, HeldAccess};
+use crate::platform::random::HashMap;
 use crate::sys::sync::lock;
 
 /// The operation of a network that matches sends with receives.
@@ -22,23 +23,23 @@ pub(crate) trait Tagged {
     fn start(&self, transfer: TaggedTransfer);
 }
 
-/// The tags of the open transfers that this rank has begun with one peer.
+/// The tags of the open transfers that this rank has begun, by peer.
 #[derive(Clone, Default)]
-pub(super) struct Tags(Arc<Mutex<Slab<()>>>);
+pub(super) struct Tags(Arc<Mutex<HashMap<usize, Slab<()>>>>);
 
 /// The number that the two halves of a transfer share.
 pub(super) struct Tag {
     number: u32,
     /// Where the tag is free again when this is dropped. `None` if the peer picked it.
-    picked_from: Option<Tags>,
+    picked_from: Option<(Tags, usize)>,
 }
 
 impl Tags {
-    /// Picks a tag. It is even if this rank sends, so it differs from all that the peer may pick for
-    /// bytes that go the same way.
-    pub fn pick(&self, is_send: bool) -> Tag {
-        let slot = lock(&self.0).insert(()) as u32;
-        Tag { number: 2 * slot + u32::from(!is_send), picked_from: Some(self.clone()) }
+    /// Picks a tag for a transfer with the rank `peer`. It is even if this rank sends, so it differs
+    /// from all that the peer may pick for bytes that go the same way.
+    pub fn pick(&self, peer: usize, is_send: bool) -> Tag {
+        let slot = lock(&self.0).entry(peer).or_default().insert(()) as u32;
+        Tag { number: 2 * slot + u32::from(!is_send), picked_from: Some((self.clone(), peer)) }
     }
 }
 
@@ -54,7 +55,9 @@ impl Tag {
 
 impl Drop for Tag {
     fn drop(&mut self) {
-        self.picked_from.iter().for_each(|tags| lock(&tags.0).remove(self.number as usize / 2));
+        if let Some((tags, peer)) = &self.picked_from {
+            lock(&tags.0).entry(*peer).or_default().remove(self.number as usize / 2);
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::protocol::routing::topology::Place;
 /// The sending end of all the routed lanes of one thread.
 ///
 /// A record for a gateway of this rank is handed over at once. For another rank's it goes into that
-/// rank's queue, where a thread may have a lane's worth. Gateways take records whatever their targets
+/// rank's queue, where a thread may have only so much. Gateways take records whatever their targets
 /// do, so the port is blocked only briefly, unless its thread is held back.
 pub(crate) struct Port {
     router: Arc<Router>,
@@ -150,7 +150,7 @@ impl Port {
         }
         let in_flight = routing.queues.in_flight(self.slot);
         let cost = record.bytes.len() as u64 + u64::from(record.header.amount);
-        let fits = in_flight.load(Ordering::Relaxed) + cost <= router.limits().lane as u64;
+        let fits = in_flight.load(Ordering::Relaxed) + cost <= router.limits().in_flight as u64;
         if fits {
             in_flight.fetch_add(cost, Ordering::Relaxed);
             router.gateways.local.post_to_rank(gateway, record.bytes);

@@ -83,7 +83,7 @@ pub(crate) struct Router {
     /// The hops that wait for the flush interval, and those that wait for room on the network.
     late: HopList,
     blocked: HopList,
-    /// Set when a thread other than the router thread has done some of its work.
+    /// Set when a thread other than the router thread polls for its work.
     pub(super) is_helped: AtomicBool,
     /// The word that the router thread sleeps on while it is helped.
     nap: AtomicU32,
@@ -253,7 +253,7 @@ impl Router {
             let before =
                 self.routing().queues.in_flight(header.slot).fetch_sub(cost, Ordering::Relaxed);
             // No record costs more than half the limit, so a sender with less in flight is not waiting.
-            if before > self.limits().lane as u64 / 2 {
+            if before > self.limits().in_flight as u64 / 2 {
                 self.gateways.local.ring_slot(header.slot);
             }
         }

@@ -18,7 +18,7 @@ const BYTES_PER_POLL: usize = 8 << 10;
 pub(in crate::transport) struct RoutedSource {
     queue: QueueReader,
     receiver: Receiver,
-    /// True if the thread has done some of the router's work since it last slept.
+    /// True if the thread has polled for the router's work since it last slept.
     has_helped: bool,
 }
 
@@ -29,17 +29,25 @@ impl RoutedSource {
         Self { queue, receiver: Receiver::new(router, network), has_helped: false }
     }
 
+    /// Tells the router thread that it need not be woken.
+    #[inline]
+    fn note_help(&mut self) {
+        // Relaxed, both: see the router thread. The load keeps the line shared.
+        if !self.receiver.router.is_helped.load(Ordering::Relaxed) {
+            self.receiver.router.is_helped.store(true, Ordering::Relaxed);
+        }
+        self.has_helped = true;
+    }
+
     /// Does some of the router's work, and takes some bundles. Returns true if anything changed.
     #[inline]
     fn poll_routed(&mut self, sink: &impl RoutedSink) -> bool {
-        let Self { queue, receiver, has_helped } = self;
-        let router = &*receiver.router;
-        let has_routed = router.has_work() && router.serve(&mut receiver.scratch, false);
-        // Relaxed, both: see the router thread. The load keeps the line shared.
-        if has_routed && !router.is_helped.load(Ordering::Relaxed) {
-            router.is_helped.store(true, Ordering::Relaxed);
-            *has_helped = true;
+        let Receiver { router, scratch, .. } = &mut self.receiver;
+        let has_routed = router.has_work() && router.serve(scratch, false);
+        if has_routed {
+            self.note_help();
         }
+        let Self { queue, receiver, .. } = self;
         if receiver.holds_any() {
             receiver.retry(sink);
         }
@@ -71,6 +79,7 @@ impl<S: RoutedSink> Source<S> for RoutedSource {
     }
 
     fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {
+        self.note_help();
         let network = self.receiver.network.as_mut();
         let found = network.map_or(IdlePoll::Nothing, |network| network.poll_idle(sink, tries));
         if self.poll_routed(sink) { IdlePoll::Work } else { found }

@@ -60,7 +60,8 @@ impl QueueLayout {
         let senders = slots.min(topology.shape.workers + 1 + 2 * slots.div_ceil(own_stripes.len()));
         // It also passes on their credit, and takes that of the channels that start here.
         let channels = senders * stripes.len() + own_stripes.len() * topology.places.len();
-        let rank_bytes = senders * limits.lane + channels * CREDITS_PER_CHANNEL * Header::BYTES;
+        let rank_bytes =
+            senders * limits.in_flight + channels * CREDITS_PER_CHANNEL * Header::BYTES;
         Self {
             slots,
             ranks,
