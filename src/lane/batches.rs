@@ -1,7 +1,7 @@
 //! A routed thread's batches: one for each host, in place of a frame for each lane.
 //!
-//! A batch is a frame whose calls have different targets, with a tag for each. It takes only small
-//! calls that hold no slice or buffer. A lane gets a frame of its own for any other, and while its
+//! A batch is a frame whose calls have different targets, with a tag for each. It takes only calls
+//! that fit in it, and hold no slice or buffer. A lane gets a frame of its own for any other, and while its
 //! target is refused or throttles it. The batch is sealed before that frame is opened, and takes no call
 //! of the lane until the frame has left, which keeps the lane's order.
 
@@ -19,6 +19,8 @@ use crate::transport::{Port, Router};
 
 /// The room that every batch has. It doubles as the batch fills, for as long as the budget lasts.
 const MIN_ROOM: usize = 512;
+/// The fewest tags that a batch has room for.
+const MIN_TAGS: usize = 16;
 /// The further room that all batches share. They may keep as much memory again while they are empty.
 const BUDGET_BYTES: usize = 1 << 20;
 
@@ -27,10 +29,11 @@ pub(super) struct Batch {
     pub lane: Lane,
     /// The tag of the open run, or `NO_RUN` if each call must first ask whether its lane has a frame.
     fast_tag: u64,
+    /// The tags of its calls, and room for more. A call that fails leaves its tag to the next.
     tags: Vec<Tag>,
     /// The calls in the runs before the open one.
     closed_calls: usize,
-    /// The size at which it is full, with its tags.
+    /// The size at which its frame is full.
     room: usize,
     /// The number of lanes to this host that have frames of their own.
     own_frames: u32,
@@ -151,14 +154,9 @@ impl Batches {
     /// Tags a call that continues the open run of its batch, and returns the lane to append it to.
     /// Returns `None` if the call needs more than that.
     #[inline(always)]
-    pub fn continue_run(&mut self, to: Place, tag: u64, is_plain: bool) -> Option<&mut Lane> {
+    pub fn continue_run(&mut self, to: Place, tag: u64) -> Option<&mut Lane> {
         let batch = self.by_host.get_mut(usize::from(to.host))?.as_deref_mut()?;
-        let tags = batch.tags.len();
-        (is_plain
-            && batch.fast_tag == tag
-            && tags == batch.calls()
-            && tags != batch.tags.capacity())
-        .then(|| batch.tag_call(to.slot, self.max_call_bytes))
+        (batch.fast_tag == tag).then(|| batch.tag_call(to.slot))?
     }
 
     /// Tags a call to `to`, and returns the lane to append it to. `open_run` begins its run, if the
@@ -169,7 +167,7 @@ impl Batches {
         tag: u64,
         open_run: impl FnOnce(&mut Lane),
     ) -> &mut Lane {
-        let (Place { host, slot }, max_call_bytes) = (self.places[to], self.max_call_bytes);
+        let (Place { host, slot }, max_calls) = (self.places[to], self.max_calls());
         let queues = &self.router.routing().queues;
         // Relaxed: see `set_refused`.
         let has_refusals = queues.refusals(self.nth_stripe, host).load(Ordering::Relaxed) > 0;
@@ -180,6 +178,7 @@ impl Batches {
         let batch = self.by_host[usize::from(host)].as_deref_mut().expect("it was just made");
         if batch.lane.tag == NO_RUN {
             self.flags.start_work();
+            batch.lane.full_at = batch.room;
         } else if batch.lane.tag != tag {
             batch.close_run();
         }
@@ -187,9 +186,20 @@ impl Batches {
             open_run(&mut batch.lane);
         }
         batch.fast_tag = if has_refusals || batch.own_frames > 0 { NO_RUN } else { tag };
-        // A call that could not be encoded has left its tag.
-        batch.tags.truncate(batch.calls());
-        batch.tag_call(slot, max_call_bytes)
+        let calls = batch.calls();
+        if calls == batch.tags.len() {
+            let len = (2 * calls).max(MIN_TAGS).min(max_calls).max(calls + 1);
+            batch.tags.resize(len, Tag { slot: 0, start: 0 });
+        }
+        if calls >= max_calls {
+            (batch.lane.full_at, batch.fast_tag) = (0, NO_RUN);
+        }
+        batch.tag_call(slot).expect("it has room for the tag")
+    }
+
+    /// The number of calls past which a batch is full, however short they are.
+    fn max_calls(&self) -> usize {
+        self.router.limits().batch() / 8
     }
 
     /// Whether the gateway has asked this thread to keep its calls for `to`.
@@ -207,25 +217,27 @@ impl Batches {
 
     /// Gives a batch that has reached its `full_at` more room, if that is all that it lacks.
     pub fn extend(&mut self, host: u16) -> Fullness {
-        let (most, max_call_bytes) = (self.router.limits().batch(), self.max_call_bytes);
+        let (most, max_calls) = (self.router.limits().batch(), self.max_calls());
         let left = BUDGET_BYTES - self.extra_room;
         let batch = self.batch(host);
-        let more = batch.room.min(most.saturating_sub(batch.room));
-        match more {
-            _ if more > left || batch.large_call(max_call_bytes).is_some() => Fullness::Short,
-            0 => Fullness::Full,
-            _ => {
-                batch.room += more;
-                self.extra_room += more;
-                Fullness::HasRoom
-            }
+        let len = batch.lane.frame.len();
+        let room = (len + 1).next_power_of_two().min(most).max(batch.room);
+        let more = room - batch.room;
+        if len >= room || batch.calls() > max_calls {
+            return Fullness::Full;
         }
+        if more > left {
+            return Fullness::Short;
+        }
+        (batch.room, batch.lane.full_at) = (room, room);
+        self.extra_room += more;
+        Fullness::HasRoom
     }
 
     /// Sends the batch for `host`, if it holds anything. It keeps back a last call that is too large.
     #[must_use]
     pub fn seal(&mut self, host: u16, is_urgent: bool) -> Option<LargeCall> {
-        let kept_bytes = BUDGET_BYTES / self.by_host.len();
+        let (kept_bytes, max_calls) = (BUDGET_BYTES / self.by_host.len(), self.max_calls());
         let batch = self.by_host[usize::from(host)].as_deref_mut()?;
         if batch.lane.tag == NO_RUN {
             return None;
@@ -247,7 +259,7 @@ impl Batches {
             self.metrics.bytes_copied.add(frame.len() as u64);
         }
         frame.clear();
-        batch.tags.clear();
+        batch.tags.truncate(max_calls);
         if frame.capacity() + size_of::<Tag>() * batch.tags.capacity() > kept_bytes {
             (*frame, batch.tags) = Default::default();
         }
@@ -271,26 +283,30 @@ impl Batch {
         self.closed_calls + self.lane.run_calls as usize
     }
 
-    /// Tags the next call, and makes the lane count as full if that call fills the batch or is large.
+    /// Tags the next call, and returns the lane to append it to, unless there is no room for the tag.
     #[inline(always)]
-    fn tag_call(&mut self, slot: u16, max_call_bytes: usize) -> &mut Lane {
-        let start = self.lane.frame.len();
-        self.tags.push(Tag { slot, start: start as u16 });
-        let room = self.room.saturating_sub(size_of_val(&self.tags[..]));
-        self.lane.full_at = room.min(start + max_call_bytes + 1);
-        &mut self.lane
+    fn tag_call(&mut self, slot: u16) -> Option<&mut Lane> {
+        let (calls, start) = (self.calls(), self.lane.frame.len() as u16);
+        *self.tags.get_mut(calls)? = Tag { slot, start };
+        Some(&mut self.lane)
     }
 
     fn close_run(&mut self) {
         let Lane { frame, run_start, run_calls, .. } = &mut self.lane;
-        frame::close_run(frame, *run_start as usize, *run_calls);
+        match *run_calls {
+            // No call has checked that such a run fits.
+            0 => frame.truncate(*run_start as usize - RUN_HEADER_BYTES),
+            calls => frame::close_run(frame, *run_start as usize, calls),
+        }
         self.closed_calls += std::mem::take(run_calls) as usize;
     }
 
-    /// The tag of the open run's last call, if that has more than `max_call_bytes`.
+    /// The tag of the open run's last call, if that has filled the batch, and has more than
+    /// `max_call_bytes`.
     fn large_call(&self, max_call_bytes: usize) -> Option<Tag> {
         let last = *self.tags[self.closed_calls..self.calls()].last()?;
-        (self.lane.frame.len() - usize::from(last.start) > max_call_bytes).then_some(last)
+        let len = self.lane.frame.len();
+        (len >= self.room && len - usize::from(last.start) > max_call_bytes).then_some(last)
     }
 
     /// Moves the last call, which begins at `start`, to a lane of its own. The call keeps the memory,

@@ -71,7 +71,14 @@ impl FastPath {
                 if self.reaches(to) {
                     outbox.frames.open_run(to, handler, state, site);
                 } else {
-                    lane = outbox.open_routed_call(to, handler, state, site, is_plain);
+                    let open = match is_plain {
+                        true => outbox.continue_routed_run::<true>(to, address.tag()),
+                        false => outbox.continue_routed_run::<false>(to, address.tag()),
+                    };
+                    lane = match open {
+                        Some(open) => open.into(),
+                        None => outbox.open_routed_call(to, handler, state, site, is_plain).into(),
+                    };
                 }
             }
             // SAFETY: as above, and `outbox` is not used again.

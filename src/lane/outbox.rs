@@ -1,7 +1,6 @@
 //! What a thread has sent that has not left yet: a frame for each lane, or in a routed job mostly a
 //! batch for each host.
 
-use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
@@ -89,31 +88,25 @@ impl Outbox {
         }
     }
 
-    /// Returns the lane that a call must be appended to in a routed job, with its run open. The parts
-    /// of an `Address` come singly, and so in registers.
+    /// Returns the lane that a call must be appended to in a routed job, if the call's run is open there.
     #[inline(never)]
-    pub(super) fn open_routed_call(
+    pub(super) fn continue_routed_run<const IS_PLAIN: bool>(
         &mut self,
         to: usize,
-        handler: Handler,
-        state: StateKey,
-        site: Site,
-        is_plain: bool,
-    ) -> NonNull<Lane> {
-        let tag = Address { to, handler, state, site, is_plain }.tag();
-        let open = self.batches.as_deref_mut().and_then(|batches| match batches.place_of(to)? {
-            Ok(place) => batches.continue_run(place, tag, is_plain),
+        tag: u64,
+    ) -> Option<&mut Lane> {
+        let batches = self.batches.as_deref_mut()?;
+        match batches.place_of(to)? {
+            Ok(place) if IS_PLAIN => batches.continue_run(place, tag),
+            Ok(_) => None,
             Err(slot) => self.frames.lanes.near(slot).filter(|lane| lane.tag == tag),
-        });
-        match open {
-            Some(lane) => lane.into(),
-            None => self.open_other_call(to, handler, state, site, is_plain).into(),
         }
     }
 
-    #[cold]
+    /// Returns the lane that any call must be appended to in a routed job, with its run open. The parts
+    /// of an `Address` come singly, and so in registers.
     #[inline(never)]
-    fn open_other_call(
+    pub(super) fn open_routed_call(
         &mut self,
         to: usize,
         handler: Handler,

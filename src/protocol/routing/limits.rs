@@ -54,14 +54,14 @@ impl Limits {
         (self.message - PACKET_OVERHEAD).min(self.lane / 4).min(16 << 10)
     }
 
-    /// The most bytes in a call that joins a batch. A larger one gets a frame.
+    /// The most bytes in a call that fills a batch and stays in it. A larger one gets a frame.
     pub fn call(self) -> usize {
         (self.lane / 16).min(512)
     }
 
-    /// The size at which a batch is full, its tags included.
+    /// The size at which a batch's frame is full. Any call below it fits in a bundle.
     pub fn batch(self) -> usize {
-        (self.lane / 4).min(16 << 10)
+        self.packet()
     }
 
     /// The size from which a gateway sorts what it has for a host.

@@ -50,6 +50,23 @@ pub(crate) struct Sort {
     pub max_bytes: usize,
 }
 
+/// The run that is being sorted.
+#[derive(Clone, Copy)]
+struct SortedRun<'a> {
+    sort: &'a Sort,
+    sender: u8,
+    key: u64,
+    number: u64,
+}
+
+/// The length of each call of a run of so many `bytes`, if all have the same.
+fn common_length(tags: &[Tag], bytes: usize) -> Option<usize> {
+    let len = bytes.checked_div(tags.len()).filter(|len| len * tags.len() == bytes)?;
+    let steps = tags.iter().zip(&tags[1..]).map(|(tag, next)| next.start - tag.start);
+    // Without an early exit, the loop is vectorised.
+    (steps.fold(0, |bits, step| bits | (step ^ len as u16)) == 0).then_some(len)
+}
+
 impl Sorter {
     /// Sorts `records`, which are batches and packets of this host's threads, and passes each bundle
     /// to `emit`. What one sender has for one target keeps its order.
@@ -87,29 +104,73 @@ impl Sorter {
         let mut rest = frame;
         while let Some(run) = frame::next_run(&mut rest) {
             let of_run = tags.split_off(..run.count as usize).expect("each call has a tag");
-            let (key, run_end) = (frame::key(run.handler, run.state), frame.len() - rest.len());
+            let (key, end) = (frame::key(run.handler, run.state), frame.len() - rest.len());
             self.runs += 1;
-            let (number, max_bytes) = (self.runs, sort.max_bytes);
-            for (nth, &Tag { slot, start }) in of_run.iter().enumerate() {
-                let end = of_run.get(nth + 1).map_or(run_end, |next| next.start.into());
-                let call = &frame[start.into()..end];
-                let mut bucket = &mut self.buckets[usize::from(slot)];
-                if bucket.run != number
-                    || bucket.count == u8::MAX
-                    || bucket.record.len() + call.len() > max_bytes
-                {
-                    bucket = self.make_room(sort, slot, call.len(), emit);
-                    bucket.open_calls(sender, key, number);
-                }
-                bucket.count += 1;
-                // A copy of a known length is a load and a store, and any other a call.
-                match call.len() {
-                    8 => bucket.record.extend_from_slice(&call[..8]),
-                    16 => bucket.record.extend_from_slice(&call[..16]),
-                    _ => bucket.record.extend_from_slice(call),
+            let run_of = SortedRun { sort, sender, key, number: self.runs };
+            // A copy of a known length is a load and a store, and any other a call.
+            match common_length(of_run, run.calls.len()) {
+                Some(4) => self.add_equal_calls::<4>(run_of, of_run, run.calls, emit),
+                Some(8) => self.add_equal_calls::<8>(run_of, of_run, run.calls, emit),
+                Some(16) => self.add_equal_calls::<16>(run_of, of_run, run.calls, emit),
+                _ => {
+                    let ends = of_run.iter().skip(1).map(|next| next.start.into()).chain([end]);
+                    for (&Tag { slot, start }, end) in of_run.iter().zip(ends) {
+                        self.add_call(run_of, slot, &frame[start.into()..end], emit);
+                    }
                 }
             }
         }
+    }
+
+    #[inline(never)]
+    fn add_equal_calls<const LEN: usize>(
+        &mut self,
+        run: SortedRun<'_>,
+        tags: &[Tag],
+        calls: &[u8],
+        emit: &mut dyn FnMut(Record<'_>),
+    ) {
+        for (tag, call) in tags.iter().zip(calls.as_chunks::<LEN>().0) {
+            self.add_call(run, tag.slot, call, emit);
+        }
+    }
+
+    #[inline(always)]
+    fn add_call(
+        &mut self,
+        run: SortedRun<'_>,
+        slot: u16,
+        call: &[u8],
+        emit: &mut dyn FnMut(Record<'_>),
+    ) {
+        let bucket = &mut self.buckets[usize::from(slot)];
+        let Bucket { record, count, .. } = bucket;
+        let has_room = call.len() <= record.capacity() - record.len()
+            && record.len() + call.len() <= run.sort.max_bytes;
+        if bucket.run == run.number && *count < u8::MAX && has_room {
+            *count += 1;
+            record.extend_from_slice(call);
+        } else {
+            self.open_item(&run, slot, call, emit);
+        }
+    }
+
+    /// Adds a call that does not continue the open item of its bucket, or that the bucket must grow for.
+    #[inline(never)]
+    fn open_item(
+        &mut self,
+        run: &SortedRun<'_>,
+        slot: u16,
+        call: &[u8],
+        emit: &mut dyn FnMut(Record<'_>),
+    ) {
+        let bucket = self.make_room(run.sort, slot, call.len(), emit);
+        if bucket.key.replace(run.key) != Some(run.key) {
+            bundle::write_key(&mut bucket.record, run.key);
+        }
+        bucket.start = bundle::open_calls(&mut bucket.record, run.sender) as u32;
+        (bucket.run, bucket.count) = (run.number, 1);
+        bucket.record.extend_from_slice(call);
     }
 
     fn add_packet(
@@ -151,14 +212,6 @@ impl Sorter {
 }
 
 impl Bucket {
-    #[inline]
-    fn open_calls(&mut self, sender: u8, key: u64, run: u64) {
-        if self.key.replace(key) != Some(key) {
-            bundle::write_key(&mut self.record, key);
-        }
-        (self.start, self.run) = (bundle::open_calls(&mut self.record, sender) as u32, run);
-    }
-
     #[inline]
     fn close_calls(&mut self) {
         if self.count > 0 {

@@ -87,7 +87,7 @@ fn sorting_keeps_every_lane_whole_and_in_order() {
             } else {
                 let (mut tags, mut frame) = (Vec::new(), Vec::new());
                 for _ in 0..random.usize(..4) {
-                    let len = [0, 3, 8, 16, 200][random.usize(..5)];
+                    let len = [0, 3, 4, 8, 16, 200][random.usize(..6)];
                     let count = random.usize(..5000 / (len + 8)) as u32;
                     let start = frame::open_run(&mut frame, len, StateKey::NONE);
                     for _ in 0..count {
@@ -129,6 +129,25 @@ fn sorting_keeps_every_lane_whole_and_in_order() {
         });
         assert!(sent.values().all(VecDeque::is_empty), "seed {seed}");
     }
+}
+
+#[test]
+fn calls_whose_lengths_only_average_a_word_are_cut_where_they_end() {
+    let (mut frame, mut record, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
+    let start = frame::open_run(&mut frame, 0, StateKey::NONE);
+    frame.extend([0; 24]);
+    frame::close_run(&mut frame, start, 3);
+    let tags = [(0, 0), (1, 8), (2, 11)].map(|(slot, at)| Tag { slot, start: start as u16 + at });
+    record::open(&mut record);
+    batch::write_batch(&mut record, &tags, &frame);
+    let header = Header::new(Kind::BATCH, 0, Place::default(), 0);
+    let sort = Sort { header, first_sender: 0, slots: 3, max_bytes: 1024 };
+    Sorter::default().sort(&sort, record::close(&mut record, header).bytes, &mut |bundle| {
+        if let Some((_, Item::Calls { calls, .. })) = Cursor::default().next(bundle.body()) {
+            lengths.push(calls.len());
+        }
+    });
+    assert_eq!(lengths, [8, 3, 13]);
 }
 
 /// One stripe's side of a simulated hop.

@@ -105,7 +105,7 @@ impl DriverState {
         let mut backoff = Exponential::new(MIN_PAUSE..=MAX_PAUSE, PAUSE_FACTOR);
         while !stop.is_set() {
             let is_busy = self.poll_all();
-            self.demux.pass_on_accesses();
+            self.demux.finish_poll();
             let stands_by = self.polled_by_others.swap(false, Ordering::Relaxed);
             if is_busy | stands_by | self.resets_backoff.swap(false, Ordering::Relaxed) {
                 backoff.reset();

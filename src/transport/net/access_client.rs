@@ -81,7 +81,7 @@ impl<'a> AccessClient<'a> {
         let envelope = Envelope::new(me, self.owner, Flags::ACCESS);
         self.count_open(1);
         if !self.mux.send_direct(DirectMessage { envelope, payload }) {
-            self.mux.demux.pass_on_accesses();
+            self.mux.demux.hand_over();
         }
     }
 

@@ -35,7 +35,7 @@ fn serve_all(mux: &Mux, is_service_thread: bool) -> bool {
         (changed, is_any_left) = (changed || !is_left, is_any_left || is_left);
     }
     if is_any_left && !is_service_thread {
-        mux.demux.pass_on_accesses();
+        mux.demux.hand_over();
     }
     changed
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
@@ -98,6 +98,7 @@ pub(crate) struct Demux {
     access_work: SegQueue<AccessWork>,
     /// The messages of routed hops.
     routed: SegQueue<ReceivedPacket>,
+    route: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// The buffers that have come back to each lender.
     returned: Box<[SegQueue<PacketBuffer>]>,
     /// The number of lenders. Relaxed: only uniqueness matters.
@@ -127,7 +128,7 @@ impl Demux {
         };
         let threads = pools.iter().map(lanes).collect();
         let returned = (0..max_lenders).map(|_| SegQueue::new()).collect();
-        let (access_work, routed, lenders, room_wanted) = Default::default();
+        let (access_work, routed, route, lenders, room_wanted) = Default::default();
         Arc::new(Self {
             thread_count: local.shape.threads(),
             local,
@@ -135,6 +136,7 @@ impl Demux {
             threads,
             access_work,
             routed,
+            route,
             returned,
             lenders,
             host_names,
@@ -257,8 +259,7 @@ impl Demux {
         let (from, len) = (from as usize, len - Envelope::BYTES);
         let packet = ReceivedPacket { from, flags, buffer, len, lender };
         if flags == Flags::ROUTED {
-            self.routed.push(packet);
-            return self.local.ring_router();
+            return self.routed.push(packet);
         }
         if flags.has(Flags::ACCESS) {
             return self.access_work.push(AccessWork::Request { index, packet });
@@ -298,9 +299,30 @@ impl Demux {
         true
     }
 
-    /// Leaves the direct accesses that have come to the service thread. A poller calls it after each
-    /// poll.
-    pub fn pass_on_accesses(&self) {
+    /// Sets what a poller does with the messages of routed hops.
+    pub fn route_with(&self, route: impl Fn() + Send + Sync + 'static) {
+        self.route.get_or_init(|| Box::new(route));
+    }
+
+    /// Passes on some of the routed messages that have come, which saves waking the router thread, and
+    /// hands over the rest. A poller calls it after each poll.
+    pub fn finish_poll(&self) {
+        self.route.get().filter(|_| self.has_routed()).inspect(|route| route());
+        self.hand_over();
+    }
+
+    /// Leaves the routed messages that have come to the router thread. Whoever has polled, and has not
+    /// taken them all, must call it.
+    #[inline]
+    pub fn hand_over_routed(&self) {
+        if self.has_routed() {
+            self.local.ring_router();
+        }
+    }
+
+    /// As `hand_over_routed`, and leaves the direct accesses to the service thread.
+    pub fn hand_over(&self) {
+        self.hand_over_routed();
         if self.has_access_work() {
             self.local.doorbell(self.local.shape.workers).ring();
         }

@@ -67,6 +67,7 @@ pub(crate) struct NetworkSource {
     contender: Contender,
     /// The service thread also serves the direct accesses that pollers receive.
     is_service_thread: bool,
+    is_watcher: bool,
 }
 
 /// The part of a source that handles one item at a time.
@@ -87,7 +88,13 @@ impl NetworkSource {
         let state =
             SourceState { mux: mux.clone(), index, allocator, waker, pending_credit: Vec::new() };
         let (contender, is_service_thread) = (Contender::new(index), index == local.shape.workers);
-        Self { state, held: HashMap::default(), contender, is_service_thread }
+        Self {
+            state,
+            held: HashMap::default(),
+            contender,
+            is_service_thread,
+            is_watcher: index == local.shape.watcher_index(),
+        }
     }
 }
 
@@ -95,6 +102,7 @@ impl<S: Sink> Source<S> for NetworkSource {
     fn progress(&mut self) {
         self.state.mux.progress(&mut Polling::all());
         serve_accesses(&self.state.mux, self.is_service_thread);
+        self.hand_over_routed();
     }
 
     fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {
@@ -104,6 +112,7 @@ impl<S: Sink> Source<S> for NetworkSource {
         }
         let mut polling = Polling::idle(self.state.index, tries);
         let is_useful = mux.progress(&mut polling) | serve_accesses(mux, self.is_service_thread);
+        self.hand_over_routed();
         let Some(packet) = polling.packet else {
             return if is_useful { IdlePoll::Useful } else { IdlePoll::Nothing };
         };
@@ -128,6 +137,14 @@ impl<S: Sink> Source<S> for NetworkSource {
 }
 
 impl NetworkSource {
+    /// Any other thread passes on the routed messages that its polls have found.
+    #[inline]
+    fn hand_over_routed(&self) {
+        if self.is_watcher {
+            self.state.mux.demux.hand_over_routed();
+        }
+    }
+
     /// Offers the sink some packets of the queue, and a frame of each lane that is held.
     #[inline(never)]
     fn take_some(&mut self, sink: &impl Sink) -> bool {

@@ -96,8 +96,8 @@ impl Router {
         let message = mux.as_ref().map_or(MAX_MESSAGE_BYTES, |mux| mux.max_message_bytes());
         let limits = Limits::new(*lane_bytes, topology.stripes().len(), message);
         let (taking, passing, has_rest, late, blocked, is_helped, nap) = Default::default();
-        Some(Arc::new(Self {
-            gateways: Gateways::new(local.clone(), mux, limits),
+        let router = Arc::new(Self {
+            gateways: Gateways::new(local.clone(), mux.clone(), limits),
             taking,
             passing,
             reader: queues.reader(QueueOwner::Rank(*position)).into(),
@@ -107,7 +107,12 @@ impl Router {
             blocked,
             is_helped,
             nap,
-        }))
+        });
+        let weak = Arc::downgrade(&router);
+        let route =
+            move || _ = weak.upgrade().map(|router| router.serve(&mut Default::default(), false));
+        mux.inspect(|mux| mux.demux.route_with(route));
+        Some(router)
     }
 
     #[inline]
@@ -170,6 +175,7 @@ impl Router {
             let Some(taking) = acquire(&self.taking, is_last_resort) else { break };
             has_worked |= self.take_message(taking, &mut scratch.due);
         }
+        self.gateways.mux.iter().for_each(|mux| mux.demux.hand_over_routed());
         // The last resort must not miss what another thread leaves as it lets the lock go.
         if (is_last_resort || self.has_records())
             && let Some(mut reader) = acquire(&self.reader, is_last_resort)

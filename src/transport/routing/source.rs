@@ -39,14 +39,21 @@ impl RoutedSource {
         self.has_helped = true;
     }
 
-    /// Does some of the router's work, and takes some bundles. Returns true if anything changed.
+    /// Does some of the router's work. Returns true if there was any.
     #[inline]
-    fn poll_routed(&mut self, sink: &impl RoutedSink) -> bool {
+    fn help(&mut self) -> bool {
         let Receiver { router, scratch, .. } = &mut self.receiver;
         let has_routed = router.has_work() && router.serve(scratch, false);
         if has_routed {
             self.note_help();
         }
+        has_routed
+    }
+
+    /// Does some of the router's work, and takes some bundles. Returns true if anything changed.
+    #[inline]
+    fn poll_routed(&mut self, sink: &impl RoutedSink) -> bool {
+        let has_routed = self.help();
         let Self { queue, receiver, .. } = self;
         if receiver.holds_any() {
             receiver.retry(sink);
@@ -76,6 +83,7 @@ impl<S: RoutedSink> Source<S> for RoutedSource {
 
     fn progress(&mut self) {
         self.receiver.network.iter_mut().for_each(Source::<S>::progress);
+        self.help();
     }
 
     fn poll_idle(&mut self, sink: &S, tries: u32) -> IdlePoll {

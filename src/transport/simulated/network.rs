@@ -169,7 +169,7 @@ impl SimulatedNetwork {
             Delivery::Received(send) => send.finish(&source.demux),
             Delivery::Probe => {}
         }
-        target.demux.pass_on_accesses();
+        target.demux.hand_over();
         source.demux.notify_room();
     }
 

@@ -117,7 +117,7 @@ impl Poller {
     /// receives that wait for a batch, since the thread may sleep next.
     fn poll_as_poller(&self) -> bool {
         let found = self.poll(lock(&self.polled), true);
-        self.demux.pass_on_accesses();
+        self.demux.finish_poll();
         found
     }
 
