@@ -117,8 +117,8 @@ impl RoutedSink for Counter {
     fn flush_replies(&self) {}
 
     #[inline]
-    fn max_held_bytes(&self) -> usize {
-        0
+    fn may_set_aside(&self, _: usize, _: usize) -> bool {
+        false
     }
 }
 

@@ -7,11 +7,13 @@
 use std::mem;
 use std::ptr::NonNull;
 
-use super::address::Address;
+use super::address::{Address, Site};
+use super::handler_ref::Handler;
 use super::outbox::Outbox;
 use super::payload::Encoder;
 use super::table::Lane;
 use crate::protocol::codec::CodecError;
+use crate::protocol::frame::StateKey;
 use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 
 /// Plain pointers to an outbox's lock and to its lanes.
@@ -19,7 +21,7 @@ use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 pub(crate) struct FastPath {
     outbox: OwnerPtr<Outbox>,
     /// The lanes to the threads that this one may call, or none in a routed job. An outbox never
-    /// replaces them. The lane behind the last never has a run open.
+    /// replaces them.
     lanes: NonNull<[Lane]>,
 }
 
@@ -51,35 +53,25 @@ impl FastPath {
         address: Address,
         encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
     ) -> Option<Result<bool, CodecError>> {
-        let Address { to, handler, state, site, is_plain } = address;
-        let position = if self.reaches(to) {
-            to
-        } else {
+        if !self.reaches(address.to) {
             std::hint::cold_path();
-            self.lanes.len()
-        };
-        // SAFETY: in bounds, since the table has a lane behind its last.
-        let mut lane = unsafe { self.lanes.cast::<Lane>().add(position) };
+            let Address { to, handler, state, site, is_plain } = address;
+            // SAFETY: as below.
+            return unsafe {
+                append_routed(self.outbox, to, handler, state, encode, site, is_plain)
+            };
+        }
+        // SAFETY: in bounds, as just checked.
+        let mut lane = unsafe { self.lanes.cast::<Lane>().add(address.to) };
         let append = |outbox: &mut Outbox, signal| {
             if signal != Signal::None {
-                outbox.on_flush_signal_before_call(signal, to);
+                outbox.on_flush_signal_before_call(signal, address.to);
             }
             // SAFETY: the lock gives us the outbox, and so its lanes. This borrow ends at once.
             if unsafe { lane.as_ref() }.tag != address.tag() {
                 // Even where it is common, the loop of sends is what needs the registers.
                 std::hint::cold_path();
-                if self.reaches(to) {
-                    outbox.frames.open_run(to, handler, state, site);
-                } else {
-                    let open = match is_plain {
-                        true => outbox.continue_routed_run::<true>(to, address.tag()),
-                        false => outbox.continue_routed_run::<false>(to, address.tag()),
-                    };
-                    lane = match open {
-                        Some(open) => open.into(),
-                        None => outbox.open_routed_call(to, handler, state, site, is_plain).into(),
-                    };
-                }
+                outbox.frames.open_run(address.to, address.handler, address.state, address.site);
             }
             // SAFETY: as above, and `outbox` is not used again.
             unsafe { lane.as_mut() }.append(encode)
@@ -87,6 +79,36 @@ impl FastPath {
         // SAFETY: the caller of `new` keeps the lock's owner alive and on this thread.
         unsafe { self.outbox.enter(true, append) }
     }
+}
+
+/// As [`FastPath::append`], in a routed job. It is a function of its own, so that a small job's loop of
+/// sends is compiled as if there were no routing.
+///
+/// # Safety
+/// As for [`OwnerPtr::enter`].
+#[inline(never)]
+unsafe fn append_routed(
+    outbox: OwnerPtr<Outbox>,
+    to: usize,
+    handler: Handler,
+    state: StateKey,
+    encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
+    site: Site,
+    is_plain: bool,
+) -> Option<Result<bool, CodecError>> {
+    let append = |outbox: &mut Outbox, signal| {
+        if signal != Signal::None {
+            outbox.on_flush_signal_before_call(signal, to);
+        }
+        let address = Address { to, handler, state, site, is_plain };
+        match outbox.continue_routed_run(address) {
+            Some(lane) => lane,
+            None => outbox.open_routed_call(to, handler, state, site, is_plain),
+        }
+        .append(encode)
+    };
+    // SAFETY: the caller's promise is the same.
+    unsafe { outbox.enter(true, append) }
 }
 
 impl Lane {

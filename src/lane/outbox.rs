@@ -89,15 +89,11 @@ impl Outbox {
     }
 
     /// Returns the lane that a call must be appended to in a routed job, if the call's run is open there.
-    #[inline(never)]
-    pub(super) fn continue_routed_run<const IS_PLAIN: bool>(
-        &mut self,
-        to: usize,
-        tag: u64,
-    ) -> Option<&mut Lane> {
-        let batches = self.batches.as_deref_mut()?;
-        match batches.place_of(to)? {
-            Ok(place) if IS_PLAIN => batches.continue_run(place, tag),
+    #[inline(always)]
+    pub(super) fn continue_routed_run(&mut self, address: Address) -> Option<&mut Lane> {
+        let (batches, tag) = (self.batches.as_deref_mut()?, address.tag());
+        match batches.place_of(address.to)? {
+            Ok(place) if address.is_plain => batches.continue_run(place, tag),
             Ok(_) => None,
             Err(slot) => self.frames.lanes.near(slot).filter(|lane| lane.tag == tag),
         }

@@ -23,7 +23,7 @@ impl<'a> Routed<'a> {
     /// Returns the lane that a call to a thread of `host` must be appended to, with its run open.
     pub fn open_call(mut self, host: u16, address: Address) -> &'a mut Lane {
         let (to, is_cut_short) = (address.to, self.batches.is_cut_short);
-        let lane = if !self.frames.has(to) && address.is_plain && !self.batches.is_refused(to) {
+        let lane = if self.may_batch(address) {
             address.handler.note_site(address.site);
             let handlers = self.frames.handlers;
             self.batches.open_call(to, address.tag(), |lane| {
@@ -40,6 +40,15 @@ impl<'a> Routed<'a> {
             lane.full_at = 0;
         }
         lane
+    }
+
+    /// Whether a call may join a batch. Behind a blocked port it may not: there it would pass a later
+    /// refusal, and a reply would escape the budget for replies.
+    fn may_batch(&self, Address { to, is_plain, .. }: Address) -> bool {
+        is_plain
+            && !self.frames.has(to)
+            && !self.frames.is_port_blocked()
+            && !self.batches.is_refused(to)
     }
 
     /// Makes the calls to `to` go in frames of their own, behind those that are in the batch.

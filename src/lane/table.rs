@@ -55,9 +55,8 @@ impl Lane {
 /// The lanes, by key. A small job has one for each thread from the start, and a routed job makes most
 /// on first use.
 pub(super) struct LaneTable {
-    /// The lanes with the lowest keys. Behind them lies one more that is never used, for the fast path
-    /// to find no run in. It is a boxed slice that the fast path's pointer may alias, as a `Box` may
-    /// not be.
+    /// The lanes with the lowest keys. It is a boxed slice that the fast path's pointer may alias, as a
+    /// `Box` may not be.
     dense: NonNull<[Lane]>,
     sparse: SparseLanes,
 }
@@ -115,12 +114,11 @@ unsafe impl Send for LaneTable where Lane: Send {}
 
 impl LaneTable {
     pub fn new(dense: usize, sparse: SparseLanes) -> Self {
-        let lanes = Box::leak((0..=dense).map(|_| Lane::empty()).collect::<Box<[_]>>());
-        let dense = NonNull::slice_from_raw_parts(NonNull::from(lanes).cast(), dense);
+        let dense = Box::leak((0..dense).map(|_| Lane::empty()).collect::<Box<[_]>>()).into();
         Self { dense, sparse }
     }
 
-    /// The lanes that are there from the start. The pointer is valid for one more.
+    /// The lanes that are there from the start.
     pub fn dense(&self) -> NonNull<[Lane]> {
         self.dense
     }
@@ -169,8 +167,7 @@ impl IndexMut<usize> for LaneTable {
 
 impl Drop for LaneTable {
     fn drop(&mut self) {
-        let all = NonNull::slice_from_raw_parts(self.dense.cast::<Lane>(), self.dense.len() + 1);
         // SAFETY: it came from a box, and a `FastPath` is used only while its outbox lives.
-        drop(unsafe { Box::from_raw(all.as_ptr()) });
+        drop(unsafe { Box::from_raw(self.dense.as_ptr()) });
     }
 }

@@ -13,6 +13,7 @@ use crate::metrics::{Running, SpanKind};
 use crate::protocol::frame::{self, Run, StateKey};
 use crate::protocol::packet::{self, Flags};
 use crate::transport::{IdlePoll, Inbox, RoutedSink, Sink, Source};
+use crate::units::Size;
 
 /// A count of damaged frames. A worker that has one among its run's extensions goes on after such a
 /// frame, as the fuzzer's must.
@@ -93,8 +94,21 @@ impl RoutedSink for Worker {
         self.with_outbox(Outbox::flush_replies);
     }
 
-    fn max_held_bytes(&self) -> usize {
-        self.shared().settings.spill_limit / 4
+    #[cold]
+    fn may_set_aside(&self, from: usize, bytes: usize) -> bool {
+        let limit = self.shared().settings.spill_limit;
+        if bytes > limit && self.shared().local.failure().is_none() {
+            let message = format!(
+                "{} of calls from {} wait behind one whose GPU buffers have no room, and the spill limit \
+                 is {}. Handlers and tasks never wait for a lane: send from the body, use try_send, or \
+                 raise RANKWIRE_SPILL_LIMIT.",
+                Size(bytes),
+                self.shape().name(from),
+                Size(limit),
+            );
+            self.shared().fail(self.id(), message.into());
+        }
+        bytes <= limit && !self.core.paused.is_closed(from)
     }
 }
 

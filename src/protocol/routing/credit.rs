@@ -28,6 +28,9 @@ pub(crate) trait Outlet {
     /// Notes that a bundle waits for credit, or no longer does.
     fn note_parked(&mut self, bundle: Record<'_>, is_parked: bool);
 
+    /// Whether so much is parked that any target which lacks credit must be refused.
+    fn is_crowded(&self) -> bool;
+
     /// Tells the threads of `stripe` whether they must keep their calls for `target`.
     fn set_refused(&mut self, stripe: u32, target: Place, is_refused: bool);
 }
@@ -105,7 +108,8 @@ impl HopCredit {
                 Header::new(Kind::REQUEST, header.stripe, target, wanted.unwrap_or(cost(first)));
             outlet.send(Record { header: request, bytes: request.bytes() });
         }
-        let threshold = self.limits.refusal() >> u32::from(parked.is_refused);
+        let threshold = if outlet.is_crowded() { 0 } else { self.limits.refusal() };
+        let threshold = threshold >> u32::from(parked.is_refused);
         if parked.is_refused != (parked.cost > threshold) {
             parked.is_refused = !parked.is_refused;
             outlet.set_refused(header.stripe, target, parked.is_refused);

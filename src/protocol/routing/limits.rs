@@ -79,9 +79,15 @@ impl Limits {
         self.lane / 4
     }
 
-    /// The bytes that may wait for credit in a rank, before the threads that add to them are held
-    /// back. One target cannot reach it, since its senders, `threads` at most, see it refused first.
-    pub fn parked(self, threads: usize) -> usize {
+    /// The bytes that may wait for credit in a rank, before every target that lacks any is refused. One
+    /// target cannot reach it, since its senders, `threads` at most, see it refused first.
+    pub fn crowding(self, threads: usize) -> usize {
         2 * (threads * self.in_flight + self.pool)
+    }
+
+    /// The bytes that may wait for credit in a rank, before the threads that add to them are held back
+    /// on all their routed lanes.
+    pub fn parked(self, threads: usize) -> usize {
+        8 * self.crowding(threads)
     }
 }

@@ -170,6 +170,10 @@ impl Outlet for Wire {
         self.parked = if is_parked { self.parked + cost } else { self.parked - cost };
     }
 
+    fn is_crowded(&self) -> bool {
+        self.parked > 100_000
+    }
+
     fn set_refused(&mut self, _: u32, target: Place, is_refused: bool) {
         assert_eq!(self.refused.remove(&target.slot), !is_refused);
         self.refused.extend(is_refused.then_some(target.slot));

@@ -25,6 +25,7 @@ pub(super) struct Gateways {
     pub limits: Limits,
     /// The cost of all parked bundles. Relaxed: `held_senders` orders what depends on it.
     parked: AtomicUsize,
+    crowding: usize,
     max_parked: usize,
     /// The slots of the threads that are held back until half of `max_parked` has left.
     held_senders: Mutex<BTreeSet<u16>>,
@@ -37,6 +38,7 @@ impl Gateways {
         let threads = topology.slots(*host).div_ceil(stripes.len()).max(local.shape.workers + 1);
         let (parked, held_senders) = Default::default();
         Self {
+            crowding: limits.crowding(threads),
             max_parked: limits.parked(threads),
             local,
             routing,
@@ -219,6 +221,10 @@ impl Outlet for HopOutlet<'_> {
         } else if gateways.parked.fetch_add(cost, Ordering::Relaxed) + cost > gateways.max_parked {
             gateways.hold_senders(bundle);
         }
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.0.parked.load(Ordering::Relaxed) > self.0.crowding
     }
 
     fn set_refused(&mut self, stripe: u32, target: Place, is_refused: bool) {

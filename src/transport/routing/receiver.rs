@@ -1,7 +1,7 @@
 //! From the bundles in a thread's queue to the frames of its lanes.
 //!
 //! Two things can wait here. A *channel* waits, and keeps its credit, for what cannot depend on it: the
-//! end of a collective, or a block's bytes. A *lane* that the sink does not admit is set aside, and its
+//! end of a collective, a block's bytes, or a sender past the spill limit. A *lane* with a prelude is set aside, and its
 //! channel goes on, since what it waits for may come on that very channel. Its sender is throttled
 //! instead.
 #![allow(unsafe_code)]
@@ -11,11 +11,12 @@ use std::sync::Arc;
 
 use super::router::{Router, RouterScratch};
 use crate::error::Result;
-use crate::memory::{Block, BlockDescriptor};
+use crate::memory::{Block, BlockDescriptor, Purpose};
 use crate::protocol::frame;
 use crate::protocol::packet::Flags;
 use crate::protocol::routing::bundle::{Cursor, Item};
 use crate::protocol::routing::credit::TargetCredit;
+use crate::protocol::routing::limits::Limits;
 use crate::protocol::routing::record::Record;
 use crate::protocol::routing::topology::Place;
 use crate::transport::link::Sink;
@@ -35,8 +36,9 @@ pub(crate) trait RoutedSink: Sink {
     /// Sends the replies to what has been taken.
     fn flush_replies(&self);
 
-    /// The most bytes that may be set aside.
-    fn max_held_bytes(&self) -> usize;
+    /// Whether more may be set aside of a lane that is not admitted. If not, its channel waits. So many
+    /// `bytes` have come on all such lanes after their senders were throttled.
+    fn may_set_aside(&self, from: usize, bytes: usize) -> bool;
 }
 
 /// A packet of a lane that is set aside.
@@ -48,10 +50,14 @@ enum HeldPacket {
 }
 
 impl HeldPacket {
-    fn size(&self) -> usize {
+    /// What it counts for. The memory limit bounds the program's own buffers.
+    fn size(&self, limits: Limits) -> usize {
         size_of::<(Flags, Self)>()
             + match self {
                 Self::Bytes(bytes) => bytes.len(),
+                Self::Block(block) if block.purpose() == Purpose::Buffers => {
+                    limits.weight(block.size())
+                }
                 Self::Block(block) => block.size(),
                 Self::RemoteBlock => 0,
             }
@@ -62,7 +68,17 @@ impl HeldPacket {
 struct HeldLane {
     packets: VecDeque<(Flags, HeldPacket)>,
     bytes: usize,
+    max_packet_bytes: usize,
     is_throttled: bool,
+}
+
+impl HeldLane {
+    /// What it holds beyond the most that can be under way when its sender is throttled. One packet
+    /// does not count, so that a single call may have any size.
+    fn excess_bytes(&self, limits: Limits) -> usize {
+        let under_way = limits.in_flight + limits.refusal() + limits.window + limits.pool;
+        self.bytes.saturating_sub(limits.lane + under_way + self.max_packet_bytes)
+    }
 }
 
 /// The receiving ends of the routed lanes into one thread.
@@ -74,9 +90,9 @@ pub(super) struct Receiver {
     credit: TargetCredit,
     /// Copies of the records of the channels that wait, by stripe, each with how far it has been read.
     channels: BTreeMap<u32, VecDeque<(Vec<u8>, Cursor)>>,
-    /// The lanes that are set aside, by sender, and their bytes.
+    /// The lanes that are set aside, by sender, and the sum of their `excess_bytes`.
     lanes: BTreeMap<usize, HeldLane>,
-    lane_bytes: usize,
+    excess_bytes: usize,
     /// The frame that an item of calls is made into.
     frame: Vec<u8>,
     /// True if the sink has taken anything since `take_change`.
@@ -85,10 +101,10 @@ pub(super) struct Receiver {
 
 impl Receiver {
     pub fn new(router: &Arc<Router>, network: Option<NetworkSource>) -> Self {
-        let (scratch, channels, lanes, lane_bytes, frame, has_changed) = Default::default();
+        let (scratch, channels, lanes, excess_bytes, frame, has_changed) = Default::default();
         let credit = TargetCredit::new(router.limits(), router.topology().stripes().len());
         let router = router.clone();
-        Self { router, scratch, network, credit, channels, lanes, lane_bytes, frame, has_changed }
+        Self { router, scratch, network, credit, channels, lanes, excess_bytes, frame, has_changed }
     }
 
     #[inline]
@@ -160,7 +176,7 @@ impl Receiver {
     fn offer(&mut self, sender: Place, item: Item<'_>, sink: &impl RoutedSink) -> bool {
         let from = self.router.topology().id(sender);
         let is_open = !self.lanes.contains_key(&from) && sink.admits(from, Flags::default(), &[]);
-        if !is_open && self.lane_bytes > sink.max_held_bytes() {
+        if !is_open && !sink.may_set_aside(from, self.excess_bytes) {
             return false;
         }
         let (flags, held) = match item {
@@ -214,12 +230,12 @@ impl Receiver {
     #[cold]
     fn set_aside(&mut self, from: usize, flags: Flags, packet: HeldPacket, sink: &impl RoutedSink) {
         let lane = self.lanes.entry(from).or_default();
-        lane.bytes += packet.size();
-        self.lane_bytes += packet.size();
+        let (limits, size) = (self.router.limits(), packet.size(self.router.limits()));
+        self.excess_bytes -= lane.excess_bytes(limits);
+        (lane.bytes, lane.max_packet_bytes) = (lane.bytes + size, lane.max_packet_bytes.max(size));
+        self.excess_bytes += lane.excess_bytes(limits);
         lane.packets.push_back((flags, packet));
-        if lane.bytes > self.router.limits().lane
-            && !std::mem::replace(&mut lane.is_throttled, true)
-        {
+        if lane.bytes > limits.lane && !std::mem::replace(&mut lane.is_throttled, true) {
             sink.throttle(from, true);
         }
     }
@@ -228,7 +244,7 @@ impl Receiver {
     fn resume_lane(&mut self, from: usize, lane: &mut HeldLane, sink: &impl RoutedSink) {
         let admits = |_: &mut _| sink.admits(from, Flags::default(), &[]);
         let Some((flags, packet)) = lane.packets.pop_front_if(admits) else { return };
-        let size = packet.size();
+        let (limits, size) = (self.router.limits(), packet.size(self.router.limits()));
         match packet {
             HeldPacket::Bytes(bytes) => sink.take(from, flags, &bytes),
             HeldPacket::Block(block) => sink.take_block(from, flags, Ok(block)),
@@ -237,10 +253,11 @@ impl Receiver {
                 None => return lane.packets.push_front((flags, packet)),
             },
         }
+        self.excess_bytes -= lane.excess_bytes(limits);
         lane.bytes -= size;
-        self.lane_bytes -= size;
+        self.excess_bytes += lane.excess_bytes(limits);
         self.has_changed = true;
-        if lane.bytes <= self.router.limits().lane / 2 && std::mem::take(&mut lane.is_throttled) {
+        if lane.bytes <= limits.lane / 2 && std::mem::take(&mut lane.is_throttled) {
             sink.throttle(from, false);
         }
     }

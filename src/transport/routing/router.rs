@@ -336,6 +336,7 @@ impl Router {
         if hop.has_unsent() && !std::mem::replace(&mut hop.is_late, true) && self.late.push(number)
         {
             queues.router_doorbell(*position).ring();
+            self.nap().ring();
         }
         if hop.has_backlog() && !std::mem::replace(&mut hop.is_blocked, true) {
             self.blocked.push(number);
