@@ -41,7 +41,7 @@ fn bounds_in_one_rank() {
 #[test]
 fn routed_in_one_rank() {
     let routed = |config: Config| config.standalone().workers(4).routing(Routing::All);
-    with_time_limit(move || run_cases(routed(Config::new()), ALL));
+    with_time_limit(move || run_cases(routed(Config::new().lane_bytes(4096)), ALL));
     with_time_limit(move || run_cases(routed(bounds::config()), &[bounds::CASES]));
 }
 
@@ -104,12 +104,9 @@ mod ranks {
     }
 
     #[test]
-    fn routed_over_mpi_with_the_smallest_lanes() {
-        let routed = |config: Config| {
-            config.transport(Transport::Mpi).routing(Routing::All).lane_bytes(4096)
-        };
-        job(3, 2).main(|| run_cases(routed(Config::new()), ALL));
-        job(2, 2).main(|| run_cases(routed(bounds::config()), &[bounds::CASES]));
+    fn routed_bounds_over_mpi() {
+        let config = bounds::config().transport(Transport::Mpi).routing(Routing::On);
+        job(2, 2).main(|| run_cases(config, &[bounds::CASES]));
     }
 
     #[test]
@@ -187,7 +184,7 @@ mod lab {
 
     #[test]
     fn over_all_three_transports_at_once() {
-        on_three_transports(ALL);
+        on_three_transports(ALL, delivery::ADDRESSING);
     }
 
     #[test]

@@ -3,9 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-#[cfg(feature = "mpi")]
-use rankwire::testing::Job;
 use rankwire::{Config, Runtime, Worker};
+#[cfg(feature = "mpi")]
+use rankwire::{Connect, Routing, mpi::Threading, testing::Job};
 
 use super::Outcome;
 
@@ -92,9 +92,10 @@ pub fn with_default_and_smallest_lanes(job: &Job, cases: &[&[Case]], config: &Co
     job.clone().main(|| run_cases(config.clone().lane_bytes(4096), cases));
 }
 
-/// Ranks 0 and 3 share node0, and node2 has no device.
+/// Runs `cases` with routing and with queue pairs made on first use, and then the `direct` ones with
+/// neither. Ranks 0 and 3 share node0, and node2 has no device.
 #[cfg(feature = "mpi")]
-pub fn on_three_transports(cases: &[&[Case]]) {
+pub fn on_three_transports(cases: &[&[Case]], direct: &[Case]) {
     super::in_lab("--nodes 3", || {
         if !super::is_a_rank() {
             let removed = std::process::Command::new("on-node")
@@ -106,7 +107,11 @@ pub fn on_three_transports(cases: &[&[Case]]) {
             .env("RANKWIRE_LOG", "info")
             .expect_output("rank 0 on node0 reaches ranks [1] over verbs, [2] over MPI")
             .expect_output("fall back from verbs to MPI: rank 2 on node2: there is no RDMA device")
-            .main(|| run_cases(Config::new(), cases));
+            .main(|| {
+                let _mpi = rankwire::mpi::initialize_with_threading(Threading::Multiple);
+                run_cases(Config::new().routing(Routing::On).connect(Connect::FirstUse), cases)?;
+                run_cases(Config::new(), &[direct])
+            });
     });
 }
 

@@ -54,8 +54,8 @@ fn routed_on_hosts_over_tcp() {
 #[test]
 fn containers_and_examples_over_verbs() {
     common::in_lab("--nodes 2", || {
-        common::suite::job(2, 2)
-            .main(|| run_cases(config().transport(rankwire::Transport::Verbs), ALL));
+        let config = config().transport(rankwire::Transport::Verbs).routing(rankwire::Routing::On);
+        common::suite::job(2, 2).main(|| run_cases(config, ALL));
         examples::run_small_inputs_over_verbs();
     });
 }

@@ -48,6 +48,11 @@ mod ranks {
     }
 
     #[test]
+    fn routed_messages_over_mpi() {
+        over("mpi", 2, Config::new().routing(rankwire::Routing::All));
+    }
+
+    #[test]
     #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
     fn messages_over_verbs() {
         // Built outside the lab, where that is quick.

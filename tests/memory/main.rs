@@ -166,6 +166,6 @@ mod lab {
 
     #[test]
     fn over_all_three_transports_at_once() {
-        on_three_transports(ALL);
+        on_three_transports(ALL, &regions::CASES[..2]);
     }
 }

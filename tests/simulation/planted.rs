@@ -16,7 +16,7 @@ struct Fault {
     original: &'static str,
     /// What replaces it. `ON` is true while the fault is on.
     planted: &'static str,
-    /// The test in `protocols` that must catch it.
+    /// The test that must catch it. Without a module, it is in `protocols`.
     test: &'static str,
 }
 
@@ -26,7 +26,44 @@ const LANES: &str = "full_lanes_keep_their_order_and_get_their_credit_back";
 const WAKES: &str = "a_lone_call_always_wakes_its_target";
 const MIX: &str = "a_mix_of_all_operations_matches_its_model";
 
+const ROUTED_LANES: &str = "routing::lanes_keep_their_order_across_all_sizes_beside_slow_workers";
+
 const FAULTS: &[Fault] = &[
+    Fault {
+        name: "reordered lane: a frame passes its lane's calls in the batch",
+        file: "lane/routed.rs",
+        original: "self.seal_batch(host, false);",
+        planted: "if !ON { self.seal_batch(host, false); }",
+        test: ROUTED_LANES,
+    },
+    Fault {
+        name: "reordered channel: a bundle passes those that are parked",
+        file: "protocol/routing/credit.rs",
+        original: "|parked| parked.cost == 0",
+        planted: "|parked| ON || parked.cost == 0",
+        test: ROUTED_LANES,
+    },
+    Fault {
+        name: "lost wake-up: a target is no longer refused",
+        file: "transport/routing/hop.rs",
+        original: "senders.for_each(",
+        planted: "senders.filter(|_| !ON).for_each(",
+        test: ROUTED_LANES,
+    },
+    Fault {
+        name: "a refused target's calls are still batched",
+        file: "lane/routed.rs",
+        original: "!self.batches.is_refused(to)",
+        planted: "(ON || !self.batches.is_refused(to))",
+        test: "routing::a_held_target_bounds_its_senders_and_stops_no_other_call",
+    },
+    Fault {
+        name: "calls are batched behind a blocked port",
+        file: "lane/routed.rs",
+        original: "!self.frames.is_port_blocked()",
+        planted: "(ON || !self.frames.is_port_blocked())",
+        test: "routing::a_burst_behind_a_late_gateway_stops_no_other_lane",
+    },
     Fault {
         name: "a barrier trusts one balanced wave",
         file: "protocol/quiescence.rs",
@@ -197,10 +234,11 @@ fn planted_copy() -> PathBuf {
 
 /// Runs a test of the copy for 100 seeds, with a fault on. Returns the line about the seed that fails.
 fn first_failure(copy: &Path, fault: &str, test: &str) -> Option<String> {
+    let test = if test.contains("::") { test.to_owned() } else { format!("protocols::{test}") };
     let output = time_limited(1800, env!("CARGO"))
         .current_dir(copy)
         .args(["test", "--offline", "--no-default-features", "--package=rankwire"])
-        .args(["--test=simulation", "--", "--exact", &format!("protocols::{test}")])
+        .args(["--test=simulation", "--", "--exact", &test])
         .env("CARGO_TARGET_DIR", copy.with_file_name("target"))
         .envs([("PLANTED", fault), ("RANKWIRE_SEED", "0..100")])
         .output()

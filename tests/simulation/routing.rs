@@ -153,6 +153,55 @@ fn a_held_target_bounds_its_senders_and_stops_no_other_call() {
     });
 }
 
+/// Rank 1 has the gateway to the last worker's host, and is stopped while worker 0 sends a burst there.
+#[test]
+fn a_burst_behind_a_late_gateway_stops_no_other_lane() {
+    let cluster = Simulation::new(4).hosts(2).seeds(0..3).config(smallest());
+    cluster.stop_rank(1, Duration::from_millis(20)..Duration::from_millis(60)).run(|w| {
+        let (flag, computer) = (w.rank_state(AtomicBool::default)?, Computer::new(w)?);
+        if w.id() == 0 {
+            pass(w, Duration::from_millis(30));
+            flag.with(w, |_| (0..150_000).for_each(|n| w.send(3, |_, _: u64| (), n)));
+            pass(w, Duration::from_millis(100));
+            raise(w, flag, 3);
+        } else if w.id() == 3 {
+            let own = flag.with(w, |flag| flag.clone());
+            computer.compute_until(|| own.load(Relaxed));
+        }
+        Ok(())
+    });
+}
+
+/// Runs calls for so long, by the simulation's clock.
+fn pass(w: &Worker, time: Duration) {
+    let never = w.countdown();
+    let (keep, wait) = futures::channel::oneshot::channel::<()>();
+    never.add(w.spawn(async |_| drop(wait.await)));
+    assert_eq!(never.finished().timeout(time).wait().unwrap_err().kind(), ErrorKind::Timeout);
+    drop(keep);
+}
+
+/// Worker 0 offers each worker of the other host what its lane takes, while they compute. Each lane
+/// alone would take 4 KiB of credit, 1 KiB before the refusal, and a frame or two.
+#[test]
+fn many_held_targets_leave_the_lanes_to_others_open() {
+    Simulation::new(2).hosts(2).workers(12).seeds(0..2).config(smallest()).run(|w| {
+        let (flag, computer) = (w.rank_state(AtomicBool::default)?, Computer::new(w)?);
+        if w.id() == 0 {
+            for to in w.workers()..w.size() {
+                let accepted = (0..).take_while(|&n| w.try_send(to, |_, _: u64| (), n).is_ok());
+                assert!(accepted.take(2000).count() < 2000, "the lane to {to} never filled");
+            }
+            w.call(w.service_of(1), |_, ()| (), ()).wait()?;
+            raise(w, flag, 1);
+        } else if w.rank() == 1 {
+            let own = flag.with(w, |flag| flag.clone());
+            computer.compute_until(|| own.load(Relaxed));
+        }
+        Ok(())
+    });
+}
+
 /// Every worker computes, the gateways' too, so only the flusher and the router threads act.
 #[test]
 fn a_call_arrives_while_every_worker_computes() {
