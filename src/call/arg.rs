@@ -125,14 +125,6 @@ pub(super) fn send_prelude<A: sealed::Arg>(
     a
 }
 
-/// Returns a function that encodes `a`. Its type depends on `A` alone, so that all handlers with that
-/// argument share the code of a routed call.
-#[inline(always)]
-pub(super) fn encoder_of<A: Arg>(a: A) -> impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError> {
-    #[inline(always)]
-    |out| a.encode(out)
-}
-
 /// Whether the lane to `to` counts as full for an `A`.
 #[inline(always)]
 #[track_caller]

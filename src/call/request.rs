@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use futures_lite::FutureExt;
 
 use super::answer::{answer, handler_panicked, send_error, send_result};
-use super::arg::{Arg, Value, View, encoder_of, send_prelude};
+use super::arg::{Arg, Value, View, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
 use super::reply::{Decode, Reply, decode_value};
 use super::trampoline::Scope;
@@ -32,7 +32,7 @@ where
     let address =
         Address::new(to, handler_for_requests::<S, A, R, F, false>(f), state, A::IS_PLAIN);
     let a = send_prelude(w, to, a, Backpressure::Wait);
-    request(w, address, Backpressure::Wait, type_name::<A>(), encoder_of(a), decode_value)
+    request(w, address, Backpressure::Wait, type_name::<A>(), |out| a.encode(out), decode_value)
 }
 
 /// Opens a reply, and sends a record that carries its token.

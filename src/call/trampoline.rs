@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::marker::PhantomData;
 use std::ops::ControlFlow;
 
-use super::arg::{Arg, encoder_of, send_prelude};
+use super::arg::{Arg, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
 use super::zst::zst_instance;
 use crate::error::{Error, Result, WireError};
@@ -48,17 +48,19 @@ pub(crate) fn send_in<S, A, F>(
     A: Arg,
     F: Fn(&Worker, &mut S::Data, A::Received<'_>) + Copy + Send + Sync + 'static,
 {
-    w.check_id(to);
     let address = Address::new(to, handler_for_sends::<S, A, F>(f), state, A::IS_PLAIN);
     let a = send_prelude(w, to, a, backpressure);
-    if let Err(error) = w.append(address, backpressure, encoder_of(a)) {
-        defer_cannot_encode(w, type_name::<A>(), error);
+    if let Err(error) = w.append(address, backpressure, |out| a.encode(out)) {
+        defer_cannot_encode(w, to, type_name::<A>(), error);
     }
 }
 
+/// Reports a call that was not appended. It panics if the cause is the id.
 #[cold]
 #[inline(never)]
-fn defer_cannot_encode(w: &Worker, type_name: &str, error: CodecError) {
+#[track_caller]
+fn defer_cannot_encode(w: &Worker, to: usize, type_name: &str, error: CodecError) {
+    w.check_id(to);
     w.defer(cannot_encode(w, type_name, error));
 }
 

@@ -7,13 +7,11 @@
 use std::mem;
 use std::ptr::NonNull;
 
-use super::address::{Address, Site};
-use super::handler_ref::Handler;
+use super::address::Address;
 use super::outbox::Outbox;
 use super::payload::Encoder;
 use super::table::Lane;
 use crate::protocol::codec::CodecError;
-use crate::protocol::frame::StateKey;
 use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 
 /// Plain pointers to an outbox's lock and to its lanes.
@@ -21,7 +19,7 @@ use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 pub(crate) struct FastPath {
     outbox: OwnerPtr<Outbox>,
     /// The lanes to the threads that this one may call, or none in a routed job. An outbox never
-    /// replaces them.
+    /// replaces them. The lane behind the last never has a run open.
     lanes: NonNull<[Lane]>,
 }
 
@@ -41,37 +39,43 @@ impl FastPath {
 
     /// Whether the lane to `to` is on the fast path.
     #[inline(always)]
-    pub fn reaches(&self, to: usize) -> bool {
+    fn reaches(&self, to: usize) -> bool {
         to < self.lanes.len()
     }
 
-    /// As [`Lane::append`], after opening a run if need be. Returns `None` if it is called from
-    /// inside `encode`.
+    /// As [`Lane::append`], after opening a run if need be. It is an error if the thread cannot call
+    /// that id. Returns `None` if it is called from inside `encode`.
     #[inline(always)]
     pub fn append(
         self,
         address: Address,
         encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
     ) -> Option<Result<bool, CodecError>> {
-        if !self.reaches(address.to) {
-            std::hint::cold_path();
-            let Address { to, handler, state, site, is_plain } = address;
-            // SAFETY: as below.
-            return unsafe {
-                append_routed(self.outbox, to, handler, state, encode, site, is_plain)
-            };
-        }
-        // SAFETY: in bounds, as just checked.
-        let mut lane = unsafe { self.lanes.cast::<Lane>().add(address.to) };
+        let Address { to, handler, state, site, is_plain } = address;
+        // Any other id finds no open run, so that routing and the check of the id cost no branch here.
+        let position = to.min(self.lanes.len());
+        // SAFETY: in bounds, since the table has a lane behind its last.
+        let mut lane = unsafe { self.lanes.cast::<Lane>().add(position) };
         let append = |outbox: &mut Outbox, signal| {
             if signal != Signal::None {
-                outbox.on_flush_signal_before_call(signal, address.to);
+                outbox.on_flush_signal_before_call(signal, to);
             }
             // SAFETY: the lock gives us the outbox, and so its lanes. This borrow ends at once.
             if unsafe { lane.as_ref() }.tag != address.tag() {
                 // Even where it is common, the loop of sends is what needs the registers.
                 std::hint::cold_path();
-                outbox.frames.open_run(address.to, address.handler, address.state, address.site);
+                if self.reaches(to) {
+                    outbox.frames.open_run(to, handler, state, site);
+                } else {
+                    let open = match is_plain {
+                        true => outbox.continue_routed_run::<true>(to, address.tag()),
+                        false => outbox.continue_routed_run::<false>(to, address.tag()),
+                    };
+                    lane = match open {
+                        Some(open) => open.into(),
+                        None => outbox.open_routed_call(to, handler, state, site, is_plain)?.into(),
+                    };
+                }
             }
             // SAFETY: as above, and `outbox` is not used again.
             unsafe { lane.as_mut() }.append(encode)
@@ -79,36 +83,6 @@ impl FastPath {
         // SAFETY: the caller of `new` keeps the lock's owner alive and on this thread.
         unsafe { self.outbox.enter(true, append) }
     }
-}
-
-/// As [`FastPath::append`], in a routed job. It is a function of its own, so that a small job's loop of
-/// sends is compiled as if there were no routing.
-///
-/// # Safety
-/// As for [`OwnerPtr::enter`].
-#[inline(never)]
-unsafe fn append_routed(
-    outbox: OwnerPtr<Outbox>,
-    to: usize,
-    handler: Handler,
-    state: StateKey,
-    encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
-    site: Site,
-    is_plain: bool,
-) -> Option<Result<bool, CodecError>> {
-    let append = |outbox: &mut Outbox, signal| {
-        if signal != Signal::None {
-            outbox.on_flush_signal_before_call(signal, to);
-        }
-        let address = Address { to, handler, state, site, is_plain };
-        match outbox.continue_routed_run(address) {
-            Some(lane) => lane,
-            None => outbox.open_routed_call(to, handler, state, site, is_plain),
-        }
-        .append(encode)
-    };
-    // SAFETY: the caller's promise is the same.
-    unsafe { outbox.enter(true, append) }
 }
 
 impl Lane {
@@ -129,7 +103,7 @@ impl Lane {
             }
         }
 
-        let (start, calls) = (self.frame.len(), self.run_calls);
+        let start = self.frame.len();
         let rollback = Rollback(&mut self.frame, start);
         let outgoing = self.sender.as_mut().map(|sender| &mut sender.outgoing);
         encode(&mut Encoder {
@@ -138,7 +112,7 @@ impl Lane {
         })?;
         mem::forget(rollback);
         let end = self.frame.len();
-        self.run_calls = calls + 1;
+        self.run_calls += 1;
         if end <= start {
             // Calls with empty arguments fill a frame too.
             self.full_at = self.full_at.saturating_sub(1);

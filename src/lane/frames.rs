@@ -120,35 +120,36 @@ impl Frames {
     /// Returns the lane of a call, with the call's run open.
     pub fn open_call(&mut self, address: Address) -> &mut Lane {
         if self.lanes.get(address.to).is_none_or(|lane| lane.tag != address.tag()) {
-            self.open_run(address.to, address.handler, address.state, address.site);
+            self.open_any_run(address.to, address.handler, address.state, address.site);
         }
         &mut self.lanes[address.to]
     }
 
-    /// Begins a run. Its usual case calls no other function, which makes it cheap to change
-    /// handlers at every call. The parts of an `Address` come singly, and so in registers.
+    /// Begins a run on a lane of a small job. Its usual case calls no other function, which makes it
+    /// cheap to change handlers at every call. The parts of an `Address` come singly, and so in registers.
     #[inline(never)]
     pub fn open_run(&mut self, to: usize, handler: Handler, state: StateKey, site: Site) {
+        handler.note_site(site);
+        let lane = &mut self.lanes.dense_mut()[to];
+        if lane.tag == NO_RUN {
+            return self.open_frame(to, handler, state);
+        }
+        if lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
+            return self.open_any_run(to, handler, state, site);
+        }
+        let calls = lane.change_run(self.handlers.id_of(handler), handler, state);
+        self.metrics.sent.by_thread[to].add(calls.into());
+    }
+
+    #[inline(never)]
+    fn open_any_run(&mut self, to: usize, handler: Handler, state: StateKey, site: Site) {
         handler.note_site(site);
         let lane = &mut self.lanes[to];
         if lane.tag == NO_RUN {
             return self.open_frame(to, handler, state);
         }
-        if lane.frame.capacity() - lane.frame.len() < RUN_HEADER_BYTES {
-            return self.grow_and_open_run(to, handler, state, site);
-        }
-        let (start, calls) = (lane.run_start, lane.run_calls);
-        let end = lane.frame.len();
-        lane.open_run(self.handlers.id_of(handler), handler, state);
-        frame::close_run(&mut lane.frame[..end], start as usize, calls);
+        let calls = lane.change_run(self.handlers.id_of(handler), handler, state);
         self.metrics.sent[to].add(calls.into());
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn grow_and_open_run(&mut self, to: usize, handler: Handler, state: StateKey, site: Site) {
-        self.lanes[to].frame.reserve(RUN_HEADER_BYTES);
-        self.open_run(to, handler, state, site);
     }
 
     #[inline(never)]
@@ -255,7 +256,7 @@ impl Frames {
 
     /// Sends what the lane holds, and returns true if that was anything. Behind a full lane, the open
     /// frame stays open and goes on filling.
-    #[inline]
+    #[inline(always)]
     pub fn flush_lane(&mut self, to: usize) -> bool {
         let drained = self.is_blocked(to) && self.drain(to);
         let seals =

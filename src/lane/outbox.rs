@@ -14,6 +14,7 @@ use super::sender::BacklogLimit;
 use super::table::Lane;
 use crate::metrics::ThreadMetrics;
 use crate::platform::parking;
+use crate::protocol::codec::CodecError;
 use crate::protocol::frame::StateKey;
 use crate::sync::biased_lock::Signal;
 use crate::transport::Fabric;
@@ -26,6 +27,8 @@ pub(crate) struct Outbox {
     pub(super) frames: Frames,
     /// `None` unless the job is routed.
     batches: Option<Box<Batches>>,
+    /// The number of threads that this one can call.
+    lane_count: usize,
     flusher: FlusherHandle,
 }
 
@@ -39,7 +42,8 @@ impl Outbox {
     ) -> Self {
         let new_batches = |router| Batches::new(router, index, flags.clone(), metrics.clone());
         let batches = fabric.router_of(index).map(new_batches);
-        Self { frames: Frames::new(fabric, index, flags, metrics), batches, flusher }
+        let lane_count = fabric.local.shape.lane_count(index);
+        Self { frames: Frames::new(fabric, index, flags, metrics), batches, lane_count, flusher }
     }
 
     #[inline]
@@ -80,7 +84,7 @@ impl Outbox {
     pub(super) fn on_flush_signal_before_call(&mut self, signal: Signal, to: usize) {
         self.on_flush_signal(signal);
         // A sender too slow to fill a frame must still run its own calls now and then.
-        if signal == Signal::Requested {
+        if signal == Signal::Requested && to < self.lane_count {
             match self.routed_to(to) {
                 Some((_, routed)) if !routed.frames.has(to) => routed.batches.is_cut_short = true,
                 _ => self.frames.cut_short(to),
@@ -89,11 +93,15 @@ impl Outbox {
     }
 
     /// Returns the lane that a call must be appended to in a routed job, if the call's run is open there.
-    #[inline(always)]
-    pub(super) fn continue_routed_run(&mut self, address: Address) -> Option<&mut Lane> {
-        let (batches, tag) = (self.batches.as_deref_mut()?, address.tag());
-        match batches.place_of(address.to)? {
-            Ok(place) if address.is_plain => batches.continue_run(place, tag),
+    #[inline(never)]
+    pub(super) fn continue_routed_run<const IS_PLAIN: bool>(
+        &mut self,
+        to: usize,
+        tag: u64,
+    ) -> Option<&mut Lane> {
+        let batches = self.batches.as_deref_mut()?;
+        match batches.place_of(to)? {
+            Ok(place) if IS_PLAIN => batches.continue_run(place, tag),
             Ok(_) => None,
             Err(slot) => self.frames.lanes.near(slot).filter(|lane| lane.tag == tag),
         }
@@ -109,11 +117,12 @@ impl Outbox {
         state: StateKey,
         site: Site,
         is_plain: bool,
-    ) -> &mut Lane {
+    ) -> Result<&mut Lane, CodecError> {
         let address = Address { to, handler, state, site, is_plain };
         match self.host_of(to) {
-            Some(host) => self.routed().expect("it has batches").open_call(host, address),
-            None => self.frames.open_call(address),
+            Some(host) => Ok(self.routed().expect("it has batches").open_call(host, address)),
+            None if to < self.lane_count => Ok(self.frames.open_call(address)),
+            None => Err(CodecError::new("there is no such thread")),
         }
     }
 
@@ -191,7 +200,7 @@ impl Outbox {
     }
 
     /// As `flush_lane`, for replies. On a routed lane they wait for `flush_replies`.
-    #[inline]
+    #[inline(always)]
     pub fn note_replies(&mut self, to: usize) {
         match self.routed_to(to) {
             Some((host, mut routed)) => routed.note_replies(host, to),

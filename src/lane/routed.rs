@@ -79,6 +79,7 @@ impl<'a> Routed<'a> {
     }
 
     /// As [`Frames::extend`]. A batch that can have no more room is sealed here.
+    #[inline(never)]
     pub fn extend(&mut self, host: u16, to: usize) -> bool {
         let has_room = !std::mem::take(&mut self.batches.is_cut_short);
         if self.frames.has(to) {
@@ -92,6 +93,7 @@ impl<'a> Routed<'a> {
         has_room && self.frames.has(to) && self.frames.extend(to)
     }
 
+    #[inline(never)]
     pub fn seal(&mut self, host: u16, to: usize, limit: BacklogLimit) {
         if self.frames.has(to) {
             self.frames.seal(to, limit);
@@ -101,6 +103,7 @@ impl<'a> Routed<'a> {
     }
 
     /// Sends the batch for `host`, and the frame of the lane to `to` there.
+    #[inline(never)]
     pub fn flush_lane(&mut self, host: u16, to: usize) {
         self.seal_batch(host, true);
         self.frames.flush_lane(to);
@@ -110,6 +113,7 @@ impl<'a> Routed<'a> {
 
     /// Notes that there are replies to `to`. They leave with `flush_replies`, so that those to the
     /// senders of one bundle share a message.
+    #[inline(never)]
     pub fn note_replies(&mut self, host: u16, to: usize) {
         if self.frames.flush_lane(to) {
             self.publish();
@@ -128,6 +132,7 @@ impl<'a> Routed<'a> {
     }
 
     /// Sends what waits for room, in the port and behind full lanes. Returns true if it sent anything.
+    #[inline(never)]
     pub fn drain_all(&mut self) -> bool {
         let (in_port, in_frames) = (self.with_port(Port::drain), self.frames.drain_all());
         if in_frames {
@@ -139,6 +144,7 @@ impl<'a> Routed<'a> {
 
     /// Sends every batch and frame, and takes the idle lanes' frames away. Unless it `is_urgent`, the
     /// gateways may keep it all for one flush interval. Returns true if it sent anything.
+    #[inline(never)]
     pub fn flush(&mut self, is_urgent: bool) -> bool {
         let mut moved = self.with_port(Port::drain);
         while let Some(host) = self.batches.pop_listed() {

@@ -50,13 +50,23 @@ impl Lane {
         self.run_start = start.try_into().expect("a frame is sealed long before 4 GiB");
         (self.tag, self.run_calls) = (frame::key(handler.tag(), state), 0);
     }
+
+    /// Ends the open run, and begins another. Returns the number of calls in the first.
+    #[inline(always)]
+    pub fn change_run(&mut self, id: usize, handler: Handler, state: StateKey) -> u32 {
+        let (start, calls, end) = (self.run_start, self.run_calls, self.frame.len());
+        self.open_run(id, handler, state);
+        frame::close_run(&mut self.frame[..end], start as usize, calls);
+        calls
+    }
 }
 
 /// The lanes, by key. A small job has one for each thread from the start, and a routed job makes most
 /// on first use.
 pub(super) struct LaneTable {
-    /// The lanes with the lowest keys. It is a boxed slice that the fast path's pointer may alias, as a
-    /// `Box` may not be.
+    /// The lanes with the lowest keys. Behind them lies one more that is never used, for the fast path
+    /// to find no run in. It is a boxed slice that the fast path's pointer may alias, as a `Box` may
+    /// not be.
     dense: NonNull<[Lane]>,
     sparse: SparseLanes,
 }
@@ -114,13 +124,20 @@ unsafe impl Send for LaneTable where Lane: Send {}
 
 impl LaneTable {
     pub fn new(dense: usize, sparse: SparseLanes) -> Self {
-        let dense = Box::leak((0..dense).map(|_| Lane::empty()).collect::<Box<[_]>>()).into();
+        let lanes = Box::leak((0..=dense).map(|_| Lane::empty()).collect::<Box<[_]>>());
+        let dense = NonNull::slice_from_raw_parts(NonNull::from(lanes).cast(), dense);
         Self { dense, sparse }
     }
 
-    /// The lanes that are there from the start.
+    /// The lanes that are there from the start. The pointer is valid for one more.
     pub fn dense(&self) -> NonNull<[Lane]> {
         self.dense
+    }
+
+    #[inline(always)]
+    pub fn dense_mut(&mut self) -> &mut [Lane] {
+        // SAFETY: as for `get`.
+        unsafe { self.dense.as_mut() }
     }
 
     #[inline]
@@ -167,7 +184,8 @@ impl IndexMut<usize> for LaneTable {
 
 impl Drop for LaneTable {
     fn drop(&mut self) {
+        let all = NonNull::slice_from_raw_parts(self.dense.cast::<Lane>(), self.dense.len() + 1);
         // SAFETY: it came from a box, and a `FastPath` is used only while its outbox lives.
-        drop(unsafe { Box::from_raw(self.dense.as_ptr()) });
+        drop(unsafe { Box::from_raw(all.as_ptr()) });
     }
 }

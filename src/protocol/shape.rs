@@ -27,6 +27,11 @@ impl Shape {
         self.ranks * self.threads_per_rank()
     }
 
+    /// Returns the number of threads that the thread at `index` can call. Their ids are the lowest.
+    pub fn lane_count(self, index: usize) -> usize {
+        if index == self.watcher_index() { self.threads() } else { self.callable() }
+    }
+
     pub fn threads_per_rank(self) -> usize {
         self.workers + 2
     }

@@ -331,11 +331,8 @@ impl Worker {
     #[inline]
     #[track_caller]
     pub(crate) fn check_id(&self, id: usize) {
-        if !self.fast_path.reaches(id) {
-            std::hint::cold_path();
-            if id >= self.lane_count() {
-                self.no_such_id(id);
-            }
+        if id >= self.lane_count() {
+            self.no_such_id(id);
         }
     }
 

@@ -87,8 +87,7 @@ impl WorkerSlot {
     }
 
     fn into_worker(self, rank: &Arc<Rank>, id: usize) -> Worker {
-        let lane_count =
-            if self.is_watcher() { self.shape.threads() } else { self.shape.callable() };
+        let lane_count = self.shape.lane_count(self.index);
         let timeline = rank.timeline_start.map(|_| self.metrics.timeline.clone());
         let tracer = || Tracer::new(rank.local.rank, id, timeline, Handler::name);
         Worker::from_core(Rc::new_cyclic(|core| Core {
