@@ -160,7 +160,8 @@ impl WideHost {
             let memory = HostMemory::new(heaps.clone(), &limits, rank, &[None]);
             let zones = vec![0; shape.threads_per_rank()];
             let local = LocalRank::new(shape, rank, segment, all, memory, zones, Some(routing));
-            let pools = vec![Arc::new(PacketBufferPool::new(None)); shape.threads_per_rank()];
+            let pool = Arc::new(PacketBufferPool::new(None));
+            let pools = vec![pool; shape.threads_per_rank()];
             let names = (0..hosts).map(|host| format!("host{host}")).collect();
             let demux =
                 Demux::new(local.clone(), Window::new(None, shape.threads()), &pools, 0, names);

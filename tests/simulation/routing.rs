@@ -176,7 +176,7 @@ fn a_burst_behind_a_late_gateway_stops_no_other_lane() {
 fn pass(w: &Worker, time: Duration) {
     let never = w.countdown();
     let (keep, wait) = futures::channel::oneshot::channel::<()>();
-    never.add(w.spawn(async |_| drop(wait.await)));
+    never.add(w.spawn(async |_| _ = wait.await));
     assert_eq!(never.finished().timeout(time).wait().unwrap_err().kind(), ErrorKind::Timeout);
     drop(keep);
 }
@@ -229,4 +229,22 @@ fn a_stall_report_says_where_routed_calls_wait() {
         computer.compute_until(|| w.id() == 0);
         Ok(())
     });
+}
+
+/// One thread's flush has two calls for each host. Only what a host's threads have together fills a
+/// message, whether they are one rank or many.
+#[test]
+fn the_workers_of_a_host_share_one_message_for_each_other_host() {
+    const HOSTS: usize = 50;
+    const WORKERS: usize = 12;
+    for ranks in [1, 3, WORKERS] {
+        let mut host = rankwire::internals::WideHost::new(HOSTS, ranks, WORKERS / ranks).unwrap();
+        for from in 0..WORKERS {
+            assert!((0..HOSTS * WORKERS).step_by(WORKERS / 2).all(|to| host.try_send(from, to)));
+            host.flush_on_time(from);
+            host.route(from + 1 == WORKERS);
+        }
+        let run: u64 = (0..WORKERS).map(|worker| host.poll(worker)).sum();
+        assert_eq!((run as usize, host.messages as usize), (2 * HOSTS * WORKERS, HOSTS - 1));
+    }
 }
