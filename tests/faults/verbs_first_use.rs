@@ -1,7 +1,7 @@
 //! Queue pairs that are made on first use, in a job of four ranks of one worker.
 //!
-//! Collectives never join rank 1 on `node1` with rank 2 on `node2`. So each case starts a runtime, and
-//! makes the first contact between those two.
+//! No collective but a barrier joins rank 1 on `node1` with rank 2 on `node2`. So each case starts a
+//! runtime, and makes the first contact between those two.
 
 use std::mem::replace;
 use std::process::Command;
@@ -15,7 +15,7 @@ use crate::common::suite::compute_until;
 use crate::common::{Outcome, assert_error, is_a_rank};
 use crate::verbs_counts::shell;
 
-/// The queue pairs of rank 1 or 2 that collectives use.
+/// The queue pairs of rank 1 or 2 that those collectives use.
 const FOR_COLLECTIVES: usize = 2;
 
 /// The reliable-connected queue pairs of rank 1 or 2, connected or not, as the kernel lists them.
@@ -92,14 +92,19 @@ fn an_access_is_the_first_contact_with_a_rank_that_computes_and_answers_are_lost
     } else if w.id() == 2 {
         compute_until(|| IS_READ.load(Ordering::Relaxed));
     }
-    w.barrier()?;
+    meet(w, || ())?;
     if w.id() == 1 {
-        assert_eq!(queue_pairs(1), FOR_COLLECTIVES + 2);
-        let puts = [1, 2, 3].map(|word| region.put(w, 0, &[word; WORDS]));
-        puts.into_iter().try_for_each(Reply::wait)?;
-        assert!(*region.get(w, 0..WORDS).wait()? == [3; WORDS]);
-        assert_eq!(queue_pairs(1), FOR_COLLECTIVES + 3);
+        assert!(queue_pairs(1) <= FOR_COLLECTIVES + 2);
+        // Until the lease has come, the service thread makes the copies.
+        let mut last = 0;
+        while queue_pairs(1) < FOR_COLLECTIVES + 3 {
+            let puts = [1, 2, 3].map(|nth| region.put(w, 0, &[last + nth; WORDS]));
+            puts.into_iter().try_for_each(Reply::wait)?;
+            last += 3;
+            assert!(*region.get(w, 0..WORDS).wait()? == [last; WORDS]);
+        }
     }
+    meet(w, || ())?;
     Ok(w.barrier()?)
 }
 

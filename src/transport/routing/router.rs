@@ -4,7 +4,7 @@
 //! the order of the fields of [`Router`]. Its flags are Relaxed: each hints at what a lock guards, and
 //! the router thread's doorbell orders them against its sleep.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::hop::{Gateways, Hop};
@@ -13,6 +13,7 @@ use crate::protocol::routing::record::{Header, Kind, Record};
 use crate::protocol::routing::sorter::Sorter;
 use crate::protocol::routing::topology::Topology;
 use crate::sync::doorbell::Doorbell;
+use crate::sync::primitives::AtomicU32;
 use crate::sys::sync::lock;
 use crate::transport::local::{LocalRank, LocalRouting};
 use crate::transport::net::Mux;
