@@ -199,13 +199,18 @@ fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
+fn module_and_name(test: &str) -> (&str, &str) {
+    test.split_once("::").unwrap_or(("protocols", test))
+}
+
 #[test]
 fn every_fault_has_its_place_in_the_source() {
-    let tests = fs::read_to_string(checkout().join("tests/simulation/protocols.rs")).unwrap();
     for Fault { name, file, original, test, .. } in FAULTS {
         let source = fs::read_to_string(checkout().join("src").join(file)).unwrap();
         assert_eq!(source.matches(original).count(), 1, "move \"{name}\" with its code");
-        assert!(tests.contains(&format!("fn {test}()")), "there is no test {test}");
+        let (module, test) = module_and_name(test);
+        let tests = fs::read_to_string(checkout().join(format!("tests/simulation/{module}.rs")));
+        assert!(tests.unwrap().contains(&format!("fn {test}()")), "there is no test {test}");
     }
 }
 
@@ -234,11 +239,11 @@ fn planted_copy() -> PathBuf {
 
 /// Runs a test of the copy for 100 seeds, with a fault on. Returns the line about the seed that fails.
 fn first_failure(copy: &Path, fault: &str, test: &str) -> Option<String> {
-    let test = if test.contains("::") { test.to_owned() } else { format!("protocols::{test}") };
+    let (module, test) = module_and_name(test);
     let output = time_limited(1800, env!("CARGO"))
         .current_dir(copy)
         .args(["test", "--offline", "--no-default-features", "--package=rankwire"])
-        .args(["--test=simulation", "--", "--exact", &test])
+        .args(["--test=simulation", "--", "--exact", &format!("{module}::{test}")])
         .env("CARGO_TARGET_DIR", copy.with_file_name("target"))
         .envs([("PLANTED", fault), ("RANKWIRE_SEED", "0..100")])
         .output()

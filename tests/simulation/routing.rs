@@ -181,8 +181,8 @@ fn pass(w: &Worker, time: Duration) {
     drop(keep);
 }
 
-/// Worker 0 offers each worker of the other host what its lane takes, while they compute. Each lane
-/// alone would take 4 KiB of credit, 1 KiB before the refusal, and a frame or two.
+/// Worker 0 fills its lane to each worker of the other host, while they compute, and then calls that
+/// host's service thread.
 #[test]
 fn many_held_targets_leave_the_lanes_to_others_open() {
     Simulation::new(2).hosts(2).workers(12).seeds(0..2).config(smallest()).run(|w| {

@@ -7,6 +7,8 @@ use super::bundle::{self, MAX_ITEM_OVERHEAD};
 use super::record::{self, Header, Kind, Record};
 use crate::protocol::frame;
 
+/// The room that a bucket starts with. Each time that it grows, it opens a new item.
+const MIN_BUCKET_BYTES: usize = 256;
 /// The memory that a sorter's buckets may keep between two uses.
 const MAX_KEPT_BYTES: usize = 256 << 10;
 
@@ -202,6 +204,7 @@ impl Sorter {
         if bucket.record.is_empty() {
             self.used.push(slot);
             self.kept_bytes -= bucket.record.capacity();
+            bucket.record.reserve(MIN_BUCKET_BYTES);
             record::open(&mut bucket.record);
         } else if bucket.record.len() + MAX_ITEM_OVERHEAD + len > sort.max_bytes {
             bucket.emit(sort, slot, 0, emit);
