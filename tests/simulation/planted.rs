@@ -24,6 +24,7 @@ const BARRIERS: &str = "barriers_are_never_early_and_never_stuck";
 const MISMATCH: &str = "a_barrier_by_host_meets_any_other_collective";
 const LANES: &str = "full_lanes_keep_their_order_and_get_their_credit_back";
 const WAKES: &str = "a_lone_call_always_wakes_its_target";
+const ROOM: &str = "room_wakes_a_sender_without_the_flusher";
 const MIX: &str = "a_mix_of_all_operations_matches_its_model";
 
 const ROUTED_LANES: &str = "routing::lanes_keep_their_order_across_all_sizes_beside_slow_workers";
@@ -48,7 +49,7 @@ const FAULTS: &[Fault] = &[
         file: "transport/routing/hop.rs",
         original: "senders.for_each(",
         planted: "senders.filter(|_| !ON).for_each(",
-        test: ROUTED_LANES,
+        test: ROOM,
     },
     Fault {
         name: "a refused target's calls are still batched",
@@ -118,7 +119,7 @@ const FAULTS: &[Fault] = &[
         file: "transport/shm/lanes.rs",
         original: "if ring.reader.release() {",
         planted: "if ring.reader.release() && !ON {",
-        test: LANES,
+        test: ROOM,
     },
     Fault {
         name: "lost wake-up: the flusher has sent a backlog",

@@ -2,6 +2,7 @@
 //! that a failing seed replays alone.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use fastrand::Rng;
 use rankwire::testing::Simulation;
@@ -149,19 +150,29 @@ fn a_lone_call_always_wakes_its_target() {
 }
 
 /// The frames are small, so that taking one seldom makes room and wakes the sender by chance.
+fn fill_a_lane_again_and_again(w: &Worker) -> Outcome {
+    for _ in (0..40).filter(|_| w.id() == 0) {
+        // The bound is for a target that keeps up.
+        for _ in (0..200).take_while(|_| !w.has_backlog()) {
+            w.send(1, |_, _: [u64; 16]| (), [0; 16]);
+            w.flush();
+        }
+        w.catch_up()?;
+    }
+    Ok(w.all_reduce((), |(), ()| ())?)
+}
+
 #[test]
 fn a_full_lane_always_wakes_its_sender() {
-    Simulation::new(2).seeds(0..20).config(Config::new().lane_bytes(4096)).run(|w| {
-        for _ in (0..40).filter(|_| w.id() == 0) {
-            // The bound is for a target that keeps up.
-            for _ in (0..200).take_while(|_| !w.has_backlog()) {
-                w.send(1, |_, _: [u64; 16]| (), [0; 16]);
-                w.flush();
-            }
-            w.catch_up()?;
-        }
-        Ok(w.all_reduce((), |(), ()| ())?)
-    });
+    let config = Config::new().lane_bytes(4096);
+    Simulation::new(2).seeds(0..20).config(config).run(fill_a_lane_again_and_again);
+}
+
+/// The flusher tries a backlog again, which would hide a lost wake-up.
+#[test]
+fn room_wakes_a_sender_without_the_flusher() {
+    let config = Config::new().lane_bytes(4096).flush_interval(Duration::from_secs(3600));
+    Simulation::new(2).seeds(0..20).config(config).run(fill_a_lane_again_and_again);
 }
 
 #[test]

@@ -92,6 +92,13 @@ fn lanes_keep_their_order_across_all_sizes_beside_slow_workers() {
     Simulation::new(4).workers(2).seeds(0..30).config(smallest()).run(|w| numbered_calls(w, 150));
 }
 
+/// A timed flush would hide a lost wake-up, and credit that waits for company.
+#[test]
+fn no_wait_depends_on_the_timed_flush() {
+    let config = smallest().flush_interval(Duration::from_secs(3600));
+    Simulation::new(4).workers(2).seeds(0..10).config(config).run(|w| numbered_calls(w, 150));
+}
+
 /// A host has several stripes, some of which span ranks.
 #[test]
 fn large_hosts_keep_that_order_too() {
