@@ -94,15 +94,16 @@ fn an_access_is_the_first_contact_with_a_rank_that_computes_and_answers_are_lost
     }
     meet(w, || ())?;
     if w.id() == 1 {
-        assert!(queue_pairs(1) <= FOR_COLLECTIVES + 2);
+        compute_until(|| queue_pairs(1) == FOR_COLLECTIVES + 2);
         // Until the lease has come, the service thread makes the copies.
         let mut last = 0;
-        while queue_pairs(1) < FOR_COLLECTIVES + 3 {
+        compute_until(|| {
             let puts = [1, 2, 3].map(|nth| region.put(w, 0, &[last + nth; WORDS]));
-            puts.into_iter().try_for_each(Reply::wait)?;
+            puts.into_iter().try_for_each(Reply::wait).unwrap();
             last += 3;
-            assert!(*region.get(w, 0..WORDS).wait()? == [last; WORDS]);
-        }
+            assert!(*region.get(w, 0..WORDS).wait().unwrap() == [last; WORDS]);
+            queue_pairs(1) == FOR_COLLECTIVES + 3
+        });
     }
     meet(w, || ())?;
     Ok(w.barrier()?)
