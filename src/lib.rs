@@ -46,6 +46,7 @@ mod memory;
 mod metrics;
 mod multicast;
 mod platform;
+pub mod pod_vec;
 mod protocol;
 pub mod queue;
 mod rma;
@@ -61,7 +62,7 @@ mod worker;
 /// For [`Pod`](bytemuck::Pod), the plain data that views and slices hold.
 pub use bytemuck;
 pub use call::{Arg, Countdown, Parcel, Payload, Ref, Reply, State, Targets, Value, View, Wire};
-pub use collective::Team;
+pub use collective::{Nonblocking, Team};
 pub use config::{CompletionQueues, Config, Connect, Idle, Routing, Transport};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use memory::Buffer;

@@ -7,6 +7,7 @@
 use std::panic::Location;
 use std::time::Duration;
 
+use super::channel::Channel;
 use super::guard::{CollectiveGuard, check_deferred};
 use super::history::history;
 use super::operation::Operation;
@@ -43,7 +44,7 @@ impl Team {
     /// Waits until every member has entered. Unlike [`Worker::barrier`], it waits for no calls.
     #[track_caller]
     pub fn sync(&self, w: &Worker) -> Result<()> {
-        Rounds::new(w, self, Operation::Sync, 0).run(&mut ())?;
+        Rounds::new(Channel::new(w, self, Operation::Sync), 0).block_on(&mut ())?;
         check_deferred(w, ())
     }
 }
@@ -54,7 +55,7 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
     let (everyone, site) = (Team::everyone(w), Location::caller());
     everyone.check_entry(w)?;
     retire_abandoned_regions(w);
-    let _guard = CollectiveGuard::enter(w, || everyone.collective_info(operation, site));
+    let _guard = CollectiveGuard::enter(w, || everyone.enter(operation, site));
     let (history, mut waiting_since) = (history(w), None);
     loop {
         // A wave is pointless while this worker still has work.
@@ -64,8 +65,8 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
         let total = if history.has_waves_by_host {
             sum_by_host(w, operation, detail, own)?
         } else {
-            let mut wave = Reduce::trusted(own, None, Tally::plus);
-            Rounds::new(w, &everyone, operation, detail).run(&mut wave)?;
+            let mut wave = Reduce::trusted(own, Tally::plus);
+            Rounds::new(Channel::new(w, &everyone, operation), detail).block_on(&mut wave)?;
             wave.value.expect("without a root, every member keeps a value")
         };
 

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::Pod;
 
+use super::channel::Channel;
 use super::guard::check_deferred;
 use super::history::history;
 use super::operation::Operation;
@@ -19,10 +20,11 @@ impl Worker {
     #[track_caller]
     pub fn group<T: Pod>(&self, config: GroupConfig) -> Result<Group<T>> {
         let everyone = Team::everyone(self);
+        let channel = Channel::new(self, &everyone, Operation::NewGroup);
         let mut hasher = DefaultHasher::new();
         config.hash(&mut hasher);
         let detail = hasher.finish();
-        Rounds::new(self, &everyone, Operation::NewGroup, detail).with_type::<T>().run(&mut ())?;
+        Rounds::new(channel, detail).with_type::<T>().block_on(&mut ())?;
 
         let id = history(self).groups.get();
         let group = Group::new(self, config.validate(id, self.ranks())?);
@@ -30,7 +32,7 @@ impl Worker {
         if self.index() == 0 && group.members().contains(&self.rank()) {
             group.join(self)?;
         }
-        Rounds::new(self, &everyone, Operation::NewGroup, detail).with_type::<T>().run(&mut ())?;
+        Rounds::new(channel, detail).with_type::<T>().block_on(&mut ())?;
         check_deferred(self, group)
     }
 }

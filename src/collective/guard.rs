@@ -41,12 +41,14 @@ impl Drop for CollectiveGuard<'_> {
     }
 }
 
-/// Makes every collective fail from now on, on all workers, and returns `error`.
+/// Makes every collective fail from now on, on all workers and service threads, and returns `error`.
 #[cold]
 pub(super) fn fail_collectives(w: &Worker, error: Error) -> Error {
     let close = |w: &Worker, error: WireError| w.close_mailbox(error.into());
     close(w, WireError::from(&error));
-    w.send_all(Targets::Workers, close, WireError::from(&error));
+    for targets in [Targets::Workers, Targets::Services] {
+        w.send_all(targets, close, WireError::from(&error));
+    }
     w.flush();
     error
 }

@@ -1,172 +1,197 @@
-//! Collectives that move values. Each value is encoded once, and relayed as bytes.
+//! Collectives that move values. A value is encoded once, unless it stays with its member or is a
+//! vector of numbers. Such a vector is sent from its own memory, and received into its new one.
 
 use std::any::type_name;
-use std::collections::BTreeMap;
-use std::panic::Location;
+use std::borrow::Cow;
 
-use super::guard::{CollectiveGuard, check_deferred};
+use super::array::Array;
+use super::channel::{Channel, block_on};
+use super::exchange::{Part, Record, exchange, is_large};
 use super::operation::Operation;
-use super::reduction::Reduce;
-use super::rounds::{Algorithm, Rounds};
+use super::pipeline::move_pieces;
+use super::rounds::Rounds;
 use super::team::Team;
 use crate::call::{Wire, cannot_decode, cannot_encode};
-use crate::error::{Error, ErrorKind, Result};
-use crate::metrics::Awaited;
-use crate::protocol::butterfly::{Butterfly, Step};
-use crate::protocol::codec::{self, Bytes, CodecError};
+use crate::error::Result;
+use crate::protocol::codec::{self, CodecError, numbers};
 use crate::worker::Worker;
 
-/// The algorithm of `scatter`. It holds packed values, each with the index of the member it is for.
-struct Scatter(Vec<(usize, Bytes)>);
+/// A value that has come from another member, or the memory that it is still to come into.
+enum Incoming<T> {
+    Complete(Result<T, CodecError>),
+    Numbers(T),
+    Encoded(Vec<u8>),
+}
 
-impl Algorithm for Scatter {
-    fn write(
-        &mut self,
-        butterfly: Butterfly,
-        step: Step,
-        message: &mut Vec<u8>,
-    ) -> Result<(), CodecError> {
-        let leaving: Vec<_> =
-            self.0.extract_if(.., |(to, _)| butterfly.forwards(step, *to)).collect();
-        codec::encode(&leaving, message)
+impl<T: Wire> Incoming<T> {
+    fn new(Record { len, bytes, .. }: Record<'_>) -> Self {
+        match bytes {
+            Some(bytes) => Self::Complete(
+                numbers::from_bytes(bytes).map_or_else(|| codec::from_bytes(bytes), Ok),
+            ),
+            None => numbers::zeroed(len).map_or_else(|| Self::Encoded(vec![0; len]), Self::Numbers),
+        }
     }
 
-    fn read(&mut self, _: Step, _: bool, message: &[u8]) -> Result<(), CodecError> {
-        self.0.append(&mut codec::from_bytes(message)?);
-        Ok(())
+    /// The memory that pieces must fill.
+    fn memory(&mut self) -> Option<&mut [u8]> {
+        match self {
+            Self::Complete(_) => None,
+            Self::Numbers(value) => numbers::bytes_of_mut(value),
+            Self::Encoded(bytes) => Some(bytes),
+        }
+    }
+
+    fn finish(self) -> Result<T, CodecError> {
+        match self {
+            Self::Complete(value) => value,
+            Self::Numbers(value) => Ok(value),
+            Self::Encoded(bytes) => codec::from_bytes(&bytes),
+        }
     }
 }
 
-/// Encodes `value`. It also checks that the value can be decoded, while an error can still reach
-/// every member.
-pub(super) fn pack<T: Wire>(w: &Worker, value: &T) -> Result<Bytes> {
+/// Returns the bytes that a value travels as. It also checks that they can be decoded, while an error
+/// can still reach every member.
+fn pack<'a, T: Wire>(w: &Worker, value: &'a T) -> Result<Cow<'a, [u8]>> {
+    if let Some(bytes) = numbers::bytes_of(value) {
+        return Ok(bytes.into());
+    }
     let mut bytes = Vec::new();
     let packed = codec::encode_checked(value, &mut bytes);
-    packed.map(|()| Bytes(bytes)).map_err(|error| cannot_encode(w, type_name::<T>(), error))
+    packed.map(|()| bytes.into()).map_err(|error| cannot_encode(w, type_name::<T>(), error))
 }
 
-/// Like [`pack`], but consumes the value.
-fn pack_owned<T: Wire>(w: &Worker, value: T) -> Result<Bytes> {
-    pack(w, &value).inspect_err(|error| codec::discard(value, error))
+/// Moves each value to its target, or to all members if that is `None`. Returns the values for this
+/// member, in the order of their sources.
+async fn move_values<T: Wire>(
+    channel: Channel<'_>,
+    root: usize,
+    values: Result<Vec<(Option<usize>, T)>>,
+) -> Result<Vec<T>> {
+    let (w, me) = (channel.w, channel.team.index());
+    let mut rounds = Rounds::new(channel, root as u64).with_type::<T>();
+    let values = rounds.unwrap_input(values);
+    let mut incoming = Vec::new();
+    if let Err(error) = transfer(rounds, &values, &mut incoming).await {
+        codec::discard(values, &error);
+        return Err(error);
+    }
+    let own = values.into_iter().find(|(target, _)| target.is_none_or(|target| target == me));
+    incoming.extend(own.map(|(_, value)| (me, Incoming::Complete(Ok(value)))));
+    incoming.sort_unstable_by_key(|&(source, _)| source);
+    let values: Result<_, _> = incoming.into_iter().map(|(_, value)| value.finish()).collect();
+    values.map_err(|error| cannot_decode(w, type_name::<T>(), error))
 }
 
-pub(super) fn unpack<T: Wire>(w: &Worker, bytes: &[u8]) -> Result<T> {
-    codec::from_bytes(bytes).map_err(|error| cannot_decode(w, type_name::<T>(), error))
+/// Sends the values that are for other members, and receives theirs into `incoming`, with their sources.
+async fn transfer<T: Wire>(
+    mut rounds: Rounds<'_>,
+    values: &[(Option<usize>, T)],
+    incoming: &mut Vec<(usize, Incoming<T>)>,
+) -> Result<()> {
+    let (channel, me) = (rounds.channel, Some(rounds.channel.team.index()));
+    let leaving = values.iter().filter(|&&(target, _)| target != me && channel.team.size() > 1);
+    let packed = leaving.map(|(target, value)| Ok((*target, pack(channel.w, value)?)));
+    let packed: Vec<_> = rounds.unwrap_input(packed.collect());
+    let parts: Vec<_> = packed.iter().map(|&(target, ref bytes)| Part { target, bytes }).collect();
+    let deliver = &mut |record: Record<'_>| incoming.push((record.source, Incoming::new(record)));
+    exchange(rounds, &parts, 0, deliver).await?;
+
+    let target = me.filter(|_| !channel.operation.moves_to_all());
+    let outputs = incoming.iter_mut().filter_map(|(source, value)| {
+        Some(Array::new(Some(*source), target, None, Some(value.memory()?)))
+    });
+    let inputs = parts.iter().filter(|&&part| is_large(channel, part));
+    let inputs = inputs.map(|part| Array::new(me, part.target, Some(part.bytes), None));
+    move_pieces(channel, &mut inputs.chain(outputs).collect::<Vec<_>>(), None, 1).await
 }
 
-/// Returns a usage error. `what` continues a sentence that begins with the worker's name.
-pub(super) fn usage_error(w: &Worker, what: &str) -> Error {
-    Error::new(ErrorKind::Usage, format!("{} {what}", w.name()))
+/// Addresses `values`, which must hold one for each member.
+fn one_for_each<T>(channel: Channel<'_>, values: Vec<T>) -> Result<Vec<(Option<usize>, T)>> {
+    let (len, name, members) = (values.len(), channel.operation.name(), channel.team.size());
+    if len != members {
+        let what =
+            format_args!("passed {len} values to {name}, which needs one for each of {members}");
+        return Err(channel.usage_error(what));
+    }
+    Ok((0..).map(Some).zip(values).collect())
+}
+
+pub(super) async fn broadcast<T: Wire>(
+    channel: Channel<'_>,
+    root: usize,
+    value: Option<T>,
+) -> Result<T> {
+    let values = match value {
+        _ if channel.team.index() != root => Ok(Vec::new()),
+        Some(value) => Ok(vec![(None, value)]),
+        None => {
+            Err(channel.usage_error(format_args!("is the root of a broadcast, but passed None")))
+        }
+    };
+    Ok(move_values(channel, root, values).await?.pop().expect("the root's value reaches all"))
+}
+
+pub(super) async fn gather<T: Wire>(
+    channel: Channel<'_>,
+    root: usize,
+    value: T,
+) -> Result<Option<Vec<T>>> {
+    let values = move_values(channel, root, Ok(vec![(Some(root), value)])).await?;
+    Ok((channel.team.index() == root).then_some(values))
+}
+
+pub(super) async fn all_gather<T: Wire>(channel: Channel<'_>, value: T) -> Result<Vec<T>> {
+    move_values(channel, 0, Ok(vec![(None, value)])).await
+}
+
+pub(super) async fn scatter<T: Wire>(
+    channel: Channel<'_>,
+    root: usize,
+    values: Option<Vec<T>>,
+) -> Result<T> {
+    let is_root = channel.team.index() == root;
+    let values =
+        if is_root { one_for_each(channel, values.unwrap_or_default()) } else { Ok(Vec::new()) };
+    Ok(move_values(channel, root, values).await?.pop().expect("each member gets a value"))
+}
+
+pub(super) async fn all_to_all<T: Wire>(channel: Channel<'_>, values: Vec<T>) -> Result<Vec<T>> {
+    move_values(channel, 0, one_for_each(channel, values)).await
 }
 
 impl Team {
+    /// As [`Worker::broadcast`].
+    #[track_caller]
+    pub fn broadcast<T: Wire>(&self, w: &Worker, root: usize, value: Option<T>) -> Result<T> {
+        self.member(root);
+        block_on(w, self, Operation::Broadcast, |channel| broadcast(channel, root, value))
+    }
+
     /// As [`Worker::gather`].
     #[track_caller]
     pub fn gather<T: Wire>(&self, w: &Worker, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.member(root);
-        check_deferred(w, self.gather_to(w, Operation::Gather, Some(root), value)?)
+        block_on(w, self, Operation::Gather, |channel| gather(channel, root, value))
     }
 
     /// As [`Worker::all_gather`].
     #[track_caller]
     pub fn all_gather<T: Wire>(&self, w: &Worker, value: T) -> Result<Vec<T>> {
-        let values = self.gather_to(w, Operation::AllGather, None, value)?;
-        check_deferred(w, values.expect("without a root, every member gets the values"))
-    }
-
-    /// Gathers the members' values at `root`, or at all of them.
-    #[track_caller]
-    pub(super) fn gather_to<T: Wire>(
-        &self,
-        w: &Worker,
-        operation: Operation,
-        root: Option<usize>,
-        value: T,
-    ) -> Result<Option<Vec<T>>> {
-        let mut rounds = Rounds::new(w, self, operation, root.unwrap_or(0) as u64).with_type::<T>();
-        let join = |mut first: Bytes, second: Bytes| {
-            first.0.extend(second.0);
-            first
-        };
-        let mut algorithm = Reduce::trusted(rounds.unwrap_input(pack_owned(w, value)), root, join);
-        rounds.run(&mut algorithm)?;
-        let Some(Bytes(all)) = algorithm.value else { return Ok(None) };
-        let mut rest = &all[..];
-        let values: Result<_, _> = (0..self.size()).map(|_| codec::decode(&mut rest)).collect();
-        values
-            .and_then(|values| codec::expect_end(rest.len()).map(|()| Some(values)))
-            .map_err(|error| cannot_decode(w, type_name::<T>(), error))
+        block_on(w, self, Operation::AllGather, |channel| all_gather(channel, value))
     }
 
     /// As [`Worker::scatter`].
     #[track_caller]
     pub fn scatter<T: Wire>(&self, w: &Worker, root: usize, values: Option<Vec<T>>) -> Result<T> {
         self.member(root);
-        let mut rounds = Rounds::new(w, self, Operation::Scatter, root as u64).with_type::<T>();
-        let mut algorithm = Scatter(Vec::new());
-        if self.index() == root {
-            let packed =
-                rounds.unwrap_input(self.pack_for_each(w, "scatter", values.unwrap_or_default()));
-            algorithm.0.extend(packed.into_iter().enumerate());
-        }
-        rounds.run(&mut algorithm)?;
-        let (_, Bytes(mine)) = algorithm.0.pop().expect("each member is left with its own value");
-        check_deferred(w, unpack(w, &mine)?)
+        block_on(w, self, Operation::Scatter, |channel| scatter(channel, root, values))
     }
 
     /// As [`Worker::all_to_all`].
     #[track_caller]
     pub fn all_to_all<T: Wire>(&self, w: &Worker, values: Vec<T>) -> Result<Vec<T>> {
-        self.check_entry(w)?;
-        let site = Location::caller();
-        let _guard = CollectiveGuard::enter(w, || self.collective_info(Operation::AllToAll, site));
-        // The rounds only check that all agree. Relaying the data would multiply its volume.
-        let mut rounds = Rounds::new(w, self, Operation::AllToAll, 0).with_type::<T>();
-        let mut packed = rounds.unwrap_input(self.pack_for_each(w, "all_to_all", values));
-        rounds.run(&mut ())?;
-
-        let name = Operation::AllToAll.name();
-        let others = (1..self.size()).map(|step| (self.index() + step) % self.size());
-        // The map is ordered, so that a stall report names the lowest worker that is missing.
-        let mut missing = BTreeMap::new();
-        for index in others {
-            let Bytes(bytes) = std::mem::take(&mut packed[index]);
-            w.send_message(self.member(index), |message| message.extend(bytes));
-            missing.insert(self.member(index), index);
-        }
-        while let Some(&peer) = missing.keys().next() {
-            let awaited = Awaited::Collective(name, Some(peer));
-            let (from, bytes) = w.recv_message(
-                awaited,
-                |from| missing.contains_key(&from),
-                |from, message| (from, message.to_vec()),
-            )?;
-            packed[missing.remove(&from).expect("it was missing")] = Bytes(bytes);
-        }
-        w.flush_messages(name)?;
-        check_deferred(
-            w,
-            packed.into_iter().map(|Bytes(bytes)| unpack(w, &bytes)).collect::<Result<_>>()?,
-        )
-    }
-
-    /// Packs `values`, which must hold one for each member.
-    fn pack_for_each<T: Wire>(
-        &self,
-        w: &Worker,
-        collective: &str,
-        values: Vec<T>,
-    ) -> Result<Vec<Bytes>> {
-        if values.len() != self.size() {
-            let what = format!(
-                "passed {} values to {collective}, which needs one for each of {}",
-                values.len(),
-                self.size()
-            );
-            return Err(usage_error(w, &what));
-        }
-        let mut values = values.into_iter();
-        let packed: Result<_> = values.by_ref().map(|value| pack_owned(w, value)).collect();
-        packed.inspect_err(|error| codec::discard(values, error))
+        block_on(w, self, Operation::AllToAll, |channel| all_to_all(channel, values))
     }
 }

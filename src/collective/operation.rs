@@ -36,4 +36,33 @@ operations! {
     AllGather "all_gather",
     Scatter "scatter",
     AllToAll "all_to_all",
+    ReduceSlice "reduce_slice",
+    ReduceScatterSlice "reduce_scatter_slice",
+    ReduceScatterUneven "reduce_scatter_uneven",
+    BroadcastSlice "broadcast_slice",
+    GatherSlice "gather_slice",
+    GatherUneven "gather_uneven",
+    AllGatherSlice "all_gather_slice",
+    AllGatherUneven "all_gather_uneven",
+    ScatterSlice "scatter_slice",
+    ScatterUneven "scatter_uneven",
+    AllToAllSlice "all_to_all_slice",
+    AllToAllUneven "all_to_all_uneven",
+}
+
+impl Operation {
+    /// Whether it copies each part to all members, and not to one.
+    pub fn moves_to_all(self) -> bool {
+        use Operation::*;
+        matches!(
+            self,
+            Split | Broadcast | AllGather | BroadcastSlice | AllGatherSlice | AllGatherUneven
+        )
+    }
+
+    /// Whether its data is one array, and not a part for each member.
+    pub fn has_one_array(self) -> bool {
+        use Operation::*;
+        matches!(self, Broadcast | BroadcastSlice | ReduceSlice | AllReduceSlice)
+    }
 }

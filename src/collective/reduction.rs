@@ -2,9 +2,7 @@
 
 use std::any::type_name;
 
-use bytemuck::Pod;
-
-use super::guard::check_deferred;
+use super::channel::{Channel, block_on};
 use super::operation::Operation;
 use super::rounds::{Algorithm, Rounds};
 use super::team::Team;
@@ -30,13 +28,9 @@ pub(super) struct Reduce<T, F> {
 }
 
 impl<T, F> Reduce<T, F> {
-    fn new(value: T, root: Option<usize>, f: F) -> Self {
-        Self { value: Some(value), root, f, is_unchecked: true }
-    }
-
     /// Starts a reduction of one of the runtime's own values, which needs no check that it decodes.
-    pub fn trusted(value: T, root: Option<usize>, f: F) -> Self {
-        Self { is_unchecked: false, ..Self::new(value, root, f) }
+    pub fn trusted(value: T, f: F) -> Self {
+        Self { value: Some(value), root: None, f, is_unchecked: false }
     }
 }
 
@@ -94,27 +88,6 @@ impl<T: Wire, F: Fn(T, T) -> T> Algorithm for Reduce<T, F> {
     }
 }
 
-/// The algorithm that combines the members' slices element by element, in place.
-struct ReduceSlice<'a, T, F>(&'a mut [T], F);
-
-impl<T: Pod, F: Fn(T, T) -> T> Algorithm for ReduceSlice<'_, T, F> {
-    fn write(&mut self, _: Butterfly, _: Step, message: &mut Vec<u8>) -> Result<(), CodecError> {
-        message.extend_from_slice(bytemuck::cast_slice(self.0));
-        Ok(())
-    }
-
-    fn read(&mut self, step: Step, peer_is_lower: bool, message: &[u8]) -> Result<(), CodecError> {
-        let theirs = message.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
-        let pairs = self.0.iter_mut().zip(theirs);
-        match (step.stage, peer_is_lower) {
-            (Stage::Unfold, _) => pairs.for_each(|(ours, theirs)| *ours = theirs),
-            (_, true) => pairs.for_each(|(ours, theirs)| *ours = self.1(theirs, *ours)),
-            (_, false) => pairs.for_each(|(ours, theirs)| *ours = self.1(*ours, theirs)),
-        }
-        Ok(())
-    }
-}
-
 /// The algorithm that combines the values of the members before this one. A value that is needed
 /// twice is decoded twice, so `T` need not be `Clone`.
 struct Scan<T, F> {
@@ -159,12 +132,67 @@ impl<T: Wire, F: Fn(T, T) -> T> Algorithm for Scan<T, F> {
     }
 }
 
+/// Combines the members' values at `root`, or at all of them.
+pub(super) async fn reduce<T: Wire>(
+    channel: Channel<'_>,
+    root: Option<usize>,
+    value: T,
+    f: impl Fn(T, T) -> T,
+) -> Result<Option<T>> {
+    // The root's own value leaves it only in a fold, whose receiver can still tell all of an error.
+    let is_unchecked = root != Some(channel.team.index());
+    let mut algorithm = Reduce { value: Some(value), root, f, is_unchecked };
+    let rounds = Rounds::new(channel, root.unwrap_or(0) as u64).with_type::<T>();
+    let outcome = rounds.run(&mut algorithm).await;
+    outcome.inspect_err(|error| codec::discard(algorithm.value.take(), error))?;
+    Ok(algorithm.value)
+}
+
+pub(super) async fn all_reduce<T: Wire>(
+    channel: Channel<'_>,
+    value: T,
+    f: impl Fn(T, T) -> T,
+) -> Result<T> {
+    Ok(reduce(channel, None, value, f).await?.expect("without a root, every member keeps a value"))
+}
+
+pub(super) async fn scan<T: Wire>(
+    channel: Channel<'_>,
+    value: T,
+    f: impl Fn(T, T) -> T,
+) -> Result<T> {
+    let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
+    let copy = copy.map_err(|error| cannot_encode(channel.w, type_name::<T>(), error));
+    match scan_before(channel, copy, &f).await {
+        Ok(Some(before)) => Ok(f(before, value)),
+        Ok(None) => Ok(value),
+        Err(error) => {
+            codec::discard(value, &error);
+            Err(error)
+        }
+    }
+}
+
+/// Combines the values of the members before this one. The first member gets `None`.
+pub(super) async fn scan_before<T: Wire>(
+    channel: Channel<'_>,
+    value: Result<T>,
+    f: impl Fn(T, T) -> T,
+) -> Result<Option<T>> {
+    let mut rounds = Rounds::new(channel, 0).with_type::<T>();
+    let total = rounds.unwrap_input(value.map(Some));
+    let mut algorithm = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
+    let outcome = rounds.run(&mut algorithm).await;
+    outcome.inspect_err(|error| codec::discard(algorithm.total.take(), error))?;
+    let (before, neighbour) = (algorithm.before.take(), algorithm.neighbour.take());
+    Ok(algorithm.join(before, neighbour))
+}
+
 impl Team {
     /// As [`Worker::all_reduce`].
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
-        let value = self.reduce_to(w, Operation::AllReduce, None, value, f)?;
-        check_deferred(w, value.expect("without a root, every member keeps a value"))
+        block_on(w, self, Operation::AllReduce, |channel| all_reduce(channel, value, f))
     }
 
     /// As [`Worker::reduce`].
@@ -177,53 +205,13 @@ impl Team {
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
         self.member(root);
-        check_deferred(w, self.reduce_to(w, Operation::Reduce, Some(root), value, f)?)
-    }
-
-    /// Combines the members' values at `root`, or at all of them.
-    #[track_caller]
-    fn reduce_to<T: Wire>(
-        &self,
-        w: &Worker,
-        operation: Operation,
-        root: Option<usize>,
-        value: T,
-        f: impl Fn(T, T) -> T,
-    ) -> Result<Option<T>> {
-        let mut algorithm = Reduce::new(value, root, f);
-        let rounds = Rounds::new(w, self, operation, root.unwrap_or(0) as u64).with_type::<T>();
-        rounds
-            .run(&mut algorithm)
-            .inspect_err(|error| codec::discard(algorithm.value.take(), error))?;
-        Ok(algorithm.value)
-    }
-
-    /// As [`Worker::all_reduce_slice`].
-    #[track_caller]
-    pub fn all_reduce_slice<T: Pod>(
-        &self,
-        w: &Worker,
-        values: &mut [T],
-        f: impl Fn(T, T) -> T,
-    ) -> Result<()> {
-        let rounds = Rounds::new(w, self, Operation::AllReduceSlice, values.len() as u64);
-        rounds.with_type::<T>().run(&mut ReduceSlice(values, f))?;
-        check_deferred(w, ())
+        block_on(w, self, Operation::Reduce, |channel| reduce(channel, Some(root), value, f))
     }
 
     /// As [`Worker::scan`].
     #[track_caller]
     pub fn scan<T: Wire>(&self, w: &Worker, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
-        let copy = codec::to_bytes(&value).and_then(|bytes| codec::from_bytes(&bytes));
-        let copy = copy.map_err(|error| cannot_encode(w, type_name::<T>(), error));
-        match self.scan_before(w, Operation::Scan, copy, &f) {
-            Ok(Some(before)) => check_deferred(w, f(before, value)),
-            Ok(None) => check_deferred(w, value),
-            Err(error) => {
-                codec::discard(value, &error);
-                Err(error)
-            }
-        }
+        block_on(w, self, Operation::Scan, |channel| scan(channel, value, f))
     }
 
     /// As [`Worker::exclusive_scan`].
@@ -234,25 +222,6 @@ impl Team {
         value: T,
         f: impl Fn(T, T) -> T,
     ) -> Result<Option<T>> {
-        check_deferred(w, self.scan_before(w, Operation::ExclusiveScan, Ok(value), f)?)
-    }
-
-    /// Combines the values of the members before this one. The first member gets `None`.
-    #[track_caller]
-    fn scan_before<T: Wire>(
-        &self,
-        w: &Worker,
-        operation: Operation,
-        value: Result<T>,
-        f: impl Fn(T, T) -> T,
-    ) -> Result<Option<T>> {
-        let mut rounds = Rounds::new(w, self, operation, 0).with_type::<T>();
-        let total = rounds.unwrap_input(value.map(Some));
-        let mut algorithm = Scan { total, before: None, neighbour: None, f, is_unchecked: true };
-        rounds
-            .run(&mut algorithm)
-            .inspect_err(|error| codec::discard(algorithm.total.take(), error))?;
-        let (before, neighbour) = (algorithm.before.take(), algorithm.neighbour.take());
-        Ok(algorithm.join(before, neighbour))
+        block_on(w, self, Operation::ExclusiveScan, |channel| scan_before(channel, Ok(value), f))
     }
 }

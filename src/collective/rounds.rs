@@ -2,28 +2,46 @@
 
 use std::any::{TypeId, type_name};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use super::guard::{CollectiveGuard, fail_collectives};
+use super::channel::Channel;
+use super::guard::fail_collectives;
 use super::history::history;
 use super::operation::Operation;
-use super::team::{Team, TeamId};
+use super::team::TeamId;
 use crate::call::{cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result, WireError};
-use crate::metrics::Awaited;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
 use crate::protocol::codec::{self, CodecError};
-use crate::worker::Worker;
+use crate::protocol::topic::Topic;
+
+/// The most data in one message of the rounds of a small team. Between hosts a further round takes as
+/// long as tens of KiB do, so this is nearly a packet. Inside a host, pieces soon win by fewer copies.
+const MAX_MESSAGE_BYTES: usize = 60 << 10;
+const MAX_MESSAGE_BYTES_IN_HOST: usize = 4 << 10;
+/// The sizes up to which a part, and a lone array, are small in a team of any size.
+const SMALL_PART_BYTES: usize = 1 << 10;
+const SMALL_ARRAY_BYTES: usize = 4 << 10;
+
+/// Returns the most bytes of a part or an array that travel in the rounds. The rounds relay each byte
+/// many times, and a message has up to half of all parts, so the limit falls as the team grows.
+pub(super) fn max_small_bytes(Channel { w, team, operation, .. }: Channel<'_>) -> usize {
+    let is_in_host = w.shared().local.hosts.count() == 1;
+    let message = if is_in_host { MAX_MESSAGE_BYTES_IN_HOST } else { MAX_MESSAGE_BYTES };
+    let least = if operation.has_one_array() { SMALL_ARRAY_BYTES } else { SMALL_PART_BYTES };
+    (message / team.size().div_ceil(2)).max(least)
+}
 
 /// The description of a collective, on which all members must agree. Every message starts with it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Signature {
     operation: Operation,
     team: TeamId,
-    /// The root, the length or the state, where the operation has one.
+    /// The root or the state, where the operation has one.
     detail: u64,
+    /// The length of a reduction's slice, or a hash of its counts.
+    length: Option<u64>,
     type_hash: u64,
 }
 
@@ -55,20 +73,25 @@ impl Algorithm for () {
 
 /// One member's pass through one collective.
 pub(super) struct Rounds<'a> {
-    w: &'a Worker,
-    team: &'a Team,
+    pub channel: Channel<'a>,
     signature: Signature,
     type_name: &'static str,
-    site: &'static Location<'static>,
     /// The first error of this member or a peer. It travels in place of the data, and is the result.
     error: Option<Error>,
 }
 
 impl<'a> Rounds<'a> {
-    #[track_caller]
-    pub fn new(w: &'a Worker, team: &'a Team, operation: Operation, detail: u64) -> Self {
-        let signature = Signature { operation, team: team.id(), detail, type_hash: 0 };
-        Self { w, team, signature, type_name: "count", site: Location::caller(), error: None }
+    #[inline]
+    pub fn new(channel: Channel<'a>, detail: u64) -> Self {
+        let (operation, team) = (channel.operation, channel.team.id());
+        let signature = Signature { operation, team, detail, length: None, type_hash: 0 };
+        Self { channel, signature, type_name: "count", error: None }
+    }
+
+    /// Adds a length to what the members must agree on.
+    pub fn with_length(mut self, length: u64) -> Self {
+        self.signature.length = Some(length);
+        self
     }
 
     /// Adds the type `T` to what the members must agree on.
@@ -88,52 +111,41 @@ impl<'a> Rounds<'a> {
         })
     }
 
-    /// Runs all the rounds.
-    pub fn run(mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
-        let (w, team) = (self.w, self.team);
-        team.check_entry(w)?;
-        let name = self.signature.operation.name();
-        let _guard =
-            CollectiveGuard::enter(w, || team.collective_info(self.signature.operation, self.site));
-        let butterfly = Butterfly::new(team.size(), team.index());
-        for step in butterfly.steps() {
-            let peer = team.member(step.peer);
-            if step.sends {
-                w.send_message(peer, |message| {
-                    self.write(message, |message| algorithm.write(butterfly, step, message))
-                });
-            }
-            if step.stage == Stage::Fold && history(w).has_waves_by_host {
-                self.pass_header_against_fold(step, peer)?;
-            }
-            if step.receives {
-                let read = |_, message: &[u8]| {
-                    self.read(peer, message, |message| {
-                        algorithm.read(step, step.peer < team.index(), message)
-                    })
-                };
-                w.recv_message(Awaited::Collective(name, Some(peer)), |from| from == peer, read)?
-                    .map_err(|error| fail_collectives(w, error))?;
-            }
-        }
-        w.flush_messages(name)?;
-        self.error.map_or(Ok(()), Err)
+    /// Enters a blocking collective that is only these rounds, and runs them.
+    #[track_caller]
+    pub fn block_on(self, algorithm: &mut dyn Algorithm) -> Result<()> {
+        self.channel.block_on(self.run(algorithm))
     }
 
-    /// Passes a header from the receiver of a fold to its sender. A sender that is in a barrier's wave
-    /// instead would otherwise never learn that it is waited for. This delays nobody: the sender has
-    /// to wait for the unfold anyway.
-    #[inline(never)]
-    fn pass_header_against_fold(&mut self, fold: Step, peer: usize) -> Result<()> {
-        let w = self.w;
-        if fold.receives {
-            w.send_message(peer, |message| self.write_header(message));
-            return Ok(());
+    /// Runs all the rounds.
+    pub async fn run(mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
+        let channel @ Channel { w, team, .. } = self.channel;
+        let butterfly = Butterfly::new(team.size(), team.index());
+        for step in butterfly.steps() {
+            // A header also goes from the receiver of a fold to its sender, which would otherwise never
+            // learn that it is waited for if it is in a barrier's wave. This delays nobody: the sender has
+            // to wait for the unfold anyway.
+            let goes_both_ways = step.stage == Stage::Fold && history(w).has_waves_by_host;
+            if step.sends || goes_both_ways {
+                channel.send(step.peer, |message| {
+                    self.write(message, |message| match step.sends {
+                        true => algorithm.write(butterfly, step, message),
+                        false => Ok(()),
+                    })
+                });
+            }
+            if step.receives || goes_both_ways {
+                let message = channel.recv(step.peer).await?;
+                let data = |data: &[u8]| match step.receives {
+                    true => algorithm.read(step, step.peer < team.index(), data),
+                    false => Ok(()),
+                };
+                self.read(team.member(step.peer), Topic::payload(&message), data)
+                    .map_err(|error| fail_collectives(w, error))?;
+                w.recycle(message);
+            }
         }
-        let awaited = Awaited::Collective(self.signature.operation.name(), Some(peer));
-        let read = |_, message: &[u8]| self.read_header(peer, message).map(drop);
-        w.recv_message(awaited, |from| from == peer, read)?
-            .map_err(|error| fail_collectives(w, error))
+        self.error.map_or(Ok(()), Err)
     }
 
     /// Checks that `peer`, which is in a barrier's wave like this member, has entered the same kind.
@@ -146,10 +158,10 @@ impl<'a> Rounds<'a> {
     /// wave, and returns the error.
     #[cold]
     pub fn join_after_mismatch(mut self) -> Error {
-        let w = self.w;
+        let w = self.channel.w;
         let read = w.peek_message(|from, message| self.read_header(from, message).map(drop));
         match read.expect("a message has ended the wave") {
-            Ok(()) => self.run(&mut ()).expect_err("the message was of another collective"),
+            Ok(()) => self.block_on(&mut ()).expect_err("the message was of another collective"),
             Err(error) => fail_collectives(w, error),
         }
     }
@@ -165,7 +177,7 @@ impl<'a> Rounds<'a> {
         if self.error.is_none()
             && let Err(error) = data(message)
         {
-            self.error = Some(cannot_encode(self.w, self.type_name, error));
+            self.error = Some(cannot_encode(self.channel.w, self.type_name, error));
             message.truncate(start);
             self.write_header(message);
         }
@@ -187,7 +199,7 @@ impl<'a> Rounds<'a> {
         if self.error.is_none()
             && let Err(error) = data(rest)
         {
-            self.error = Some(cannot_decode(self.w, self.type_name, error));
+            self.error = Some(cannot_decode(self.channel.w, self.type_name, error));
         }
         Ok(())
     }
@@ -197,7 +209,7 @@ impl<'a> Rounds<'a> {
     /// collective would take for its own.
     fn read_header<'m>(&mut self, peer: usize, mut message: &'m [u8]) -> Result<&'m [u8]> {
         let (theirs, their_error): (Signature, Option<WireError>) = codec::decode(&mut message)
-            .map_err(|error| cannot_decode(self.w, "collective's heading", error))?;
+            .map_err(|error| cannot_decode(self.channel.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
             let mismatch = self.mismatch(peer, theirs);
             let text = format!(
@@ -224,8 +236,11 @@ impl<'a> Rounds<'a> {
             _ if mine.type_hash != theirs.type_hash => {
                 format!(" with another type than {}", self.type_name)
             }
-            Operation::AllReduceSlice => {
-                format!(" with length {}, not {}", theirs.detail, mine.detail)
+            Operation::ReduceScatterUneven => " with other counts".to_owned(),
+            _ if let Some((ours, theirs)) = mine.length.zip(theirs.length)
+                && ours != theirs =>
+            {
+                format!(" with length {theirs}, not {ours}")
             }
             Operation::NewGroup => " with another configuration".to_owned(),
             Operation::IntoInner => " with another state".to_owned(),
@@ -233,9 +248,9 @@ impl<'a> Rounds<'a> {
         };
         let message = format!(
             "{} entered {}, but {} entered {}{how}. All must enter the same collectives in the same order.",
-            self.w.name(),
+            self.channel.name(),
             mine.operation.name(),
-            self.w.shape().name(peer),
+            self.channel.w.shape().name(peer),
             theirs.operation.name(),
         );
         Error::new(ErrorKind::Mismatch, message)

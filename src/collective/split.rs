@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::channel::Channel;
 use super::guard::check_deferred;
 use super::history::history;
+use super::movement::all_gather;
 use super::operation::Operation;
 use super::team::{Team, TeamId};
 use crate::error::Result;
@@ -14,8 +16,8 @@ impl Team {
     #[track_caller]
     pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
         let splits = history(w).splits.get();
-        let entries = self.gather_to(w, Operation::Split, None, (color, key, splits))?;
-        let entries = entries.expect("without a root, every member gets the values");
+        let channel = Channel::new(w, self, Operation::Split);
+        let entries = channel.block_on(all_gather(channel, (color, key, splits)))?;
         history(w).splits.set(splits.wrapping_add(1));
         let mut chosen: Vec<_> =
             (0..self.size()).filter(|&index| entries[index].0 == color).collect();
@@ -25,6 +27,6 @@ impl Team {
         // No worker takes part in two splits with the same count, so the id is unique.
         let lowest = chosen.iter().min_by_key(|&&index| self.member(index)).expect("it has one");
         let id = TeamId::new(&members, w.size(), entries[*lowest].2);
-        check_deferred(w, self.subteam(id, members, index))
+        check_deferred(w, self.subteam(w, id, members, index))
     }
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::barrier::quiesce;
+use super::channel::Channel;
 use super::guard::check_deferred;
 use super::operation::Operation;
 use super::rounds::Rounds;
@@ -24,7 +25,9 @@ fn new_rank_state(w: &Worker) -> &Mutex<Option<Weak<dyn Any + Send + Sync>>> {
 /// Waits until all workers have entered `operation` with the type `T`.
 #[track_caller]
 fn synchronize<T: 'static>(w: &Worker, operation: Operation) -> Result<()> {
-    Rounds::new(w, &Team::everyone(w), operation, 0).with_type::<T>().run(&mut ())
+    Rounds::new(Channel::new(w, &Team::everyone(w), operation), 0)
+        .with_type::<T>()
+        .block_on(&mut ())
 }
 
 /// Runs `f` on the rank's service thread, and waits for that. Only the rank's first worker does so.
@@ -107,9 +110,10 @@ impl<T: 'static> State<T> {
     pub fn into_inner(self, w: &Worker) -> Result<T> {
         // All workers free the state's id or none does, or their later states would get different ids.
         let everyone = Team::everyone(w);
-        let mut agreement = Rounds::new(w, &everyone, Operation::IntoInner, self.bits());
+        let mut agreement =
+            Rounds::new(Channel::new(w, &everyone, Operation::IntoInner), self.bits());
         agreement.unwrap_input(self.check(w));
-        agreement.run(&mut ())?;
+        agreement.block_on(&mut ())?;
         quiesce(w, Operation::IntoInner, self.bits())?;
         let shared = self.is_on_service(w);
         let value = self.retire(w).expect("it is there, and no borrow is open in a body");

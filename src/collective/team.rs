@@ -3,12 +3,15 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
+use super::history::{EVERYONE, TeamState, history};
 use super::operation::Operation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::CollectiveInfo;
+use crate::protocol::hosts::Hosts;
 use crate::worker::Worker;
 
 /// One worker's membership of an ordered group of workers, made by [`Worker::split`].
@@ -32,6 +35,8 @@ pub struct Team {
     members: Option<Arc<[usize]>>,
     size: usize,
     index: usize,
+    /// `None` for all workers in order, whose state is in the worker's history.
+    state: Option<Arc<TeamState>>,
 }
 
 /// Names a team in the messages of its collectives.
@@ -40,8 +45,6 @@ pub struct Team {
 pub(super) struct TeamId(u64);
 
 impl TeamId {
-    const EVERYONE: Self = Self(u64::MAX);
-
     /// Makes a team's id. The high half is a hash of the list of members. The low half is the lowest
     /// member's count of splits, which tells teams with equal lists apart.
     pub fn new(members: &[usize], workers: usize, splits: u32) -> Self {
@@ -54,6 +57,10 @@ impl TeamId {
         Self(u64::from(list) << 32 | u64::from(splits))
     }
 
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     /// Returns true if the collectives of the two teams pair the same workers in the same rounds.
     pub fn has_rounds_of(self, other: Self) -> bool {
         self.0 >> 32 == other.0 >> 32
@@ -64,17 +71,25 @@ impl Team {
     /// Returns the team of all workers, in the order of their ids.
     pub(super) fn everyone(w: &Worker) -> Self {
         Self {
-            id: TeamId::EVERYONE,
+            id: TeamId(EVERYONE),
             job: w.shared().job,
             members: None,
             size: w.size(),
             index: w.id(),
+            state: None,
         }
     }
 
     /// Returns a team of the same job, in which this worker is `members[index]`.
-    pub(super) fn subteam(&self, id: TeamId, members: Arc<[usize]>, index: usize) -> Self {
-        Self { id, job: self.job, size: members.len(), members: Some(members), index }
+    pub(super) fn subteam(
+        &self,
+        w: &Worker,
+        id: TeamId,
+        members: Arc<[usize]>,
+        index: usize,
+    ) -> Self {
+        let state = Some(history(w).add_team(id.0));
+        Self { id, job: self.job, size: members.len(), members: Some(members), index, state }
     }
 
     /// The number of members.
@@ -101,12 +116,26 @@ impl Team {
         self.id
     }
 
-    /// Describes a collective of this team for stall reports.
-    pub(super) fn collective_info(
+    /// `w` is the member, or its service thread.
+    pub(super) fn state<'a>(&'a self, w: &'a Worker) -> &'a TeamState {
+        self.state.as_deref().unwrap_or_else(|| &history(w).everyone)
+    }
+
+    /// The members' indices, grouped by the memory that they share.
+    pub(super) fn hosts<'a>(&'a self, w: &'a Worker) -> &'a Hosts {
+        self.state(w).hosts.get_or_init(|| {
+            let host_of = |index| w.shared().local.hosts.of_rank(w.rank_of(self.member(index)));
+            Hosts::new(&Vec::from_iter((0..self.size).map(host_of)))
+        })
+    }
+
+    /// Counts a blocking collective of this team, and describes it for stall reports.
+    pub(super) fn enter(
         &self,
         operation: Operation,
         site: &'static Location<'static>,
     ) -> CollectiveInfo {
+        self.state.iter().for_each(|state| _ = state.entered.fetch_add(1, Relaxed));
         let site = (!matches!(operation, Operation::EndOfBody | Operation::Finish)).then_some(site);
         CollectiveInfo {
             name: operation.name(),
@@ -121,7 +150,16 @@ impl Team {
     #[inline(always)]
     pub(super) fn check_entry(&self, w: &Worker) -> Result<()> {
         w.check_may_wait()?;
-        if self.job != w.shared().job || self.member(self.index) != w.id() {
+        self.check_member(w)
+    }
+
+    /// Checks that this is `w`'s own team, and that collectives have not failed.
+    #[inline(always)]
+    pub(super) fn check_member(&self, w: &Worker) -> Result<()> {
+        if self.job != w.shared().job
+            || self.index >= self.size
+            || self.member(self.index) != w.id()
+        {
             return Err(self.wrong_owner(w));
         }
         w.check_mailbox()
@@ -130,7 +168,9 @@ impl Team {
     /// Returns the error for a team that belongs to another worker or job.
     #[cold]
     fn wrong_owner(&self, w: &Worker) -> Error {
-        let which = if self.job == w.shared().job {
+        let which = if w.id() >= w.size() {
+            "collectives, which are for workers".to_owned()
+        } else if self.job == w.shared().job {
             format!("the Team that worker {} got from split", self.member(self.index))
         } else {
             "this Team: it is of another job. Split again".to_owned()

@@ -23,6 +23,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::channel::Channel;
 use super::operation::Operation;
 use super::rounds::Rounds;
 use super::team::Team;
@@ -53,7 +54,7 @@ pub(super) fn sum_by_host(
     own: Tally,
 ) -> Result<Tally> {
     let (everyone, epoch) = (Team::everyone(w), w.flags().epoch());
-    let rounds = Rounds::new(w, &everyone, operation, detail);
+    let rounds = Rounds::new(Channel::new(w, &everyone, operation), detail);
     let mut sum = Ok(own);
     for step in hierarchy::steps(&w.shared().local.hosts, w.shape(), w.id()) {
         if step.sends {

@@ -1,6 +1,4 @@
-//! The collectives among all workers: those of the team that has everyone.
-
-use bytemuck::Pod;
+//! The collectives on values among all workers: those of the team that has everyone.
 
 use super::team::Team;
 use crate::call::Wire;
@@ -13,7 +11,12 @@ use crate::worker::Worker;
 /// Otherwise all get an error that names two that differ. A collective returns once all have
 /// entered, and runs this worker's calls meanwhile. It does not wait for calls in flight: that is
 /// [`barrier`](Self::barrier)'s job. A call that is sent after it does not run on a worker that is
-/// still inside it. All but `all_to_all` take about log₂(workers) rounds.
+/// still inside it. With small values, each takes about log₂(workers) rounds.
+///
+/// Those that only move values send large ones in pieces. They encode neither a vector of numbers nor
+/// the value that stays with its worker. To fill memory that exists already, or to combine arrays item
+/// by item, use the [forms on slices](#collectives-on-slices). To compute meanwhile, use
+/// [`nonblocking`](Self::nonblocking).
 ///
 /// A combining function must be associative, but need not be commutative: values are combined in
 /// id order.
@@ -28,12 +31,6 @@ impl Worker {
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, value: T, f: impl Fn(T, T) -> T) -> Result<T> {
         Team::everyone(self).all_reduce(self, value, f)
-    }
-
-    /// As [`all_reduce`](Self::all_reduce) for each element, in place. The lengths must be equal.
-    #[track_caller]
-    pub fn all_reduce_slice<T: Pod>(&self, values: &mut [T], f: impl Fn(T, T) -> T) -> Result<()> {
-        Team::everyone(self).all_reduce_slice(self, values, f)
     }
 
     /// Combines all workers' values for the worker `root`. The others get `None`.
@@ -66,9 +63,8 @@ impl Worker {
         Team::everyone(self).exclusive_scan(self, value, f)
     }
 
-    /// Gives every worker the value of the worker `root`, which must pass `Some`. From 256 KiB it
-    /// is multicast, and crosses the network once for each host, unless a rank that uses verbs has
-    /// a locked-memory limit.
+    /// Gives every worker the value of the worker `root`, which must pass `Some`. A large one
+    /// crosses the network once for each host.
     ///
     /// ```
     /// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {

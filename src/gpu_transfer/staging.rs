@@ -16,8 +16,9 @@ use super::outgoing::SentBuffer;
 use crate::error::Result;
 use crate::gpu::{Gpu, PoolGuard};
 use crate::memory::RegionId;
+use crate::memory::{Buffer, Purpose};
 use crate::platform::random::HashMap;
-use crate::rma::{Exposed, Region, bounce_buffer};
+use crate::rma::{Exposed, Region};
 use crate::sys::cuda::{Event, Memory};
 use crate::sys::sync::lock;
 use crate::worker::Worker;
@@ -152,7 +153,9 @@ impl StagingPool {
     fn enqueue(&self, w: &Worker, waiter: oneshot::Sender<Region<u8>>) -> Result<()> {
         let state = &mut *lock(&self.0);
         if state.free.is_empty() && state.all.len() < MAX_STAGING_BUFFERS {
-            match bounce_buffer(w, STAGING_BYTES + 2 * MARGIN).and_then(|bytes| w.expose(bytes)) {
+            let bytes =
+                Buffer::unfilled(w.allocator(), Purpose::Bounce, STAGING_BYTES + 2 * MARGIN);
+            match bytes.and_then(|bytes| w.expose(bytes)) {
                 Ok(staged) => {
                     state.free.push(staged.region());
                     state.all.push(staged);

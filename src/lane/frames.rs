@@ -218,6 +218,12 @@ impl Frames {
         });
     }
 
+    /// As `send_message`, for a message that holds `parts`. Returns false if the lane is full.
+    pub fn try_send_parts(&mut self, to: usize, parts: &[&[u8]]) -> bool {
+        self.flush_lane(to);
+        self.with_sender(to, |sender, totals| sender.try_send_parts(parts, totals))
+    }
+
     /// Tells `peer` whether its lane to this thread must count as full.
     pub fn throttle_peer(&mut self, peer: usize, throttled: bool) {
         self.with_sender(peer, |sender, totals| sender.throttle_peer(throttled, totals));
@@ -231,16 +237,21 @@ impl Frames {
 
     /// Runs `f` on a lane's sender, and lists the lane if it then has a backlog.
     #[inline]
-    fn with_sender(&mut self, to: usize, f: impl FnOnce(&mut LaneSender, &mut Backlogs)) {
+    fn with_sender<R>(
+        &mut self,
+        to: usize,
+        f: impl FnOnce(&mut LaneSender, &mut Backlogs) -> R,
+    ) -> R {
         if self.sender(to).is_none() {
             self.open_sender(to);
         }
         let sender = self.lanes[to].sender.as_deref_mut().expect("it was just made");
-        f(sender, &mut self.backlogs);
+        let result = f(sender, &mut self.backlogs);
         if sender.is_blocked() && !mem::replace(&mut sender.is_listed, true) {
             self.listed.push(to);
             self.flags.set_unsent(true);
         }
+        result
     }
 
     /// Sends as much of the lane's backlog as it has room for. Returns true if it sent anything.

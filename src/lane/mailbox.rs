@@ -37,6 +37,12 @@ impl Mailbox {
         self.messages.remove(position).map(Ok)
     }
 
+    /// Takes the first message of any topic.
+    #[inline]
+    pub fn pop(&mut self) -> Option<(usize, Vec<u8>)> {
+        self.messages.pop_front()
+    }
+
     /// Returns the topic's first message with its sender, and leaves it here.
     #[inline]
     pub fn peek(&self, topic: Topic) -> Option<&(usize, Vec<u8>)> {

@@ -163,6 +163,11 @@ impl Outbox {
         self.frames.send_message(self.direct_key(to), message);
     }
 
+    /// As `send_message`, for a message that holds `parts`. Returns false if the lane is full.
+    pub fn try_send_parts(&mut self, to: usize, parts: &[&[u8]]) -> bool {
+        self.frames.try_send_parts(self.direct_key(to), parts)
+    }
+
     /// Tells `peer` whether its lane to this thread must count as full.
     pub fn throttle_peer(&mut self, peer: usize, throttled: bool) {
         self.frames.throttle_peer(self.direct_key(peer), throttled);

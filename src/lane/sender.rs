@@ -8,7 +8,8 @@ use super::payload::OutgoingBlocks;
 use super::pool::VecPool;
 use crate::memory::{Allocator, Block, Purpose};
 use crate::metrics::ThreadMetrics;
-use crate::protocol::packet::{EPOCH_BYTES, Flags};
+use crate::protocol::packet::{EPOCH_BYTES, Envelope, Flags};
+use crate::sync::spsc::total_len;
 use crate::transport::Link;
 
 /// The size near which a frame is full, and at which it still stays in the sender's first-level cache.
@@ -267,6 +268,30 @@ impl LaneSender {
         self.frames_sealed += 1;
         totals.metrics.batches.add(1);
         totals.metrics.bytes_copied.add(len as u64);
+    }
+
+    /// Sends a collective's message that holds `parts`, unless the lane is full. A ring takes them with
+    /// one copy. For another link they are joined first, and may then have to wait in the backlog.
+    pub fn try_send_parts(&mut self, parts: &[&[u8]], totals: &mut Backlogs) -> bool {
+        if self.is_blocked() {
+            return false;
+        }
+        let len = total_len(parts);
+        if len <= self.max_packet_bytes
+            && self.epoch == totals.flags.epoch()
+            && let Some(has_left) = self.link.push_parts(Flags::COLLECTIVE, parts)
+        {
+            totals.metrics.batches.add(has_left.into());
+            totals.metrics.bytes_copied.add(if has_left { len as u64 } else { 0 });
+            return has_left;
+        }
+        let mut message = totals.pool.take();
+        // A network appends its envelope.
+        message.reserve(len + EPOCH_BYTES + Envelope::BYTES);
+        parts.iter().for_each(|part| message.extend_from_slice(part));
+        self.send(&mut message, Flags::COLLECTIVE, BacklogLimit::SpillLimit, totals);
+        totals.pool.give(message);
+        true
     }
 
     /// Sends the thread's new epoch in one packet with `frame`, and returns true. If that cannot be

@@ -31,6 +31,8 @@ pub(crate) struct ThreadMetrics {
     pub keepalives: RelaxedCounter,
     /// Collectives entered.
     pub collectives: RelaxedCounter,
+    /// Pieces of large collectives that it has done its part in.
+    pub pieces: RelaxedCounter,
     pub timeline: Arc<Timeline>,
 }
 

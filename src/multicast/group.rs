@@ -53,11 +53,6 @@ impl<T: Pod> Group<T> {
             .wait_in_collective()
     }
 
-    /// Closes the group on this rank only. All members must be done with it.
-    pub(crate) fn leave(&self, w: &Worker) {
-        w.send(w.service_of(w.rank()), table::close, (self.spec.id, None));
-    }
-
     /// The member ranks in the schedule's order, with the root first.
     pub fn members(&self) -> &[usize] {
         &self.spec.ranks

@@ -64,7 +64,34 @@ impl Butterfly {
         }
     }
 
-    fn vertex(self, member: usize) -> usize {
+    /// Returns true if this step's message has the partial result of a reduction to `destination`, or
+    /// to all members if that is `None`.
+    pub fn sends_partial(self, step: Step, destination: Option<usize>) -> bool {
+        let Some(destination) = destination else { return true };
+        match step.stage {
+            // It has left earlier if a lower bit differs.
+            Stage::Swap { bit } => {
+                (self.vertex(destination) ^ self.vertex(self.me)).trailing_zeros() == bit
+            }
+            _ => self.forwards(step, destination),
+        }
+    }
+
+    /// As `sends_partial`, for the message of the step's peer.
+    pub fn receives_partial(self, step: Step, destination: Option<usize>) -> bool {
+        Self { me: step.peer, ..self }.sends_partial(Step { peer: self.me, ..step }, destination)
+    }
+
+    pub fn dimensions(self) -> u32 {
+        self.dimensions
+    }
+
+    /// Returns the two members that fold into a vertex of the hypercube, or its one member twice.
+    pub fn members_of(self, vertex: usize) -> [usize; 2] {
+        [self.member(vertex) - usize::from(vertex < self.folded), self.member(vertex)]
+    }
+
+    pub fn vertex(self, member: usize) -> usize {
         if member < 2 * self.folded { member / 2 } else { member - self.folded }
     }
 

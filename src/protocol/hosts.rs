@@ -1,6 +1,7 @@
 //! Which ranks are on which host.
 
-/// The hosts of a job. They are numbered in the order of their lowest ranks.
+/// The hosts of a job. They are numbered in the order of their lowest ranks. A team groups its
+/// members by one too, with their indices as the ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Hosts {
     /// The host of each rank.
@@ -28,6 +29,10 @@ impl Hosts {
 
     pub fn count(&self) -> usize {
         self.starts.len() - 1
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.ranks.len()
     }
 
     #[inline]

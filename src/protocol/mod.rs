@@ -10,6 +10,7 @@ pub(crate) mod hierarchy;
 pub(crate) mod hosts;
 pub(crate) mod multicast;
 pub(crate) mod packet;
+pub(crate) mod pieces;
 pub(crate) mod quiescence;
 pub(crate) mod routing;
 pub(crate) mod shape;

@@ -1,13 +1,15 @@
-//! The two topics of collectives' messages. A message's first byte names its topic.
+//! The topics of collectives' messages. A message's first byte names its topic.
 
 /// A stream of collectives' messages. A receive for one topic passes over the other's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Topic {
-    /// The butterfly's rounds, and the data that a collective sends after them.
+    /// The butterfly's rounds.
     Main,
     /// The waves of a hierarchical barrier.
     Wave,
+    /// The pieces that a large collective sends after its rounds.
+    Piece,
 }
 
 impl Topic {

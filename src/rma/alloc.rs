@@ -30,8 +30,3 @@ impl Worker {
         Buffer::copy_of(self.allocator(), items)
     }
 }
-
-/// Makes an unfilled buffer in the bounce heap, which the memory limit does not count.
-pub(crate) fn bounce_buffer(w: &Worker, len: usize) -> Result<Buffer<u8>> {
-    Buffer::unfilled(w.allocator(), Purpose::Bounce, len)
-}

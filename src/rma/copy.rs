@@ -386,12 +386,6 @@ impl Region<u8> {
             Err(error) => Reply::ready(w, Err(error)),
         }
     }
-
-    /// Copies the first bytes of a region on this host into `into`.
-    pub(crate) fn read_shared(self, w: &Worker, into: &mut [u8]) -> Result<()> {
-        let at = self.byte_offset(0, into.len())?;
-        self.or_closed(self.shared_access(w)?.and_then(|access| access.read(at, into)))
-    }
 }
 
 /// Has the network read or fill a buffer that is not empty, and then gives it back.

@@ -9,7 +9,6 @@ mod lease;
 mod region;
 mod table;
 
-pub(crate) use alloc::bounce_buffer;
 pub use atomic::Atomic;
 pub use exposed::Exposed;
 pub(crate) use exposed::retire_abandoned_regions;

@@ -7,14 +7,13 @@ use std::time::Duration;
 use super::startup::Connected;
 use crate::error::{ErrorKind, Result};
 use crate::exec::IdlePolicy;
-use crate::metrics::Awaited;
-use crate::multicast;
 use crate::platform::parking;
 use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::sys::stack;
 use crate::transport::run_router_thread;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
 use crate::worker::{Flusher, Rank, StateCleanup, Worker, WorkerSlot};
+use crate::{collective, multicast};
 
 /// The running background threads. Dropping this stops them.
 pub(super) struct BackgroundThreads {
@@ -100,7 +99,7 @@ fn fail_job(rank: &Arc<Rank>) -> impl FnOnce(String) + use<> {
 /// The service thread's body. It has nobody to return an error to, so one ends the job.
 /// After a link has failed, it gives the workers time to report that.
 fn serve(w: &Worker, stop: &StopFlag) -> Result<()> {
-    w.wait(Awaited::Calls, || stop.is_set()).inspect_err(|error| {
+    collective::serve_nonblocking(w, || stop.is_set()).inspect_err(|error| {
         if error.kind() == ErrorKind::Transport {
             multicast::report_failure(w, error);
             parking::sleep(GRACE_AFTER_FAILURE);

@@ -92,6 +92,12 @@ fn footprint(len: usize) -> usize {
     (HEADER + len).next_multiple_of(LINE)
 }
 
+/// The length of a packet that holds `parts`.
+#[inline]
+pub(crate) fn total_len(parts: &[&[u8]]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
+
 /// The sending end of a ring.
 pub(crate) struct Writer<M> {
     memory: M,
@@ -167,7 +173,17 @@ impl<M: RingMemory> Writer<M> {
     /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
     #[inline(never)]
     pub fn push(&mut self, flags: u8, bytes: &[u8], len: usize) -> Pushed {
-        assert!(bytes.len() <= len && len <= self.max_packet_bytes());
+        self.push_inline(flags, &[bytes], len)
+    }
+
+    /// Sends one packet that holds `parts`, one after the other.
+    pub fn push_parts(&mut self, flags: u8, parts: &[&[u8]]) -> Pushed {
+        self.push_inline(flags, parts, total_len(parts))
+    }
+
+    #[inline(always)]
+    fn push_inline(&mut self, flags: u8, parts: &[&[u8]], len: usize) -> Pushed {
+        assert!(total_len(parts) <= len && len <= self.max_packet_bytes());
         let size = footprint(len);
         let padding = self.padding_before(size);
         if !self.check_room(padding + size) {
@@ -176,8 +192,12 @@ impl<M: RingMemory> Writer<M> {
         if padding > 0 {
             self.publish(SKIP, padding);
         }
-        // SAFETY: the range is free, and the reader looks at nothing past the unpublished header.
-        unsafe { self.memory.write(self.cursor.offset + HEADER, bytes) };
+        let mut offset = self.cursor.offset + HEADER;
+        for part in parts {
+            // SAFETY: the range is free, and the reader looks at nothing past the unpublished header.
+            unsafe { self.memory.write(offset, part) };
+            offset += part.len();
+        }
         self.publish((len as u64) << LENGTH_SHIFT | u64::from(flags), size);
 
         let pushed = self.after_push();

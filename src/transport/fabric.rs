@@ -99,12 +99,6 @@ impl Fabric {
         driver.map_or("shm", |driver| driver.name())
     }
 
-    /// Whether no rank that uses RDMA has a locked-memory limit. Only then may links carry bounce
-    /// blocks.
-    pub fn memlock_unlimited(&self) -> bool {
-        self.mux.as_ref().is_none_or(|mux| mux.memlock_unlimited())
-    }
-
     /// The rank's RDMA device, if it uses one.
     pub fn rdma(&self) -> Option<&dyn Rdma> {
         self.mux.as_ref()?.rdma()

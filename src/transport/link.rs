@@ -30,6 +30,12 @@ pub(crate) trait Link: Send {
         self.push(flags, frame)
     }
 
+    /// As `push`, for a packet that holds `parts`, one after the other. Returns `None` if the link has
+    /// no memory of its own to join them in.
+    fn push_parts(&mut self, _flags: Flags, _parts: &[&[u8]]) -> Option<bool> {
+        None
+    }
+
     fn zero_copy(&self) -> ZeroCopy;
 
     /// Sends a block of this rank's mapping that `zero_copy` allows, or returns it if the lane is full.

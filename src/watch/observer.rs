@@ -153,10 +153,10 @@ impl ThreadHistory {
     }
 }
 
-/// Returns a number that changes whenever the thread runs a call, enters a collective, or starts an
-/// RDMA operation.
+/// Returns a number that changes whenever the thread runs a call, enters a collective, finishes a
+/// piece of one, or starts an RDMA operation.
 fn progress(metrics: &ThreadMetrics) -> u64 {
-    let ThreadMetrics { run, steps, collectives, bytes_by_rdma, keepalives, .. } = metrics;
-    let counts = [steps, collectives, bytes_by_rdma].into_iter().map(|count| count.get());
+    let ThreadMetrics { run, steps, collectives, pieces, bytes_by_rdma, keepalives, .. } = metrics;
+    let counts = [steps, collectives, pieces, bytes_by_rdma].into_iter().map(|count| count.get());
     counts.fold(run.total(), u64::wrapping_add).wrapping_sub(keepalives.get())
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use super::rank::Rank;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{
-    DeferredError, IdlePolicy, JobTag, ReplyEntry, ReplyTable, RunExtensions, SlotExtensions,
-    StateIds, StateTable, Tasks,
+    DeferredError, IdlePolicy, JobTag, ReplyEntry, ReplyTable, RunExtensions, ScopedReceiver,
+    SlotExtensions, StateIds, StateTable, Tasks,
 };
 use crate::lane::{
     Attachments, DecodeContext, FastPath, HandlerTable, Mailbox, Outbox, PausedLanes, Reassembly,
@@ -83,6 +83,8 @@ pub(super) struct Core {
     /// The waits until one serves calls even if it need not wait.
     pub(super) waits_left: Cell<u8>,
     pub(super) mailbox: RefCell<Mailbox>,
+    /// What takes pieces in the mailbox's place, while a large collective waits.
+    pub(super) piece_receiver: ScopedReceiver,
     /// Vectors for collectives' messages, and for frames that come in pieces.
     pub(super) pool: RefCell<VecPool>,
     pub(super) replies: Rc<Replies>,

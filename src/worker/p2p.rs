@@ -1,8 +1,12 @@
 //! Point-to-point messages, of which collectives are made. Those from one worker to another keep
 //! their order. They run no handler, and no barrier counts them.
 
+use std::cell::RefCell;
+
 use super::core::Worker;
 use crate::error::{Error, Result};
+use crate::exec::Receive;
+use crate::lane::Mailbox;
 use crate::metrics::Awaited;
 use crate::protocol::topic::Topic;
 
@@ -19,29 +23,59 @@ impl Worker {
 
     #[inline]
     fn send_with_topic(&self, topic: Topic, to: usize, write: impl FnOnce(&mut Vec<u8>)) {
-        let mut message = self.core.pool.borrow_mut().take();
+        let mut message = self.spare_vector();
         topic.begin(&mut message);
         write(&mut message);
         self.with_outbox_and_signal(|outbox| outbox.send_message(to, &mut message));
-        self.core.pool.borrow_mut().give(message);
+        self.recycle(message);
     }
 
-    /// Waits for the first message from a sender that is `wanted`, and passes both to `read`.
-    pub(crate) fn recv_message<R>(
-        &self,
-        awaited: Awaited,
-        wanted: impl Fn(usize) -> bool,
-        read: impl FnOnce(usize, &[u8]) -> R,
-    ) -> Result<R> {
+    /// Sends `to` a message that holds `parts`, of which the first begins with the topic. Returns false
+    /// if the lane is full. This thread's doorbell then rings when there is room.
+    pub(crate) fn try_send_parts(&self, to: usize, parts: &[&[u8]]) -> bool {
+        self.with_outbox_and_signal(|outbox| outbox.try_send_parts(to, parts))
+    }
+
+    /// Waits for the next message from `peer`. Pass it to `recycle` afterwards.
+    #[inline]
+    pub(crate) fn recv_message(&self, awaited: Awaited, peer: usize) -> Result<Vec<u8>> {
         let mut found = None;
         self.wait(awaited, || {
-            found = self.core.mailbox.borrow_mut().take(Topic::Main, &wanted);
+            found = self.core.mailbox.borrow_mut().take(Topic::Main, |from| from == peer);
             found.is_some()
         })?;
-        let (from, message) = found.expect("the wait ended")?;
-        let result = read(from, Topic::payload(&message));
-        self.core.pool.borrow_mut().give(message);
-        Ok(result)
+        Ok(found.expect("the wait ended")?.1)
+    }
+
+    /// Waits until `done` returns true, and offers each piece that comes meanwhile to `receive`, while
+    /// it is still in its packet. One that is refused goes to the mailbox.
+    pub(crate) fn wait_for_pieces(
+        &self,
+        awaited: Awaited,
+        receive: &Receive<'_>,
+        mut done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let wait = || self.wait(awaited, || self.is_mailbox_closed() || done());
+        self.core.piece_receiver.while_set(receive, wait)?;
+        self.check_mailbox()
+    }
+
+    /// The messages that have come. No wait may begin while it is borrowed.
+    #[inline]
+    pub(crate) fn mailbox(&self) -> &RefCell<Mailbox> {
+        &self.core.mailbox
+    }
+
+    /// Returns an empty vector, which has the memory of an earlier message if there was one.
+    #[inline]
+    pub(crate) fn spare_vector(&self) -> Vec<u8> {
+        self.core.pool.borrow_mut().take()
+    }
+
+    /// Keeps a vector's memory for later messages.
+    #[inline]
+    pub(crate) fn recycle(&self, vector: Vec<u8>) {
+        self.core.pool.borrow_mut().give(vector);
     }
 
     /// Waits for the next wave message from `peer`, and passes it to `read`. Returns `None` instead
@@ -60,7 +94,7 @@ impl Worker {
         })?;
         let Some((_, message)) = found.transpose()? else { return Ok(None) };
         let result = read(Topic::payload(&message));
-        self.core.pool.borrow_mut().give(message);
+        self.recycle(message);
         Ok(Some(result))
     }
 

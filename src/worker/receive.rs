@@ -12,6 +12,7 @@ use crate::memory::{Block, closed_region_error};
 use crate::metrics::{Running, SpanKind};
 use crate::protocol::frame::{self, Run, StateKey};
 use crate::protocol::packet::{self, Flags};
+use crate::protocol::topic::Topic;
 use crate::transport::{IdlePoll, Inbox, RoutedSink, Sink, Source};
 use crate::units::Size;
 
@@ -206,6 +207,9 @@ impl Worker {
     fn take_frame(&self, from: usize, flags: Flags, frame: &[u8]) {
         let core = &*self.core;
         if flags.has(Flags::COLLECTIVE) {
+            if Topic::Piece.carries(frame) && core.piece_receiver.offer(from, frame) {
+                return;
+            }
             let mut message = core.pool.borrow_mut().take();
             message.extend_from_slice(frame);
             return core.mailbox.borrow_mut().deliver(from, message);

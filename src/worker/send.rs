@@ -181,11 +181,12 @@ impl Worker {
     /// As `with_outbox`, after acting on the flusher's signal. That resets the signal, which
     /// otherwise makes every entry take a mutex.
     #[inline]
-    pub(super) fn with_outbox_and_signal(&self, f: impl FnOnce(&mut Outbox)) {
-        self.core.slot.outbox.enter(true, |outbox, signal| {
+    pub(super) fn with_outbox_and_signal<R: Default>(&self, f: impl FnOnce(&mut Outbox) -> R) -> R {
+        let result = self.core.slot.outbox.enter(true, |outbox, signal| {
             outbox.on_flush_signal(signal);
-            f(outbox);
+            f(outbox)
         });
+        result.unwrap_or_default()
     }
 }
 

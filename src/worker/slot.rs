@@ -117,6 +117,7 @@ impl WorkerSlot {
             deferred: Default::default(),
             waits_left: Cell::new(waits_per_turn()),
             mailbox: Default::default(),
+            piece_receiver: Default::default(),
             pool: Default::default(),
             local_completions: Default::default(),
             extensions: Default::default(),

@@ -6,7 +6,7 @@ const LAYERS: &[&[&str]] = &[
     &["config"],
     &["sys"],
     &["protocol"],
-    &["platform"],
+    &["platform", "pod_vec"],
     &["sync"],
     &["memory"],
     &["gpu"],

@@ -89,8 +89,8 @@ const FAULTS: &[Fault] = &[
     Fault {
         name: "the receiver of a fold waits in silence",
         file: "collective/rounds.rs",
-        original: "if step.stage == Stage::Fold &&",
-        planted: "if !ON && step.stage == Stage::Fold &&",
+        original: "= step.stage == Stage::Fold &&",
+        planted: "= !ON && step.stage == Stage::Fold &&",
         test: MISMATCH,
     },
     Fault {

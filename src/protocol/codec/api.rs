@@ -1,6 +1,5 @@
 //! The functions that encode and decode whole values.
 
-use std::any::{Any, TypeId};
 use std::{fmt, mem};
 
 use serde::Serialize;
@@ -8,27 +7,8 @@ use serde::de::DeserializeOwned;
 
 use super::digest::Digest;
 use super::error::{CodecError, is_too_deep};
-use super::input::{expect_end, take_numbers};
-use super::{check, deserializer, serializer};
-
-#[cfg(target_endian = "big")]
-compile_error!("rankwire needs a little-endian target");
-
-/// Runs the code for each number type whose vector is copied whole instead of by element. The
-/// bytes are the same either way, and the tests of type fold away at compile time.
-macro_rules! for_each_number {
-    ($number:ident => $code:block) => {
-        for_each_number!($number => $code for u8 i8 u16 i16 u32 i32 u64 i64 f32 f64);
-        #[cfg(target_pointer_width = "64")]
-        for_each_number!($number => $code for usize);
-    };
-    ($number:ident => $code:block for $($each:ty)*) => {
-        $({
-            type $number = $each;
-            $code
-        })*
-    };
-}
+use super::input::{expect_end, take, take_length};
+use super::{check, deserializer, numbers, serializer};
 
 /// Appends `value` to `out`. After an error, `out` may hold a part of it.
 #[inline]
@@ -36,13 +16,11 @@ pub(crate) fn encode<T: Serialize + DeserializeOwned + 'static>(
     value: &T,
     out: &mut Vec<u8>,
 ) -> Result<(), CodecError> {
-    for_each_number!(Number => {
-        if let Some(numbers) = (value as &dyn Any).downcast_ref::<Vec<Number>>() {
-            out.extend_from_slice(&(numbers.len() as u64).to_le_bytes());
-            out.extend_from_slice(bytemuck::cast_slice(numbers));
-            return Ok(());
-        }
-    });
+    if let Some((bytes, item_bytes)) = numbers::bytes_of(value).zip(numbers::item_bytes::<T>()) {
+        out.extend_from_slice(&((bytes.len() / item_bytes) as u64).to_le_bytes());
+        out.extend_from_slice(bytes);
+        return Ok(());
+    }
     let start = out.len();
     serializer::visit::<T, _, true>(value, out)
         .or_else(|error| check::resume(error, value, out, start))
@@ -75,7 +53,8 @@ pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
 ) -> Result<(), CodecError> {
     let start = out.len();
     encode(value, out)?;
-    if check::digest(value)? == 0 { Ok(()) } else { from_bytes::<T>(&out[start..]).map(drop) }
+    let is_plain = numbers::item_bytes::<T>().is_some() || check::digest(value)? == 0;
+    if is_plain { Ok(()) } else { from_bytes::<T>(&out[start..]).map(drop) }
 }
 
 /// Takes one value off the front of `input`.
@@ -83,13 +62,10 @@ pub(crate) fn encode_checked<T: Serialize + DeserializeOwned + 'static>(
 pub(crate) fn decode<T: Serialize + DeserializeOwned + 'static>(
     input: &mut &[u8],
 ) -> Result<T, CodecError> {
-    for_each_number!(Number => {
-        if TypeId::of::<T>() == TypeId::of::<Vec<Number>>() {
-            let mut numbers = Some(take_numbers::<Number>(input)?);
-            let same = (&mut numbers as &mut dyn Any).downcast_mut::<Option<T>>();
-            return Ok(same.and_then(Option::take).expect("the types are equal"));
-        }
-    });
+    if let Some(item_bytes) = numbers::item_bytes::<T>() {
+        let bytes = take_length(input)?.saturating_mul(item_bytes);
+        return Ok(numbers::from_bytes(take(input, bytes)?).expect("it is a vector of numbers"));
+    }
     let bytes = *input;
     let (value, read) = deserializer::visit::<T, Digest, false>(input)?;
     check::received(&value, read.sum, bytes)?;

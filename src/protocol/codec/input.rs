@@ -1,7 +1,5 @@
 //! Taking bytes and numbers off the front of an input.
 
-use bytemuck::Pod;
-
 use super::error::{CodecError, asymmetric, truncated};
 
 /// Fails if any bytes are left over, which shows a type whose two halves disagree.
@@ -25,11 +23,4 @@ pub(crate) fn take_array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], C
 #[inline]
 pub(super) fn take_length(input: &mut &[u8]) -> Result<usize, CodecError> {
     usize::try_from(u64::from_le_bytes(take_array(input)?)).map_err(|_| truncated())
-}
-
-pub(super) fn take_numbers<N: Pod>(input: &mut &[u8]) -> Result<Vec<N>, CodecError> {
-    let bytes = take_length(input)?.saturating_mul(size_of::<N>());
-    let bytes = take(input, bytes)?;
-    Ok(bytemuck::try_cast_slice(bytes)
-        .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes), <[N]>::to_vec))
 }

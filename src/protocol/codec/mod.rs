@@ -16,6 +16,7 @@ mod digest;
 mod error;
 mod hash;
 mod input;
+pub(crate) mod numbers;
 mod observer;
 mod serializer;
 mod stack;

@@ -99,6 +99,12 @@ impl<M: LaneMemory> Link for RingLink<M> {
         is_sent
     }
 
+    fn push_parts(&mut self, flags: Flags, parts: &[&[u8]]) -> Option<bool> {
+        assert!(!flags.has(Flags::BLOCK));
+        let pushed = self.writer.push_parts(flags.0, parts);
+        Some(self.notify_if_idle(pushed))
+    }
+
     fn zero_copy(&self) -> ZeroCopy {
         let min_bounce_bytes = Some(MIN_BOUNCE_BYTES.max(self.max_packet_bytes() + 1));
         ZeroCopy { min_buffer_bytes: 1, min_bounce_bytes, is_shared: true }

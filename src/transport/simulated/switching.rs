@@ -38,6 +38,14 @@ impl Link for SwitchingLink {
         send(bytes, |bytes| self.0.push(flags, bytes).then_some(()).ok_or(bytes)).is_ok()
     }
 
+    fn push_parts(&mut self, flags: Flags, parts: &[&[u8]]) -> Option<bool> {
+        let push = |_| match self.0.push_parts(flags, parts) {
+            Some(true) => Ok(()),
+            refusal => Err(refusal),
+        };
+        send(Some(false), push).err().unwrap_or(Some(true))
+    }
+
     fn zero_copy(&self) -> ZeroCopy {
         self.0.zero_copy()
     }

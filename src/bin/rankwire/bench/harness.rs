@@ -35,10 +35,12 @@ pub struct Side<'a> {
 }
 
 /// Does so many steps of a side, and returns their seconds on the first worker.
-type Timed<'a> = &'a mut dyn FnMut(u64) -> Outcome<f64>;
+pub type Timed<'a> = &'a mut dyn FnMut(u64) -> Outcome<f64>;
 
 impl Bench<'_> {
     const SECONDS_PER_ROUND: f64 = 0.02;
+    /// The rounds of sides that time themselves are shorter, since there are many of those.
+    const SECONDS_PER_SHORT_ROUND: f64 = 0.005;
 
     /// The worker that calls.
     pub fn is_first(&self) -> bool {
@@ -81,7 +83,13 @@ impl Bench<'_> {
     ) -> Outcome {
         let ours: Timed<'_> = &mut |steps| self.time(&ours, steps);
         let theirs: Timed<'_> = &mut |steps| self.time(&theirs, steps);
-        self.record(self.alternate(name, peer, figure, [(ours, 1), (theirs, 1)])?);
+        self.record(self.alternate(
+            name,
+            peer,
+            figure,
+            Self::SECONDS_PER_ROUND,
+            [(ours, 1), (theirs, 1)],
+        )?);
         Ok(())
     }
 
@@ -104,6 +112,35 @@ impl Bench<'_> {
         name: &str,
         figure: Figure,
         ours: Side<'_>,
+        theirs: (MpiSide, usize),
+    ) -> Outcome<Measurement> {
+        let timed: Timed<'_> = &mut |steps| self.time(ours.run, steps);
+        self.alternate_with_mpi(
+            name,
+            figure,
+            Self::SECONDS_PER_ROUND,
+            (timed, ours.operations),
+            theirs,
+        )
+    }
+
+    /// As `measure_with_mpi`, for sides that time their single operations themselves.
+    pub fn measure_self_timed(
+        &self,
+        name: &str,
+        ours: Timed<'_>,
+        theirs: MpiSide,
+    ) -> Outcome<Measurement> {
+        let seconds = Self::SECONDS_PER_SHORT_ROUND;
+        self.alternate_with_mpi(name, Figure::Nanoseconds, seconds, (ours, 1), (theirs, 1))
+    }
+
+    fn alternate_with_mpi(
+        &self,
+        name: &str,
+        figure: Figure,
+        seconds_per_round: f64,
+        ours: (Timed<'_>, usize),
         (theirs, operations): (MpiSide, usize),
     ) -> Outcome<Measurement> {
         let mut measurement = None;
@@ -112,9 +149,8 @@ impl Bench<'_> {
                 let seconds = time(Round { samples: 1, steps })?.pop();
                 Ok(self.w.broadcast(0, seconds)?)
             };
-            let timed: Timed<'_> = &mut |steps| self.time(ours.run, steps);
-            let sides = [(timed, ours.operations), (theirs, operations)];
-            measurement = Some(self.alternate(name, "MPI", figure, sides)?);
+            let sides = [(&mut *ours.0 as Timed<'_>, ours.1), (theirs, operations)];
+            measurement = Some(self.alternate(name, "MPI", figure, seconds_per_round, sides)?);
             Ok(())
         };
         if self.speaks_mpi() {
@@ -131,9 +167,13 @@ impl Bench<'_> {
         name: &str,
         peer: &str,
         figure: Figure,
+        seconds_per_round: f64,
         mut sides: [(Timed<'_>, usize); 2],
     ) -> Outcome<Measurement> {
-        let steps = [Self::calibrate(sides[0].0)?, Self::calibrate(sides[1].0)?];
+        let steps = [
+            Self::calibrate(sides[0].0, seconds_per_round)?,
+            Self::calibrate(sides[1].0, seconds_per_round)?,
+        ];
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..self.rounds {
             for (((time, operations), steps), samples) in
@@ -156,10 +196,10 @@ impl Bench<'_> {
     }
 
     /// Warms a side up, and finds how many steps fill a round.
-    fn calibrate(time: Timed<'_>) -> Outcome<u64> {
+    fn calibrate(time: Timed<'_>, seconds_per_round: f64) -> Outcome<u64> {
         time(1)?;
         let mut steps = 1;
-        while time(steps)?.min(time(steps)?) < Self::SECONDS_PER_ROUND / 1.5 {
+        while time(steps)?.min(time(steps)?) < seconds_per_round / 1.5 {
             steps *= 2;
         }
         Ok(steps)

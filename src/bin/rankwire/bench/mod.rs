@@ -2,6 +2,7 @@
 
 mod bulk;
 mod calls;
+mod collectives;
 mod echo;
 mod gpu;
 mod harness;
@@ -46,6 +47,10 @@ pub struct Options {
     #[arg(long, default_value_t = 31, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
 
+    /// Leave out the sizes of `collectives` above so many bytes
+    #[arg(long, value_name = "BYTES", default_value_t = 64 << 20, value_parser = clap::value_parser!(u64).range(8..))]
+    max_bytes: u64,
+
     /// Print one JSON object for each measurement, with the hardware and settings, instead of a table
     #[arg(long)]
     json: bool,
@@ -61,7 +66,7 @@ pub struct Options {
 
     /// Measure nothing, but print one table from files of --json, without mpirun. Each file holds
     /// the jobs of one setting, and gives it its name
-    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["workloads", "rounds", "json"])]
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["workloads", "rounds", "max_bytes", "json"])]
     merge: Vec<PathBuf>,
 }
 
@@ -101,6 +106,8 @@ enum Workload {
     Allocate,
     /// Send 64 MiB to all ranks with each schedule, beside MPI_Bcast
     Multicast,
+    /// Each collective on slices, with parts of 8 bytes to 64 MiB, beside MPI's
+    Collectives,
     /// Pass messages between two processes through a queue, beside a Unix socket pair
     Queue,
     /// Take buffers from a GPU pool and move them between ranks, beside bare CUDA calls
@@ -123,7 +130,7 @@ impl Workload {
         matches!(self, Histogram | Gather | Barrier | ManyToOne | AllToAll | Wide)
     }
 
-    fn run(self, bench: &Bench<'_>, was_named: bool) -> Outcome {
+    fn run(self, bench: &Bench<'_>, options: &Options) -> Outcome {
         match self {
             Self::Roundtrip => {
                 calls::roundtrip(bench).and_then(|()| sweep::single_round_trips(bench))
@@ -144,8 +151,9 @@ impl Workload {
             Self::Atomic => one_sided::atomic(bench),
             Self::Allocate => bulk::allocate(bench),
             Self::Multicast => multicast::multicast(bench),
+            Self::Collectives => collectives::collectives(bench, options.max_bytes as usize),
             Self::Queue => queue::queue(bench),
-            Self::Gpu => gpu::gpu(bench, was_named),
+            Self::Gpu => gpu::gpu(bench, !options.workloads.is_empty()),
             Self::Idle => waiting::idle(bench),
             Self::Linger => waiting::linger(bench),
             Self::Scale => scale::scale(bench),
@@ -194,7 +202,7 @@ fn run_workloads(options: &Options, ranks: &Ranks) -> Outcome {
                 if bench.is_first() {
                     output.begin(workload.name())?;
                 }
-                workload.run(&bench, was_named)?;
+                workload.run(&bench, options)?;
             }
             Ok(())
         })?;

@@ -6,6 +6,7 @@ use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
 use serde::{Deserialize, Serialize};
 
+use super::collectives::{Case, mpi_collective};
 use super::patterns::Pattern;
 use super::{Outcome, bulk, calls, echo, multicast, one_sided, patterns, sweep};
 
@@ -14,6 +15,11 @@ pub type Steps<'a> = &'a mut dyn FnMut(u64) -> Outcome;
 
 /// What to do with a side's steps. The side calls it between its set-up and its clean-up.
 pub type Body<'a> = Box<dyn FnOnce(Steps<'_>) -> Outcome + 'a>;
+
+/// As [`Steps`]. If they time themselves, they return their seconds.
+pub type SelfTimedSteps<'a> = &'a mut dyn FnMut(u64) -> Outcome<Option<f64>>;
+
+pub type SelfTimedBody<'a> = Box<dyn FnOnce(SelfTimedSteps<'_>) -> Outcome + 'a>;
 
 /// A side, by name. A number is the payload's length in words.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -30,11 +36,16 @@ pub enum MpiSide {
     Get(usize),
     Atomic,
     Broadcast,
+    Collective(Case),
 }
 
 impl MpiSide {
     /// Sets the side up, and gives its steps to `body`. Collective.
-    pub fn run(self, world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    pub fn run(self, world: &SimpleCommunicator, body: SelfTimedBody<'_>) -> Outcome {
+        if let Self::Collective(case) = self {
+            return mpi_collective(world, case, body);
+        }
+        let body: Body<'_> = Box::new(|run| body(&mut |steps| run(steps).map(|()| None)));
         match self {
             Self::Roundtrip => calls::mpi_roundtrip(world, body),
             Self::Rate => calls::mpi_rate(world, body),
@@ -48,6 +59,7 @@ impl MpiSide {
             Self::Get(words) => one_sided::mpi_get(world, words, body),
             Self::Atomic => one_sided::mpi_atomic(world, body),
             Self::Broadcast => multicast::mpi_broadcast(world, body),
+            Self::Collective(_) => unreachable!("it times itself"),
         }
     }
 }
@@ -61,14 +73,14 @@ pub struct Round {
 
 impl Round {
     /// Returns the seconds that each sample took on this rank. Collective.
-    pub fn time(self, world: &SimpleCommunicator, run: Steps<'_>) -> Outcome<Vec<f64>> {
+    pub fn time(self, world: &SimpleCommunicator, run: SelfTimedSteps<'_>) -> Outcome<Vec<f64>> {
         let mut seconds = Vec::with_capacity(self.samples);
         world.barrier();
         let mut start = Instant::now();
         for _ in 0..self.samples {
-            run(self.steps)?;
+            let own = run(self.steps)?;
             let before = std::mem::replace(&mut start, Instant::now());
-            seconds.push((start - before).as_secs_f64());
+            seconds.push(own.unwrap_or((start - before).as_secs_f64()));
         }
         // A rank that has received everything may still owe an acknowledgement, which MPI sends
         // only from inside one of its calls.

@@ -185,7 +185,7 @@ fn watched_by_a_person() -> bool {
     std::fs::read_link(launchers).is_ok_and(|path| path.starts_with("/dev/pts"))
 }
 
-const NAME_WIDTH: usize = 28;
+const NAME_WIDTH: usize = 29;
 
 fn row([name, unit, median, p99, peer, their_median, their_p99, ratio]: [String; 8]) -> String {
     let row = format!(

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Outcome;
-use super::mpi_side::{MpiSide, Round, Steps};
+use super::mpi_side::{MpiSide, Round, SelfTimedSteps};
 
 /// Times a round of MPI's side, as [`Round::time`] does.
 pub type Timer<'a> = &'a mut dyn FnMut(Round) -> Outcome<Vec<f64>>;
@@ -52,7 +52,7 @@ impl Ranks {
     /// Sets up MPI's side, here or in the partner, and lets `body` time it. Collective.
     pub fn with_side(&self, side: MpiSide, body: impl FnOnce(Timer<'_>) -> Outcome) -> Outcome {
         let Some(partner) = &self.partner else {
-            let body = |run: Steps<'_>| body(&mut |round| round.time(&self.world, run));
+            let body = |run: SelfTimedSteps<'_>| body(&mut |round| round.time(&self.world, run));
             return side.run(&self.world, Box::new(body));
         };
         // Each barrier lets all ranks leave rankwire's waits before any of them sleeps.
@@ -70,7 +70,7 @@ impl Ranks {
     pub fn serve_partner(&self) -> Outcome {
         let partner = self.partner.as_ref().expect("a peer-only rank has one");
         while let Some(side) = partner.receive::<Option<MpiSide>>()? {
-            let body = |run: Steps<'_>| {
+            let body = |run: SelfTimedSteps<'_>| {
                 partner.send(())?;
                 while let Some(round) = partner.receive::<Option<Round>>()? {
                     partner.send(round.time(&self.world, run)?)?;

@@ -17,7 +17,7 @@ pub fn text(Results { settings, rows }: &Results) -> String {
     let width = settings.iter().map(|setting| setting.name.chars().count()).fold(7, usize::max);
     let mut add = |[title, unit, setting, jobs, ours, peer, theirs, ratio, range]: [&str; 9]| {
         let line = format!(
-            "{title:<28} {unit:<11} {setting:<width$} {jobs:>4} {ours:>12}   {peer:<9} {theirs:>12} {ratio:>8}   {range}"
+            "{title:<29} {unit:<11} {setting:<width$} {jobs:>4} {ours:>12}   {peer:<9} {theirs:>12} {ratio:>8}   {range}"
         );
         lines.push(line.trim_end().to_owned());
     };
