@@ -31,9 +31,9 @@ use crate::worker::Worker;
 /// The rank's service thread runs them, so they advance whatever the worker does. It does that for all
 /// the rank's workers, and runs their combining functions too.
 ///
-/// All members must start a team's nonblocking collectives in the same order, whether from the body, a
-/// task or a handler. Any number may be under way, and they may finish in any order. None matches a
-/// blocking collective, or holds back any call. A barrier waits for them.
+/// All members must start a team's nonblocking collectives in the same order. Either tasks and handlers
+/// start one, or all bodies do, at the same place among the team's blocking collectives. Any number may
+/// be under way, and they may finish in any order. They hold back no call. A barrier waits for them.
 #[derive(Clone, Debug)]
 pub struct Nonblocking<'a> {
     w: &'a Worker,

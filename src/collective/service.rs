@@ -44,13 +44,16 @@ pub(super) fn submit(w: &Worker, request: Request) {
     w.shared().local.doorbell(w.workers()).ring();
 }
 
+/// The unfinished collectives of one worker and team, oldest first.
+type Queue<'a> = VecDeque<(Rc<Endpoint>, BoxedFuture<'a>)>;
+
 struct Collectives<'a> {
     w: &'a Worker,
     requests: &'a SegQueue<Request>,
     /// Those of the unfinished collectives, and of any that only other members have started so far.
     endpoints: HashMap<Key, Rc<Endpoint>>,
-    /// The unfinished collectives of each worker and team, oldest first.
-    queues: BTreeMap<(usize, u64), VecDeque<(Rc<Endpoint>, BoxedFuture<'a>)>>,
+    /// By worker and team.
+    queues: BTreeMap<(usize, u64), Queue<'a>>,
 }
 
 /// Runs calls and nonblocking collectives until `stop` returns true.

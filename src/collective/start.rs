@@ -23,7 +23,7 @@ use crate::log::report;
 use crate::platform::clock::StallTimer;
 use crate::protocol::butterfly::Butterfly;
 use crate::sys::sync::lock;
-use crate::worker::{Context, Worker};
+use crate::worker::Worker;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -77,12 +77,15 @@ pub(super) fn start<R: Send + 'static>(
 #[track_caller]
 fn watcher(w: &Worker, team: Team, probe: Probe) -> impl FnMut(&Worker) + use<> {
     // Tasks and handlers start theirs in no fixed order with the bodies' blocking collectives.
-    let is_of_body = matches!(w.context(), Context::Body | Context::Borrow);
+    let is_of_body = w.metrics().status.running().is_none();
     let (site, mut stall_timer) =
         (Location::caller(), StallTimer::start(w.shared().settings.stall_time));
     move |w| {
-        for step in Butterfly::new(team.size(), team.index()).steps().filter(|_| is_of_body) {
-            w.send(team.member(step.peer), on_probe, probe);
+        let steps = Butterfly::new(team.size(), team.index()).steps();
+        for peer in steps.map(|step| team.member(step.peer)) {
+            if is_of_body && !w.is_full(peer) {
+                w.send(peer, on_probe, probe);
+            }
         }
         if let Some(waited) = stall_timer.take_due() {
             report!(
@@ -105,9 +108,9 @@ fn on_probe(w: &Worker, probe: Probe) {
     let is_of_all = inside.members.as_ref().is_none_or(|members| members.len() == w.size());
     let is_in_its_place = match inside.team == probe.team {
         true => is_of_all || state.entered.load(Relaxed) > probe.entered,
-        false => {
-            [Operation::Barrier, Operation::EndOfBody].map(Operation::name).contains(&inside.name)
-        }
+        false => [Operation::Barrier, Operation::EndOfBody, Operation::IntoInner]
+            .map(Operation::name)
+            .contains(&inside.name),
     };
     if is_in_its_place && state.started.load(Relaxed) <= probe.started && !w.has_tasks() {
         let message = format!(

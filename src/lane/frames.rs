@@ -214,13 +214,17 @@ impl Frames {
     pub fn send_message(&mut self, to: usize, message: &mut Vec<u8>) {
         self.seal(to, BacklogLimit::SpillLimit);
         self.with_sender(to, |sender, totals| {
-            sender.send(message, Flags::COLLECTIVE, BacklogLimit::SpillLimit, totals)
+            sender.send(message, Flags::COLLECTIVE, BacklogLimit::InFlight, totals)
         });
     }
 
-    /// As `send_message`, for a message that holds `parts`. Returns false if the lane is full.
+    /// As `send_message`, for a message that holds `parts`. Returns false if the lane is full. At most
+    /// one such message waits in its backlog.
     pub fn try_send_parts(&mut self, to: usize, parts: &[&[u8]]) -> bool {
-        self.flush_lane(to);
+        if self.sender(to).is_some_and(|sender| sender.holds_messages()) {
+            return false;
+        }
+        self.seal(to, BacklogLimit::SpillLimit);
         self.with_sender(to, |sender, totals| sender.try_send_parts(parts, totals))
     }
 

@@ -1,6 +1,7 @@
 //! From sealed frames to a link: as one packet, in pieces, or as a block, now or when there is room.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use super::flags::ThreadFlags;
@@ -31,7 +32,7 @@ pub(crate) enum BacklogLimit {
     SpillLimit,
     /// The budget for replies, past which the calls that ask for more are paused.
     Replies,
-    /// The in-flight limit of the thread that began the call to many.
+    /// The in-flight limit of the thread that began the call to many, or a collective's own bound.
     InFlight,
 }
 
@@ -71,6 +72,10 @@ pub(super) struct LaneSender {
     /// The `spill_bytes` of the largest entry since the backlog was last empty.
     max_queued_bytes: usize,
     reply_bytes: usize,
+    /// The entries of the backlog that are collectives' messages.
+    messages: u32,
+    /// What `frames_sealed` was when `try_send_parts` last returned.
+    frames_at_last_try: u64,
     /// The blocks of the open frame.
     pub outgoing: OutgoingBlocks,
     /// The frames that have been sealed, and those of them that the link has taken.
@@ -125,7 +130,7 @@ impl Backlogs {
     }
 
     pub fn set_port_bytes(&mut self, bytes: usize) {
-        if std::mem::replace(&mut self.port_bytes, bytes) != bytes {
+        if mem::replace(&mut self.port_bytes, bytes) != bytes {
             self.publish();
         }
     }
@@ -169,6 +174,8 @@ impl LaneSender {
             backlog,
             max_queued_bytes: 0,
             reply_bytes: 0,
+            messages: 0,
+            frames_at_last_try: 0,
             outgoing,
             frames_sealed: 0,
             frames_departed: 0,
@@ -263,33 +270,46 @@ impl LaneSender {
             self.frames_departed += 1;
             frame.clear();
         } else {
-            self.queue(std::mem::take(frame), flags, limit, totals);
+            self.queue(mem::take(frame), flags, limit, totals);
         }
         self.frames_sealed += 1;
         totals.metrics.batches.add(1);
         totals.metrics.bytes_copied.add(len as u64);
     }
 
-    /// Sends a collective's message that holds `parts`, unless the lane is full. A ring takes them with
-    /// one copy. For another link they are joined first, and may then have to wait in the backlog.
+    /// Whether a collective's message waits in the backlog.
+    pub fn holds_messages(&self) -> bool {
+        self.messages > 0
+    }
+
+    /// Sends or queues a collective's message that holds `parts`. Returns false if it must be tried again.
+    ///
+    /// A ring takes the parts with one copy, so a full one refuses them. But if calls have been sent since
+    /// the last try, the message is queued: they could otherwise take all room for ever.
     pub fn try_send_parts(&mut self, parts: &[&[u8]], totals: &mut Backlogs) -> bool {
-        if self.is_blocked() {
-            return false;
-        }
         let len = total_len(parts);
-        if len <= self.max_packet_bytes
+        let has_competitors =
+            mem::replace(&mut self.frames_at_last_try, self.frames_sealed) != self.frames_sealed;
+        if self.backlog.is_empty()
+            && len <= self.max_packet_bytes
             && self.epoch == totals.flags.epoch()
-            && let Some(has_left) = self.link.push_parts(Flags::COLLECTIVE, parts)
         {
-            totals.metrics.batches.add(has_left.into());
-            totals.metrics.bytes_copied.add(if has_left { len as u64 } else { 0 });
-            return has_left;
+            match self.link.push_parts(Flags::COLLECTIVE, parts) {
+                Some(true) => {
+                    totals.metrics.batches.add(1);
+                    totals.metrics.bytes_copied.add(len as u64);
+                    return true;
+                }
+                Some(false) if !has_competitors => return false,
+                _ => {}
+            }
         }
         let mut message = totals.pool.take();
         // A network appends its envelope.
         message.reserve(len + EPOCH_BYTES + Envelope::BYTES);
         parts.iter().for_each(|part| message.extend_from_slice(part));
-        self.send(&mut message, Flags::COLLECTIVE, BacklogLimit::SpillLimit, totals);
+        self.send(&mut message, Flags::COLLECTIVE, BacklogLimit::InFlight, totals);
+        self.frames_at_last_try = self.frames_sealed;
         totals.pool.give(message);
         true
     }
@@ -365,6 +385,7 @@ impl LaneSender {
             self.backlog.push_back(queued);
         }
         totals.messages += usize::from(flags.has(Flags::COLLECTIVE));
+        self.messages += u32::from(flags.has(Flags::COLLECTIVE));
         totals.publish();
         self.drain(totals);
     }
@@ -401,8 +422,9 @@ impl LaneSender {
             totals.reply_bytes -= queued.reply_bytes;
             self.reply_bytes -= queued.reply_bytes;
             totals.messages -= usize::from(flags.has(Flags::COLLECTIVE));
+            self.messages -= u32::from(flags.has(Flags::COLLECTIVE));
         }
-        totals.exempt_bytes -= std::mem::take(&mut self.max_queued_bytes);
+        totals.exempt_bytes -= mem::take(&mut self.max_queued_bytes);
         totals.publish();
         moved
     }

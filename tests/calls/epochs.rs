@@ -20,6 +20,7 @@ const COLLECTIVES: &[(&str, Collective)] = &[
     ("scan", |w, _| w.scan(1, |a, b| a + b).map(drop)),
     ("all_to_all", |w, _| w.all_to_all(vec![1; w.size()]).map(drop)),
     ("all_to_all of nothing", |w, _| w.all_to_all(vec![(); w.size()]).map(drop)),
+    ("a large gather", |w, _| w.gather(1, vec![0u8; 62_000 * (w.id() % 2)]).map(drop)),
     ("state", |w, _| w.state(()).map(drop)),
     ("barrier", |w, _| w.barrier()),
     ("sync of a team of all", |w, all| all.sync(w)),
@@ -80,7 +81,7 @@ fn a_call_made_before_collectives_is_answered_after_them(w: &Worker) -> Outcome 
     Ok(())
 }
 
-/// The first to leave gives the service threads its epoch, and a broadcast depends on their replies.
+/// The first to leave goes on to a new epoch, while the others still relay pieces.
 fn large_broadcasts_finish_while_others_go_on_to_call(w: &Worker) -> Outcome {
     for round in 0..scaled(60, 2) {
         let (root, value) = (round % w.size(), vec![round as u8; 300 << 10]);

@@ -1,5 +1,6 @@
 //! Calls and collectives: one body of cases, run over every transport.
 
+mod all_forms;
 mod bounds;
 mod collectives;
 #[path = "../common/mod.rs"]
@@ -8,8 +9,10 @@ mod delivery;
 mod epochs;
 mod errors;
 mod futures_and_tasks;
+mod nonblocking;
 mod pressure;
 mod services;
+mod slices;
 mod waits;
 
 use common::suite::{Case, run_cases};
@@ -24,6 +27,8 @@ const ALL: &[&[Case]] = &[
     futures_and_tasks::CASES,
     services::CASES,
     collectives::CASES,
+    slices::CASES,
+    nonblocking::CASES,
     epochs::CASES,
     waits::CASES,
 ];
@@ -76,6 +81,15 @@ fn collectives_for_one_to_nine_workers() {
     }
 }
 
+#[test]
+fn bytes_for_each_of_5_8_and_64_members() {
+    for workers in [5, 8, 64] {
+        with_time_limit(move || {
+            run_cases(Config::new().standalone().workers(workers), &[slices::TRAFFIC])
+        });
+    }
+}
+
 #[cfg(feature = "mpi")]
 mod ranks {
     use rankwire::Transport;
@@ -123,6 +137,7 @@ mod ranks {
             for case in bounds::RESIDENT {
                 job(2, 1).main(|| run_cases(Config::new().transport(transport), &[&[*case]]));
             }
+            job(5, 1).main(|| run_cases(Config::new().transport(transport), &[slices::RESIDENT]));
         }
     }
 
@@ -154,10 +169,22 @@ mod ranks {
     }
 
     #[test]
+    fn arrays_for_one_to_seventeen_members_over_shm_and_mpi() {
+        for transport in [Transport::Shm, Transport::Mpi] {
+            job(6, 3)
+                .main(|| run_cases(Config::new().transport(transport), &[slices::FOR_EIGHTEEN]));
+        }
+    }
+
+    #[test]
     fn gigabytes_over_shm_and_mpi() {
         for transport in [Transport::Shm, Transport::Mpi] {
-            job(2, 2)
-                .main(|| run_cases(Config::new().transport(transport), &[pressure::GIGABYTES]));
+            job(2, 2).main(|| {
+                run_cases(
+                    Config::new().transport(transport),
+                    &[pressure::GIGABYTES, slices::GIGABYTES],
+                )
+            });
         }
     }
 }
@@ -179,6 +206,14 @@ mod lab {
                 job(2, 2).env("RANKWIRE_LOG", "info").expect_output("reaches ranks [1] over verbs");
             with_default_and_smallest_lanes(&job, ALL, &Config::new().transport(Transport::Verbs));
             job.main(|| run_cases(bounds::config().transport(Transport::Verbs), &[bounds::CASES]));
+        });
+    }
+
+    #[test]
+    fn arrays_for_one_to_seventeen_members() {
+        in_lab("--nodes 2", || {
+            let config = Config::new().transport(Transport::Verbs);
+            job(3, 6).main(|| run_cases(config, &[slices::FOR_EIGHTEEN]));
         });
     }
 

@@ -51,6 +51,20 @@ fn halo_agrees_with_its_sequential_run() {
 }
 
 #[test]
+fn sort_passes_its_own_check_and_shares_equal_keys_out() {
+    let largest_share = |ranks, arguments: &str| -> u64 {
+        let arguments = Vec::from_iter(arguments.split(' ').map(PathBuf::from));
+        let line = String::from_utf8(stdout_of(run_example("sort", ranks, &arguments))).unwrap();
+        line.split_whitespace().last().unwrap().parse().expect(&line)
+    };
+    for arguments in ["300000", "300000 --values 1", "300000 --values 5 --mpi"] {
+        assert!((100_000..102_000).contains(&largest_share(3, arguments)), "{arguments}");
+    }
+    assert_eq!(largest_share(2, "0"), 0);
+    assert!((1..=2).contains(&largest_share(3, "2")));
+}
+
+#[test]
 fn replicate_gives_every_rank_the_file() {
     let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("replicate");
     for (len, size) in [(0, "0 B"), (70 << 20, "70.00 MiB")] {

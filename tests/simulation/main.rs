@@ -2,6 +2,7 @@
 //!
 //! `RANKWIRE_SEED=0..5000 cargo test --test simulation protocols::` tries more seeds.
 
+mod arrays;
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;

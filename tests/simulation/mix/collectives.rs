@@ -5,7 +5,7 @@ use rankwire::{Result, Team, Worker};
 
 use super::phase::{Phase, payload, payload_len};
 
-/// The length from which a broadcast is multicast.
+/// A length at which a broadcast has several pieces.
 const LARGE_BROADCAST: usize = 256 << 10;
 
 /// Enters one collective, in half of the cases after splitting into teams.

@@ -72,11 +72,12 @@ fn info_still_reports_when_a_job_cannot_start() {
 #[test]
 fn every_workload_passes_its_own_check_and_is_plotted() {
     let plot = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench.svg");
-    let output = run(2, "", &format!("bench --rounds 1 --json --plot {}", plot.display()));
+    let output =
+        run(2, "", &format!("bench --rounds 1 --max-bytes 65536 --json --plot {}", plot.display()));
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
     let compared = "roundtrip rate alternation histogram gather barrier many-to-one all-to-all \
-                    sweep bandwidth echo put get atomic allocate multicast queue scale";
+                    sweep bandwidth echo put get atomic allocate multicast collectives queue scale";
     for workload in compared.split(' ') {
         let is_compared = |line: &&Value| line["workload"] == workload && line["peer"].is_object();
         let line = lines.iter().find(is_compared).expect(workload);
@@ -94,6 +95,8 @@ fn every_workload_passes_its_own_check_and_is_plotted() {
 #[test]
 fn workloads_run_on_any_number_of_ranks_and_workers() {
     let workloads = "bench rate histogram gather barrier many-to-one all-to-all --rounds 1";
+    let collectives = run(3, "", "bench collectives --rounds 1 --max-bytes 8");
+    assert_ends(&collectives, true, &["all_to_all_uneven 8 B"]);
     let words = ["ranks 3, workers 2, hosts 1", "p99", "ratio", "all-to-all"];
     assert_ends(&run(3, "RANKWIRE_WORKERS=2", workloads), true, &words);
 }
@@ -128,9 +131,8 @@ fn the_table_names_the_peers_thread_level() {
 
 #[test]
 fn peer_only_ranks_run_every_side_of_mpi() {
-    let workloads =
-        "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all";
-    let output = run_with_peers(2, &format!("{workloads} --rounds 1 --json"), 2);
+    let workloads = "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all collectives";
+    let output = run_with_peers(2, &format!("{workloads} --rounds 1 --max-bytes 8 --json"), 2);
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
     for workload in workloads.split(' ') {
