@@ -72,12 +72,15 @@ impl<'a> Channel<'a> {
     /// Enters a blocking collective on this channel, and runs it to its end.
     #[inline]
     #[track_caller]
-    pub fn block_on<R>(self, collective: impl Future<Output = Result<R>>) -> Result<R> {
+    pub fn block_on<R, F>(self, collective: impl FnOnce(Self) -> F) -> Result<R>
+    where
+        F: Future<Output = Result<R>>,
+    {
         let (Self { w, team, operation, .. }, site) = (self, Location::caller());
         team.check_entry(w)?;
         let _guard = CollectiveGuard::enter(w, || team.enter(operation, site));
         let Poll::Ready(result) =
-            pin!(collective).poll(&mut task::Context::from_waker(Waker::noop()))
+            pin!(collective(self)).poll(&mut task::Context::from_waker(Waker::noop()))
         else {
             unreachable!("a worker's channel waits in place");
         };
@@ -182,6 +185,5 @@ pub(super) fn block_on<'a, R, F: Future<Output = Result<R>>>(
     operation: Operation,
     collective: impl FnOnce(Channel<'a>) -> F,
 ) -> Result<R> {
-    let channel = Channel::new(w, team, operation);
-    check_deferred(w, channel.block_on(collective(channel))?)
+    check_deferred(w, Channel::new(w, team, operation).block_on(collective)?)
 }

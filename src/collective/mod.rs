@@ -19,6 +19,7 @@
 //! | `team` | Who takes part |
 //! | `guard` | Entering, leaving and failing |
 //! | `channel` | Sending and receiving, on a worker or on the service thread |
+//! | `signature` | What the members must agree on |
 //! | `rounds` | Running the rounds, and finding mismatches |
 //! | `array` | The memory of a flow, and combining items |
 //! | `pipeline` | Moving the pieces of large flows |
@@ -49,6 +50,7 @@ mod pipeline;
 mod reduction;
 mod rounds;
 mod service;
+mod signature;
 mod slice_movement;
 mod slice_reduction;
 mod split;

@@ -2,13 +2,14 @@
 //! vector of numbers. Such a vector is sent from its own memory, and received into its new one.
 
 use std::any::type_name;
-use std::borrow::Cow;
+use std::mem;
+
+use smallvec::{SmallVec, smallvec};
 
 use super::array::Array;
 use super::channel::{Channel, block_on};
-use super::exchange::{Part, Record, exchange, is_large};
+use super::exchange::{Part, Parts, Record, exchange, move_large_parts};
 use super::operation::Operation;
-use super::pipeline::move_pieces;
 use super::rounds::Rounds;
 use super::team::Team;
 use crate::call::{Wire, cannot_decode, cannot_encode};
@@ -51,64 +52,89 @@ impl<T: Wire> Incoming<T> {
     }
 }
 
-/// Returns the bytes that a value travels as. It also checks that they can be decoded, while an error
-/// can still reach every member.
-fn pack<'a, T: Wire>(w: &Worker, value: &'a T) -> Result<Cow<'a, [u8]>> {
-    if let Some(bytes) = numbers::bytes_of(value) {
-        return Ok(bytes.into());
+/// Adds a part for each value. Unless they are vectors of numbers, they are written to `encoded`, and
+/// checked to decode while an error can still reach every member.
+fn pack<'a, T: Wire>(
+    w: &Worker,
+    values: impl Iterator<Item = &'a (Option<usize>, T)> + Clone,
+    encoded: &'a mut Vec<u8>,
+    parts: &mut Parts<'a>,
+) -> Result<()> {
+    let mut ends = SmallVec::<[usize; 2]>::new();
+    for (_, value) in values.clone() {
+        if numbers::bytes_of(value).is_none() {
+            codec::encode_checked(value, encoded)
+                .map_err(|error| cannot_encode(w, type_name::<T>(), error))?;
+        }
+        ends.push(encoded.len());
     }
-    let mut bytes = Vec::new();
-    let packed = codec::encode_checked(value, &mut bytes);
-    packed.map(|()| bytes.into()).map_err(|error| cannot_encode(w, type_name::<T>(), error))
+    let mut start = 0;
+    for ((target, value), end) in values.zip(ends) {
+        let range = mem::replace(&mut start, end)..end;
+        parts.push(Part {
+            target: *target,
+            bytes: numbers::bytes_of(value).unwrap_or(&encoded[range]),
+        });
+    }
+    Ok(())
 }
 
-/// Moves each value to its target, or to all members if that is `None`. Returns the values for this
-/// member, in the order of their sources.
+/// Values, each with its target, or `None` for all members. Most collectives have one, which needs no
+/// allocation then.
+type Addressed<T> = SmallVec<[(Option<usize>, T); 1]>;
+
+/// Moves each value to its target. Returns the values for this member, in the order of their sources.
 async fn move_values<T: Wire>(
     channel: Channel<'_>,
     root: usize,
-    values: Result<Vec<(Option<usize>, T)>>,
-) -> Result<Vec<T>> {
+    values: Result<Addressed<T>>,
+) -> Result<SmallVec<[T; 1]>> {
     let (w, me) = (channel.w, channel.team.index());
     let mut rounds = Rounds::new(channel, root as u64).with_type::<T>();
     let values = rounds.unwrap_input(values);
-    let mut incoming = Vec::new();
-    if let Err(error) = transfer(rounds, &values, &mut incoming).await {
+    let mut incoming = SmallVec::new();
+    if let Err(error) = transfer(&mut rounds, &values, &mut incoming).await {
         codec::discard(values, &error);
         return Err(error);
     }
-    let own = values.into_iter().find(|(target, _)| target.is_none_or(|target| target == me));
-    incoming.extend(own.map(|(_, value)| (me, Incoming::Complete(Ok(value)))));
+    if let Some((_, own)) = values.into_iter().find(|(to, _)| to.is_none_or(|to| to == me)) {
+        incoming.push((me, Incoming::Complete(Ok(own))));
+    }
     incoming.sort_unstable_by_key(|&(source, _)| source);
-    let values: Result<_, _> = incoming.into_iter().map(|(_, value)| value.finish()).collect();
-    values.map_err(|error| cannot_decode(w, type_name::<T>(), error))
+    let mut values = SmallVec::with_capacity(incoming.len());
+    for (_, value) in incoming {
+        values.push(value.finish().map_err(|error| cannot_decode(w, type_name::<T>(), error))?);
+    }
+    Ok(values)
 }
 
 /// Sends the values that are for other members, and receives theirs into `incoming`, with their sources.
 async fn transfer<T: Wire>(
-    mut rounds: Rounds<'_>,
+    rounds: &mut Rounds<'_>,
     values: &[(Option<usize>, T)],
-    incoming: &mut Vec<(usize, Incoming<T>)>,
+    incoming: &mut SmallVec<[(usize, Incoming<T>); 2]>,
 ) -> Result<()> {
     let (channel, me) = (rounds.channel, Some(rounds.channel.team.index()));
     let leaving = values.iter().filter(|&&(target, _)| target != me && channel.team.size() > 1);
-    let packed = leaving.map(|(target, value)| Ok((*target, pack(channel.w, value)?)));
-    let packed: Vec<_> = rounds.unwrap_input(packed.collect());
-    let parts: Vec<_> = packed.iter().map(|&(target, ref bytes)| Part { target, bytes }).collect();
+    let (mut encoded, mut parts) = (channel.w.spare_vector(), SmallVec::new());
+    rounds.unwrap_input(pack(channel.w, leaving, &mut encoded, &mut parts));
     let deliver = &mut |record: Record<'_>| incoming.push((record.source, Incoming::new(record)));
-    exchange(rounds, &parts, 0, deliver).await?;
+    exchange(rounds, &parts, None, deliver).await?;
 
-    let target = me.filter(|_| !channel.operation.moves_to_all());
-    let outputs = incoming.iter_mut().filter_map(|(source, value)| {
-        Some(Array::new(Some(*source), target, None, Some(value.memory()?)))
-    });
-    let inputs = parts.iter().filter(|&&part| is_large(channel, part));
-    let inputs = inputs.map(|part| Array::new(me, part.target, Some(part.bytes), None));
-    move_pieces(channel, &mut inputs.chain(outputs).collect::<Vec<_>>(), None, 1).await
+    let (mut arrays, target) = (Vec::new(), me.filter(|_| !channel.operation.moves_to_all()));
+    for (source, value) in incoming {
+        arrays.extend(
+            value.memory().map(|bytes| Array::new(Some(*source), target, None, Some(bytes))),
+        );
+    }
+    move_large_parts(channel, &parts, arrays).await?;
+    drop(parts);
+    channel.w.recycle(encoded);
+    Ok(())
 }
 
 /// Addresses `values`, which must hold one for each member.
-fn one_for_each<T>(channel: Channel<'_>, values: Vec<T>) -> Result<Vec<(Option<usize>, T)>> {
+fn one_for_each<T>(channel: Channel<'_>, values: Vec<T>) -> Result<Addressed<T>> {
     let (len, name, members) = (values.len(), channel.operation.name(), channel.team.size());
     if len != members {
         let what =
@@ -124,8 +150,8 @@ pub(super) async fn broadcast<T: Wire>(
     value: Option<T>,
 ) -> Result<T> {
     let values = match value {
-        _ if channel.team.index() != root => Ok(Vec::new()),
-        Some(value) => Ok(vec![(None, value)]),
+        _ if channel.team.index() != root => Ok(SmallVec::new()),
+        Some(value) => Ok(smallvec![(None, value)]),
         None => {
             Err(channel.usage_error(format_args!("is the root of a broadcast, but passed None")))
         }
@@ -138,12 +164,12 @@ pub(super) async fn gather<T: Wire>(
     root: usize,
     value: T,
 ) -> Result<Option<Vec<T>>> {
-    let values = move_values(channel, root, Ok(vec![(Some(root), value)])).await?;
-    Ok((channel.team.index() == root).then_some(values))
+    let values = move_values(channel, root, Ok(smallvec![(Some(root), value)])).await?;
+    Ok((channel.team.index() == root).then(|| values.into_vec()))
 }
 
 pub(super) async fn all_gather<T: Wire>(channel: Channel<'_>, value: T) -> Result<Vec<T>> {
-    move_values(channel, 0, Ok(vec![(None, value)])).await
+    move_values(channel, 0, Ok(smallvec![(None, value)])).await.map(SmallVec::into_vec)
 }
 
 pub(super) async fn scatter<T: Wire>(
@@ -152,13 +178,16 @@ pub(super) async fn scatter<T: Wire>(
     values: Option<Vec<T>>,
 ) -> Result<T> {
     let is_root = channel.team.index() == root;
-    let values =
-        if is_root { one_for_each(channel, values.unwrap_or_default()) } else { Ok(Vec::new()) };
+    let values = if is_root {
+        one_for_each(channel, values.unwrap_or_default())
+    } else {
+        Ok(SmallVec::new())
+    };
     Ok(move_values(channel, root, values).await?.pop().expect("each member gets a value"))
 }
 
 pub(super) async fn all_to_all<T: Wire>(channel: Channel<'_>, values: Vec<T>) -> Result<Vec<T>> {
-    move_values(channel, 0, one_for_each(channel, values)).await
+    move_values(channel, 0, one_for_each(channel, values)).await.map(SmallVec::into_vec)
 }
 
 impl Team {

@@ -9,6 +9,11 @@ macro_rules! operations {
         pub(crate) enum Operation { $($operation,)* }
 
         impl Operation {
+            /// Returns the operation whose `as u8` is `number`.
+            pub fn from_number(number: u8) -> Option<Self> {
+                [$(Self::$operation,)*].get(usize::from(number)).copied()
+            }
+
             pub fn name(self) -> &'static str {
                 match self { $(Self::$operation => $name,)* }
             }

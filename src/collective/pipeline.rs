@@ -71,6 +71,16 @@ pub(super) async fn move_pieces(
     if arrays.is_empty() {
         return Ok(());
     }
+    // In a box, its state is not copied along with that of every small collective.
+    Box::pin(run(channel, arrays, combine, item_bytes)).await
+}
+
+async fn run(
+    channel: Channel<'_>,
+    arrays: &mut [Array<'_>],
+    combine: Option<&Combine<'_>>,
+    item_bytes: usize,
+) -> Result<()> {
     arrays.sort_unstable_by_key(|array| (array.flow.source, array.flow.target));
     let (team, flows) = (channel.team, arrays.iter().map(|array| array.flow));
     let schedule = Schedule::new(team.hosts(channel.w), team.index(), flows, item_bytes);

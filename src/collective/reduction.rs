@@ -142,7 +142,7 @@ pub(super) async fn reduce<T: Wire>(
     // The root's own value leaves it only in a fold, whose receiver can still tell all of an error.
     let is_unchecked = root != Some(channel.team.index());
     let mut algorithm = Reduce { value: Some(value), root, f, is_unchecked };
-    let rounds = Rounds::new(channel, root.unwrap_or(0) as u64).with_type::<T>();
+    let mut rounds = Rounds::new(channel, root.unwrap_or(0) as u64).with_type::<T>();
     let outcome = rounds.run(&mut algorithm).await;
     outcome.inspect_err(|error| codec::discard(algorithm.value.take(), error))?;
     Ok(algorithm.value)

@@ -1,15 +1,15 @@
 //! Running the rounds of one collective, and checking that all members entered the same one.
 
 use std::any::{TypeId, type_name};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 
-use serde::{Deserialize, Serialize};
+use foldhash::quality::FixedState;
 
 use super::channel::Channel;
 use super::guard::fail_collectives;
 use super::history::history;
 use super::operation::Operation;
-use super::team::TeamId;
+use super::signature::Signature;
 use crate::call::{cannot_decode, cannot_encode};
 use crate::error::{Error, ErrorKind, Result, WireError};
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
@@ -26,23 +26,12 @@ const SMALL_ARRAY_BYTES: usize = 4 << 10;
 
 /// Returns the most bytes of a part or an array that travel in the rounds. The rounds relay each byte
 /// many times, and a message has up to half of all parts, so the limit falls as the team grows.
+#[inline]
 pub(super) fn max_small_bytes(Channel { w, team, operation, .. }: Channel<'_>) -> usize {
     let is_in_host = w.shared().local.hosts.count() == 1;
     let message = if is_in_host { MAX_MESSAGE_BYTES_IN_HOST } else { MAX_MESSAGE_BYTES };
     let least = if operation.has_one_array() { SMALL_ARRAY_BYTES } else { SMALL_PART_BYTES };
-    (message / team.size().div_ceil(2)).max(least)
-}
-
-/// The description of a collective, on which all members must agree. Every message starts with it.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Signature {
-    operation: Operation,
-    team: TeamId,
-    /// The root or the state, where the operation has one.
-    detail: u64,
-    /// The length of a reduction's slice, or a hash of its counts.
-    length: Option<u64>,
-    type_hash: u64,
+    (message >> team.size().div_ceil(2).next_power_of_two().ilog2()).max(least)
 }
 
 /// The part that differs between collectives: the data that each round sends and receives.
@@ -89,6 +78,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Adds a length to what the members must agree on.
+    #[inline]
     pub fn with_length(mut self, length: u64) -> Self {
         self.signature.length = Some(length);
         self
@@ -96,9 +86,8 @@ impl<'a> Rounds<'a> {
 
     /// Adds the type `T` to what the members must agree on.
     pub fn with_type<T: 'static>(mut self) -> Self {
-        let mut hasher = DefaultHasher::new();
-        TypeId::of::<T>().hash(&mut hasher);
-        (self.signature.type_hash, self.type_name) = (hasher.finish(), type_name::<T>());
+        self.signature.type_hash = FixedState::default().hash_one(TypeId::of::<T>());
+        self.type_name = type_name::<T>();
         self
     }
 
@@ -113,12 +102,12 @@ impl<'a> Rounds<'a> {
 
     /// Enters a blocking collective that is only these rounds, and runs them.
     #[track_caller]
-    pub fn block_on(self, algorithm: &mut dyn Algorithm) -> Result<()> {
-        self.channel.block_on(self.run(algorithm))
+    pub fn block_on(&mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
+        self.channel.block_on(|_| self.run(algorithm))
     }
 
     /// Runs all the rounds.
-    pub async fn run(mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
+    pub async fn run(&mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
         let channel @ Channel { w, team, .. } = self.channel;
         let butterfly = Butterfly::new(team.size(), team.index());
         for step in butterfly.steps() {
@@ -145,7 +134,7 @@ impl<'a> Rounds<'a> {
                 w.recycle(message);
             }
         }
-        self.error.map_or(Ok(()), Err)
+        self.error.take().map_or(Ok(()), Err)
     }
 
     /// Checks that `peer`, which is in a barrier's wave like this member, has entered the same kind.
@@ -184,8 +173,8 @@ impl<'a> Rounds<'a> {
     }
 
     fn write_header(&self, message: &mut Vec<u8>) {
-        codec::encode(&(self.signature, self.error.as_ref().map(WireError::from)), message)
-            .expect("plain data");
+        self.signature.write(message);
+        codec::encode(&self.error.as_ref().map(WireError::from), message).expect("plain data");
     }
 
     /// Reads one message: the header, and then the data unless there is an error.
@@ -208,7 +197,8 @@ impl<'a> Rounds<'a> {
     /// because the peer's team has other members. Messages are then left over, which a later
     /// collective would take for its own.
     fn read_header<'m>(&mut self, peer: usize, mut message: &'m [u8]) -> Result<&'m [u8]> {
-        let (theirs, their_error): (Signature, Option<WireError>) = codec::decode(&mut message)
+        let (theirs, their_error): (_, Option<WireError>) = Signature::read(&mut message)
+            .and_then(|signature| Ok((signature, codec::decode(&mut message)?)))
             .map_err(|error| cannot_decode(self.channel.w, "collective's heading", error))?;
         if !theirs.team.has_rounds_of(self.signature.team) {
             let mismatch = self.mismatch(peer, theirs);
@@ -230,22 +220,7 @@ impl<'a> Rounds<'a> {
     #[cold]
     fn mismatch(&self, peer: usize, theirs: Signature) -> Error {
         let mine = self.signature;
-        let how = match mine.operation {
-            _ if mine.team != theirs.team => " on another team".to_owned(),
-            operation if operation != theirs.operation => String::new(),
-            _ if mine.type_hash != theirs.type_hash => {
-                format!(" with another type than {}", self.type_name)
-            }
-            Operation::ReduceScatterUneven => " with other counts".to_owned(),
-            _ if let Some((ours, theirs)) = mine.length.zip(theirs.length)
-                && ours != theirs =>
-            {
-                format!(" with length {theirs}, not {ours}")
-            }
-            Operation::NewGroup => " with another configuration".to_owned(),
-            Operation::IntoInner => " with another state".to_owned(),
-            _ => format!(" with root {}, not {}", theirs.detail, mine.detail),
-        };
+        let how = mine.difference(theirs, self.type_name);
         let message = format!(
             "{} entered {}, but {} entered {}{how}. All must enter the same collectives in the same order.",
             self.channel.name(),

@@ -8,12 +8,12 @@ use std::hash::BuildHasher;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use foldhash::quality::FixedState;
+use smallvec::SmallVec;
 
 use super::array::{Array, Counts};
 use super::channel::{Channel, block_on};
-use super::exchange::{Part, Record, exchange, is_large};
+use super::exchange::{Part, Parts, Record, exchange, move_large_parts};
 use super::operation::Operation;
-use super::pipeline::move_pieces;
 use super::rounds::Rounds;
 use super::team::Team;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,9 +50,9 @@ impl<'a> Peers<'a> {
 #[derive(Default)]
 struct Copies<'a> {
     /// The parts for other members.
-    parts: Vec<Part<'a>>,
+    parts: Parts<'a>,
     /// The memory for the parts of other members, in the order of those sources.
-    outputs: Vec<(usize, &'a mut [u8])>,
+    outputs: SmallVec<[(usize, &'a mut [u8]); 2]>,
     /// The part that stays with this member, and its memory.
     own: Option<(&'a [u8], &'a mut [u8])>,
 }
@@ -140,16 +140,14 @@ async fn copy_parts(
             None => arrays.push(Array::new(Some(source), target, None, Some(output))),
         }
     };
-    if exchange(rounds, &parts, checksum, deliver).await? != 0 {
+    if exchange(&mut rounds, &parts, Some(checksum), deliver).await? != Some(0) {
         // The members that have found a wrong length tell the others.
         let mut rounds = Rounds::new(channel, 0);
         rounds.unwrap_input(mismatch);
         return rounds.run(&mut ()).await;
     }
     mismatch?;
-    let inputs = parts.iter().filter(|&&part| is_large(channel, part));
-    arrays.extend(inputs.map(|part| Array::new(me, part.target, Some(part.bytes), None)));
-    move_pieces(channel, &mut arrays, None, 1).await?;
+    move_large_parts(channel, &parts, arrays).await?;
     own.into_iter().for_each(|(input, output)| output.copy_from_slice(input));
     Ok(())
 }

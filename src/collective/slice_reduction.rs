@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use foldhash::quality::FixedState;
+use smallvec::SmallVec;
 
 use super::array::{Array, Combine, Counts, Partial, combine_items};
 use super::channel::{Channel, block_on};
@@ -23,13 +24,13 @@ struct ReduceWhole<'a, 'b> {
     butterfly: Butterfly,
     arrays: &'a mut [Array<'b>],
     /// The state of each array.
-    partials: Vec<Partial>,
+    partials: &'a mut [Partial],
     combine: &'a Combine<'a>,
 }
 
 impl Algorithm for ReduceWhole<'_, '_> {
     fn write(&mut self, _: Butterfly, step: Step, message: &mut Vec<u8>) -> Result<(), CodecError> {
-        for (array, partial) in self.arrays.iter().zip(&self.partials) {
+        for (array, partial) in self.arrays.iter().zip(&*self.partials) {
             if self.butterfly.sends_partial(step, array.flow.target) {
                 message.extend_from_slice(array.read(0..array.flow.bytes, partial));
             }
@@ -43,7 +44,7 @@ impl Algorithm for ReduceWhole<'_, '_> {
         peer_is_lower: bool,
         mut message: &[u8],
     ) -> Result<(), CodecError> {
-        for (array, partial) in self.arrays.iter_mut().zip(&mut self.partials) {
+        for (array, partial) in self.arrays.iter_mut().zip(&mut *self.partials) {
             if self.butterfly.receives_partial(step, array.flow.target) {
                 let (whole, theirs) = (0..array.flow.bytes, take(&mut message, array.flow.bytes)?);
                 match step.stage {
@@ -60,7 +61,7 @@ impl Algorithm for ReduceWhole<'_, '_> {
 
 /// Combines all members' `arrays`, each at its flow's target.
 async fn combine_arrays(
-    rounds: Rounds<'_>,
+    rounds: &mut Rounds<'_>,
     arrays: &mut [Array<'_>],
     combine: &Combine<'_>,
     item_bytes: usize,
@@ -76,11 +77,10 @@ async fn combine_arrays(
         rounds.run(&mut ()).await?;
         return move_pieces(channel, arrays, Some(combine), item_bytes).await;
     }
-    let (butterfly, partials) =
-        (Butterfly::new(team.size(), team.index()), vec![None; arrays.len()]);
-    let mut algorithm = ReduceWhole { w, butterfly, arrays, partials, combine };
-    rounds.run(&mut algorithm).await?;
-    algorithm.partials.into_iter().flatten().for_each(|scratch| w.recycle(scratch));
+    let butterfly = Butterfly::new(team.size(), team.index());
+    let partials = &mut SmallVec::<[Partial; 2]>::from_elem(None, arrays.len());
+    rounds.run(&mut ReduceWhole { w, butterfly, arrays, partials, combine }).await?;
+    partials.drain(..).flatten().for_each(|scratch| w.recycle(scratch));
     Ok(())
 }
 
@@ -92,12 +92,12 @@ pub(super) async fn reduce<T: Pod>(
     f: impl Fn(T, T) -> T,
 ) -> Result<()> {
     let rounds = Rounds::new(channel, root.unwrap_or(0) as u64).with_type::<T>();
-    let (rounds, bytes) = (rounds.with_length(values.len() as u64), cast_slice_mut(values));
+    let (mut rounds, bytes) = (rounds.with_length(values.len() as u64), cast_slice_mut(values));
     let array = match root.is_none_or(|root| root == channel.team.index()) {
         true => Array::new(None, root, None, Some(bytes)),
         false => Array::new(None, root, Some(bytes), None),
     };
-    combine_arrays(rounds, &mut [array], &combine_items(channel.w, f), size_of::<T>()).await
+    combine_arrays(&mut rounds, &mut [array], &combine_items(channel.w, f), size_of::<T>()).await
 }
 
 pub(super) async fn reduce_scatter<T: Pod>(
@@ -113,7 +113,7 @@ pub(super) async fn reduce_scatter<T: Pod>(
     let mut rounds = Rounds::new(channel, 0).with_type::<T>().with_length(length);
     let arrays = divide(channel, cast_slice(values), counts, cast_slice_mut(part), size_of::<T>());
     let mut arrays = rounds.unwrap_input(arrays);
-    combine_arrays(rounds, &mut arrays, &combine_items(channel.w, f), size_of::<T>()).await
+    combine_arrays(&mut rounds, &mut arrays, &combine_items(channel.w, f), size_of::<T>()).await
 }
 
 /// Returns an array for each member's part of `input`. This member's has `output`.

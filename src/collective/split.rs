@@ -17,7 +17,7 @@ impl Team {
     pub fn split(&self, w: &Worker, color: usize, key: usize) -> Result<Team> {
         let splits = history(w).splits.get();
         let channel = Channel::new(w, self, Operation::Split);
-        let entries = channel.block_on(all_gather(channel, (color, key, splits)))?;
+        let entries = channel.block_on(|channel| all_gather(channel, (color, key, splits)))?;
         history(w).splits.set(splits.wrapping_add(1));
         let mut chosen: Vec<_> =
             (0..self.size()).filter(|&index| entries[index].0 == color).collect();

@@ -51,7 +51,7 @@ pub(super) fn start<R: Send + 'static>(
     let (sender, receiver) = oneshot::channel();
     let state = team.state(w);
     let (started, entered) = (state.started.fetch_add(1, Relaxed), state.entered.load(Relaxed));
-    let probe = Probe { operation, team: team.id().bits(), started, entered };
+    let probe = Probe { operation, team: team.id().0, started, entered };
     submit(
         w,
         Request {

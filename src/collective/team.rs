@@ -5,8 +5,6 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::{Deserialize, Serialize};
-
 use super::history::{EVERYONE, TeamState, history};
 use super::operation::Operation;
 use crate::error::{Error, ErrorKind, Result};
@@ -40,9 +38,8 @@ pub struct Team {
 }
 
 /// Names a team in the messages of its collectives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(super) struct TeamId(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct TeamId(pub u64);
 
 impl TeamId {
     /// Makes a team's id. The high half is a hash of the list of members. The low half is the lowest
@@ -57,10 +54,6 @@ impl TeamId {
         Self(u64::from(list) << 32 | u64::from(splits))
     }
 
-    pub fn bits(self) -> u64 {
-        self.0
-    }
-
     /// Returns true if the collectives of the two teams pair the same workers in the same rounds.
     pub fn has_rounds_of(self, other: Self) -> bool {
         self.0 >> 32 == other.0 >> 32
@@ -69,6 +62,7 @@ impl TeamId {
 
 impl Team {
     /// Returns the team of all workers, in the order of their ids.
+    #[inline]
     pub(super) fn everyone(w: &Worker) -> Self {
         Self {
             id: TeamId(EVERYONE),
@@ -106,6 +100,7 @@ impl Team {
     ///
     /// # Panics
     /// If there is no such member.
+    #[inline]
     #[track_caller]
     pub fn member(&self, index: usize) -> usize {
         assert!(index < self.size, "there is no member {index}: the collective has {}", self.size);

@@ -37,6 +37,7 @@ impl Butterfly {
     }
 
     /// Returns this member's steps, in order.
+    #[inline]
     pub fn steps(self) -> impl Iterator<Item = Step> {
         let paired = self.me < 2 * self.folded;
         let is_folded = paired && self.me.is_multiple_of(2);
@@ -82,6 +83,15 @@ impl Butterfly {
         Self { me: step.peer, ..self }.sends_partial(Step { peer: self.me, ..step }, destination)
     }
 
+    /// Returns true if this member has no step after `step`.
+    pub fn is_last(self, step: Step) -> bool {
+        match step.stage {
+            Stage::Fold => false,
+            Stage::Swap { bit } => bit + 1 == self.dimensions && self.me >= 2 * self.folded,
+            Stage::Unfold => true,
+        }
+    }
+
     pub fn dimensions(self) -> u32 {
         self.dimensions
     }
@@ -110,7 +120,8 @@ mod tests {
             for me in 0..members {
                 let steps: Vec<_> = Butterfly::new(members, me).steps().collect();
                 assert!(steps.len() <= members.ilog2() as usize + 2);
-                for step in steps {
+                for (nth, &step) in steps.iter().enumerate() {
+                    assert_eq!(Butterfly::new(members, me).is_last(step), nth + 1 == steps.len());
                     let mut theirs = Butterfly::new(members, step.peer).steps();
                     let peer_step = theirs.find(|peer_step| peer_step.stage == step.stage).unwrap();
                     assert_eq!(
