@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::array::Array;
 use super::channel::Channel;
-use super::pipeline::move_pieces;
+use super::pipeline::{Work, move_pieces};
 use super::rounds::{Algorithm, Rounds, max_small_bytes};
 use crate::error::Result;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
@@ -144,9 +144,10 @@ pub(super) async fn move_large_parts<'a>(
     channel: Channel<'_>,
     own: &[Part<'a>],
     mut arrays: Vec<Array<'a>>,
+    while_idle: &mut dyn FnMut(),
 ) -> Result<()> {
     for part in own.iter().filter(|&&part| is_large(channel, part)) {
         arrays.push(Array::new(Some(channel.team.index()), part.target, Some(part.bytes), None));
     }
-    move_pieces(channel, &mut arrays, None, 1).await
+    move_pieces(channel, &mut arrays, Work::Copy(while_idle)).await
 }

@@ -127,7 +127,7 @@ async fn transfer<T: Wire>(
             value.memory().map(|bytes| Array::new(Some(*source), target, None, Some(bytes))),
         );
     }
-    move_large_parts(channel, &parts, arrays).await?;
+    move_large_parts(channel, &parts, arrays, &mut || ()).await?;
     drop(parts);
     channel.w.recycle(encoded);
     Ok(())

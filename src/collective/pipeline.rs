@@ -61,26 +61,32 @@ struct Pipeline<'a, 'b> {
     has_moved: bool,
 }
 
-/// Does this member's part in the flows of `arrays`. Reductions need `combine`, and whole items.
+/// What a member does besides sending and receiving.
+pub(super) enum Work<'a> {
+    /// It combines items of so many bytes.
+    Combine(&'a Combine<'a>, usize),
+    /// It calls this whenever it must wait, to get some of its own copying done.
+    Copy(&'a mut dyn FnMut()),
+}
+
+/// Does this member's part in the flows of `arrays`.
 pub(super) async fn move_pieces(
     channel: Channel<'_>,
     arrays: &mut [Array<'_>],
-    combine: Option<&Combine<'_>>,
-    item_bytes: usize,
+    work: Work<'_>,
 ) -> Result<()> {
     if arrays.is_empty() {
         return Ok(());
     }
     // In a box, its state is not copied along with that of every small collective.
-    Box::pin(run(channel, arrays, combine, item_bytes)).await
+    Box::pin(run(channel, arrays, work)).await
 }
 
-async fn run(
-    channel: Channel<'_>,
-    arrays: &mut [Array<'_>],
-    combine: Option<&Combine<'_>>,
-    item_bytes: usize,
-) -> Result<()> {
+async fn run(channel: Channel<'_>, arrays: &mut [Array<'_>], work: Work<'_>) -> Result<()> {
+    let (combine, item_bytes, mut copy) = match work {
+        Work::Combine(combine, item_bytes) => (Some(combine), item_bytes, None),
+        Work::Copy(copy) => (None, 1, Some(copy)),
+    };
     arrays.sort_unstable_by_key(|array| (array.flow.source, array.flow.target));
     let (team, flows) = (channel.team, arrays.iter().map(|array| array.flow));
     let schedule = Schedule::new(team.hosts(channel.w), team.index(), flows, item_bytes);
@@ -98,7 +104,11 @@ async fn run(
     let receive = |from, message: &[u8]| pipeline.borrow_mut().receive(from, message);
     while pipeline.borrow().unfinished > 0 {
         let awaited = pipeline.borrow().active.first().and_then(Active::next_action);
-        let advance = || pipeline.borrow_mut().advance();
+        let advance = || {
+            let has_moved = pipeline.borrow_mut().advance();
+            copy.iter_mut().filter(|_| !has_moved).for_each(|copy| copy());
+            has_moved
+        };
         channel.wait_for_pieces(awaited.map(Action::peer), &receive, advance).await?;
     }
     Ok(())

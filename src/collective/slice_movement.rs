@@ -19,6 +19,9 @@ use super::team::Team;
 use crate::error::{Error, ErrorKind, Result};
 use crate::worker::Worker;
 
+/// How much of its own part a member copies at a time, while it waits for others.
+const IDLE_COPY_BYTES: usize = 64 << 10;
+
 /// Whom one side of a member's copies is for, or from.
 #[derive(Clone, Copy)]
 enum Peers<'a> {
@@ -54,7 +57,7 @@ struct Copies<'a> {
     /// The memory for the parts of other members, in the order of those sources.
     outputs: SmallVec<[(usize, &'a mut [u8]); 2]>,
     /// The part that stays with this member, and its memory.
-    own: Option<(&'a [u8], &'a mut [u8])>,
+    own: (&'a [u8], &'a mut [u8]),
 }
 
 impl<'a> Copies<'a> {
@@ -78,7 +81,7 @@ impl<'a> Copies<'a> {
             let bytes = output.split_off_mut(..len).expect("the parts fill the slice");
             match source.filter(|&source| source != me) {
                 Some(source) => copies.outputs.push((source, bytes)),
-                None if len == own.len() => copies.own = Some((own, bytes)),
+                None if len == own.len() => copies.own = (own, bytes),
                 None => return Err(count_mismatch(channel, me, [own.len(), len], item_bytes)),
             }
         }
@@ -147,8 +150,15 @@ async fn copy_parts(
         return rounds.run(&mut ()).await;
     }
     mismatch?;
-    move_large_parts(channel, &parts, arrays).await?;
-    own.into_iter().for_each(|(input, output)| output.copy_from_slice(input));
+    let (mut from, mut into) = own;
+    let copy_some = &mut || {
+        let len = from.len().min(IDLE_COPY_BYTES);
+        if let Some((from, into)) = from.split_off(..len).zip(into.split_off_mut(..len)) {
+            into.copy_from_slice(from);
+        }
+    };
+    move_large_parts(channel, &parts, arrays, copy_some).await?;
+    into.copy_from_slice(from);
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::array::{Array, Combine, Counts, Partial, combine_items};
 use super::channel::{Channel, block_on};
 use super::operation::Operation;
-use super::pipeline::move_pieces;
+use super::pipeline::{Work, move_pieces};
 use super::rounds::{Algorithm, Rounds, max_small_bytes};
 use super::team::Team;
 use crate::error::Result;
@@ -75,7 +75,7 @@ async fn combine_arrays(
     }
     if bytes > arrays.len() * max_small_bytes(channel) {
         rounds.run(&mut ()).await?;
-        return move_pieces(channel, arrays, Some(combine), item_bytes).await;
+        return move_pieces(channel, arrays, Work::Combine(combine, item_bytes)).await;
     }
     let butterfly = Butterfly::new(team.size(), team.index());
     let partials = &mut SmallVec::<[Partial; 2]>::from_elem(None, arrays.len());
