@@ -20,7 +20,9 @@ const COLLECTIVES: &[(&str, Collective)] = &[
     ("scan", |w, _| w.scan(1, |a, b| a + b).map(drop)),
     ("all_to_all", |w, _| w.all_to_all(vec![1; w.size()]).map(drop)),
     ("all_to_all of nothing", |w, _| w.all_to_all(vec![(); w.size()]).map(drop)),
-    ("a large gather", |w, _| w.gather(1, vec![0u8; 62_000 * (w.id() % 2)]).map(drop)),
+    ("a large gather", |w, _| {
+        w.gather(1, vec![0u8; if w.id() == 2 { 32_000 } else { 0 }]).map(drop)
+    }),
     ("state", |w, _| w.state(()).map(drop)),
     ("barrier", |w, _| w.barrier()),
     ("sync of a team of all", |w, all| all.sync(w)),

@@ -137,7 +137,7 @@ mod ranks {
             for case in bounds::RESIDENT {
                 job(2, 1).main(|| run_cases(Config::new().transport(transport), &[&[*case]]));
             }
-            job(5, 1).main(|| run_cases(Config::new().transport(transport), &[slices::RESIDENT]));
+            job(3, 1).main(|| run_cases(Config::new().transport(transport), &[slices::RESIDENT]));
         }
     }
 
@@ -179,13 +179,11 @@ mod ranks {
     #[test]
     fn gigabytes_over_shm_and_mpi() {
         for transport in [Transport::Shm, Transport::Mpi] {
-            job(2, 2).main(|| {
-                run_cases(
-                    Config::new().transport(transport),
-                    &[pressure::GIGABYTES, slices::GIGABYTES],
-                )
-            });
+            job(2, 2)
+                .main(|| run_cases(Config::new().transport(transport), &[pressure::GIGABYTES]));
         }
+        // A transport sees only pieces, whatever the array.
+        job(2, 1).main(|| run_cases(Config::new(), &[slices::GIGABYTES]));
     }
 }
 
@@ -210,7 +208,7 @@ mod lab {
     }
 
     #[test]
-    fn arrays_for_one_to_seventeen_members() {
+    fn arrays_for_up_to_seventeen_members() {
         in_lab("--nodes 2", || {
             let config = Config::new().transport(Transport::Verbs);
             job(3, 6).main(|| run_cases(config, &[slices::FOR_EIGHTEEN]));

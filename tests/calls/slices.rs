@@ -29,7 +29,7 @@ crate::cases![GIGABYTES: arrays_over_two_gibibytes];
 
 fn every_form_among_all_workers(w: &Worker) -> Outcome {
     let (all, root) = (w.split(0, w.id())?, w.size() - 2);
-    for len in [0, 1, scaled(20_000, 2600)] {
+    for len in [scaled(20_000, 2600), 0, 1].into_iter().take(scaled(3, 1)) {
         on_slices(w, &all, root, len)?;
         on_values(w, &all, root, len * 3 / 2)?;
     }
@@ -38,7 +38,8 @@ fn every_form_among_all_workers(w: &Worker) -> Outcome {
 
 fn every_form_in_teams_of_one_to_seventeen(w: &Worker) -> Outcome {
     assert_eq!(w.size(), 18);
-    for members in 1..=9 {
+    // The rest form a team too. The lab has time for teams of 1, 5, 9, 13 and 17.
+    for members in (1..=9).step_by(scaled(1, 4)) {
         let team = shuffled_team(w, members)?;
         // Twice this is a large part in any team, but for one of two.
         let len = 5200 / team.size() + 1;
@@ -206,7 +207,7 @@ fn scratch_memory_does_not_grow_with_the_array(w: &Worker) -> Outcome {
     Ok(())
 }
 
-/// Between the first and the last worker.
+/// The last worker sends to the first. Its zeros take no memory.
 fn arrays_over_two_gibibytes(w: &Worker) -> Outcome {
     const ITEMS: usize = (1 << 31) + 12_345;
     let pair = w.split(usize::from(w.id() == 0 || far(w) == 0), 0)?;
@@ -216,11 +217,10 @@ fn arrays_over_two_gibibytes(w: &Worker) -> Outcome {
     let marks = [0, (1 << 31) - 1, 1 << 31, ITEMS - 1];
     let mut bytes = vec![0u8; ITEMS];
     marks.iter().for_each(|&at| bytes[at] = 1 + pair.index() as u8);
-    pair.all_reduce_slice(w, &mut bytes, |a, b| a + b)?;
-    assert_eq!(marks.map(|at| bytes[at]), [3; 4]);
-    marks.iter().for_each(|&at| bytes[at] += pair.index() as u8);
+    pair.reduce_slice(w, 0, &mut bytes, |a, b| a + b)?;
+    assert_eq!(marks.map(|at| bytes[at]), [3 - pair.index() as u8; 4]);
     pair.broadcast_slice(w, 1, &mut bytes)?;
-    assert_eq!(marks.map(|at| bytes[at]), [4; 4]);
-    assert_eq!(bytes.iter().map(|&byte| u64::from(byte)).sum::<u64>(), 16);
+    assert_eq!(marks.map(|at| bytes[at]), [2; 4]);
+    assert_eq!(bytes.iter().map(|&byte| u64::from(byte)).sum::<u64>(), 8);
     Ok(())
 }

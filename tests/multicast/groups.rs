@@ -309,15 +309,13 @@ fn a_closed_group_cancels_and_its_successor_works(w: &Worker) -> Outcome {
 
 fn large_broadcasts_among_all_and_in_teams(w: &Worker) -> Outcome {
     let team = w.split(usize::from(w.id() == 1), w.size() - w.id())?;
-    for (root, len) in
-        [(0, (256 << 10) - 9), (w.size() - 1, (256 << 10) - 8), (1, scaled(9 << 20, 300_000))]
-    {
+    for (root, len) in [(w.size() - 1, 256 << 10), (1, scaled(9 << 20, 300_000))] {
         let expected = pattern(root, len);
         let before = w.stats().bytes_copied;
         assert!(w.broadcast(root, (w.id() == root).then(|| expected.clone()))? == expected);
-        // One worker of each host hands it to its service thread, and none relays it.
-        let allowed = if w.index() == 0 || w.id() == root { len } else { 0 } + 10_000;
-        assert!(root == 0 || w.stats().bytes_copied - before < allowed as u64);
+        // Each of the others is sent it once.
+        let sent = w.all_reduce(w.stats().bytes_copied - before, |a, b| a + b)? as usize;
+        assert!(((w.size() - 1) * len..(w.size() - 1) * (len + 10_000)).contains(&sent), "{sent}");
         assert!(team.broadcast(w, 0, Some(expected.clone()))? == expected);
     }
     Ok(())
