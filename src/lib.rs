@@ -24,7 +24,8 @@
 //! ```
 //!
 //! [`run`] and [`Runtime`] start a job, as [`Config`] says. A [`Worker`] makes calls and enters
-//! collectives. A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
+//! collectives, or starts [`Nonblocking`] ones.
+//! A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
 //! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one. A
 //! [`Group`] sends one large message to many ranks. The module `testing` runs a test as a job of
 //! several ranks, or as a simulated cluster.

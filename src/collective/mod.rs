@@ -23,7 +23,7 @@
 //! | `rounds` | Running the rounds, and finding mismatches |
 //! | `array` | The memory of a flow, and combining items |
 //! | `pipeline` | Moving the pieces of large flows |
-//! | `exchange` | Moving small parts in the rounds, and announcing large ones |
+//! | `exchange` | Moving parts: small ones in the rounds, and large ones after them |
 //! | `reduction`, `movement` | The collectives on values |
 //! | `slice_reduction`, `slice_movement` | Those on slices |
 //! | `wave` | Summing a barrier's counts host by host |

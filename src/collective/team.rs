@@ -14,7 +14,8 @@ use crate::worker::Worker;
 
 /// One worker's membership of an ordered group of workers, made by [`Worker::split`].
 ///
-/// It has the collectives of [`Worker`], among its members only. A root is an index in the team.
+/// It has the collectives of [`Worker`], among its members only, and their
+/// [nonblocking](Self::nonblocking) forms. A root is an index in the team.
 /// Unless it has every worker, they do not hold back calls: one that is sent after such a
 /// collective may run on a member that is still inside it.
 ///
