@@ -13,12 +13,14 @@ use smallvec::SmallVec;
 use super::array::Array;
 use super::channel::Channel;
 use super::pipeline::{Work, move_pieces};
-use super::rounds::{Algorithm, Rounds, max_small_bytes};
+use super::rounds::{Algorithm, MAX_MESSAGE_BYTES, Rounds, max_small_bytes};
 use crate::error::Result;
 use crate::protocol::butterfly::{Butterfly, Stage, Step};
 use crate::protocol::codec::{CodecError, take, take_array};
 
+/// The length that marks a large part.
 const LARGE: u16 = u16::MAX;
+const _: () = assert!(MAX_MESSAGE_BYTES < LARGE as usize);
 
 /// Some bytes for another member, or for all others if `target` is `None`.
 #[derive(Clone, Copy)]

@@ -15,6 +15,7 @@ use super::team::Team;
 use crate::call::{Wire, cannot_decode, cannot_encode};
 use crate::error::Result;
 use crate::protocol::codec::{self, CodecError, numbers};
+use crate::sys::fresh_pages::prepare_to_fill;
 use crate::worker::Worker;
 
 /// A value that has come from another member, or the memory that it is still to come into.
@@ -123,9 +124,10 @@ async fn transfer<T: Wire>(
 
     let (mut arrays, target) = (Vec::new(), me.filter(|_| !channel.operation.moves_to_all()));
     for (source, value) in incoming {
-        arrays.extend(
-            value.memory().map(|bytes| Array::new(Some(*source), target, None, Some(bytes))),
-        );
+        if let Some(bytes) = value.memory() {
+            prepare_to_fill(bytes);
+            arrays.push(Array::new(Some(*source), target, None, Some(bytes)));
+        }
     }
     move_large_parts(channel, &parts, arrays, &mut || ()).await?;
     drop(parts);

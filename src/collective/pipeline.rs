@@ -4,13 +4,13 @@
 //! the next collective before this member enters them, so every piece that comes is of this one.
 
 use std::cell::RefCell;
-use std::mem;
+use std::{mem, thread};
 
 use bytemuck::{Pod, Zeroable};
 
 use super::array::{Array, Combine, Partial};
 use super::channel::Channel;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::pieces::{Action, Piece, Schedule, WINDOW};
 use crate::protocol::topic::Topic;
 
@@ -112,6 +112,18 @@ async fn run(channel: Channel<'_>, arrays: &mut [Array<'_>], work: Work<'_>) -> 
         channel.wait_for_pieces(awaited.map(Action::peer), &receive, advance).await?;
     }
     Ok(())
+}
+
+impl Drop for Pipeline<'_, '_> {
+    /// Ends this member's collectives if its combining function has panicked. A later one would take the
+    /// pieces that are left for its own.
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let (name, operation) = (self.channel.name(), self.channel.operation.name());
+            let message = format!("{name} panicked in {operation}, so no later collective can run");
+            self.channel.w.close_mailbox(Error::new(ErrorKind::Failed, message));
+        }
+    }
 }
 
 impl Pipeline<'_, '_> {

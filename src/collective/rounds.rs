@@ -18,7 +18,7 @@ use crate::protocol::topic::Topic;
 
 /// The most data in one message of the rounds of a small team. Between hosts a further round takes as
 /// long as tens of KiB do, so this is nearly a packet. Inside a host, pieces soon win by fewer copies.
-const MAX_MESSAGE_BYTES: usize = 60 << 10;
+pub(super) const MAX_MESSAGE_BYTES: usize = 60 << 10;
 const MAX_MESSAGE_BYTES_IN_HOST: usize = 4 << 10;
 /// The sizes up to which a part, and a lone array, are small in a team of any size.
 const SMALL_PART_BYTES: usize = 1 << 10;

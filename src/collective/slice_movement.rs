@@ -17,6 +17,7 @@ use super::operation::Operation;
 use super::rounds::Rounds;
 use super::team::Team;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::fresh_pages::prepare_to_fill;
 use crate::worker::Worker;
 
 /// How much of its own part a member copies at a time, while it waits for others.
@@ -76,6 +77,9 @@ impl<'a> Copies<'a> {
             if target != Some(me) && channel.team.size() > 1 {
                 copies.parts.push(Part { target, bytes });
             }
+        }
+        if !matches!(sources, Peers::Nobody) {
+            prepare_to_fill(output);
         }
         for (source, len) in sources.parts(channel, output.len(), item_bytes)? {
             let bytes = output.split_off_mut(..len).expect("the parts fill the slice");

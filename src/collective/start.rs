@@ -63,9 +63,8 @@ pub(super) fn start<R: Send + 'static>(
             }),
         },
     );
-    let watch = watcher(w, team.clone(), probe);
+    let mut watch = watcher(w, team.clone(), probe);
     spawn_fallible(w, async move |w| {
-        let mut watch = watch;
         let result = with_ticks(w, receiver, PROBE_INTERVAL, || watch(w)).await;
         let stopped = || Error::new(ErrorKind::Failed, "the job failed during a collective");
         result.unwrap_or_else(|_| Err(w.shared().local.failure().cloned().unwrap_or_else(stopped)))

@@ -7,6 +7,7 @@ pub(crate) mod copy;
 pub(crate) mod cuda;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
+pub(crate) mod fresh_pages;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;

@@ -15,6 +15,8 @@ mod services;
 mod slices;
 mod waits;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use common::suite::{Case, run_cases};
 use common::with_time_limit;
 use rankwire::{Config, ErrorKind, Routing};
@@ -79,6 +81,20 @@ fn collectives_for_one_to_nine_workers() {
             run_cases(Config::new().standalone().workers(workers), &[collectives::FOR_ANY_SIZE])
         });
     }
+}
+
+#[test]
+fn a_caught_panic_in_a_large_reduction_gives_no_wrong_sum_later() {
+    with_time_limit(|| {
+        let outcome = rankwire::run(Config::new().standalone().workers(2), |w| {
+            let reduce = |f: fn(u8, u8) -> u8| w.reduce_slice(0, &mut [1; 100_000], f);
+            let first = catch_unwind(AssertUnwindSafe(|| reduce(|_, _| panic!("no sum"))));
+            assert_eq!(first.is_err(), w.id() == 0);
+            Ok(reduce(|a, b| a + b)?)
+        });
+        common::assert_error(outcome, ErrorKind::Failed, &["panicked in reduce_slice"]);
+        Ok(())
+    });
 }
 
 #[test]
