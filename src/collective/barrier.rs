@@ -66,7 +66,8 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
             sum_by_host(w, operation, detail, own)?
         } else {
             let mut wave = Reduce::trusted(own, Tally::plus);
-            Rounds::new(Channel::new(w, &everyone, operation), detail).block_on(&mut wave)?;
+            let mut rounds = Rounds::new(Channel::new(w, &everyone, operation), detail);
+            rounds.channel.finish(|_| rounds.run(&mut wave))?;
             wave.value.expect("without a root, every member keeps a value")
         };
 

@@ -79,13 +79,22 @@ impl<'a> Channel<'a> {
         let (Self { w, team, operation, .. }, site) = (self, Location::caller());
         team.check_entry(w)?;
         let _guard = CollectiveGuard::enter(w, || team.enter(operation, site));
+        self.finish(collective)
+    }
+
+    /// As `block_on`, for a part of a collective that this worker has entered.
+    #[inline]
+    pub fn finish<R, F>(self, collective: impl FnOnce(Self) -> F) -> Result<R>
+    where
+        F: Future<Output = Result<R>>,
+    {
         let Poll::Ready(result) =
             pin!(collective(self)).poll(&mut task::Context::from_waker(Waker::noop()))
         else {
             unreachable!("a worker's channel waits in place");
         };
-        if !w.is_mailbox_closed() {
-            w.flush_messages(operation.name())?;
+        if self.w.has_backlog() && !self.w.is_mailbox_closed() {
+            self.w.flush_messages(self.operation.name())?;
         }
         result
     }

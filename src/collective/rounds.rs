@@ -107,6 +107,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Runs all the rounds.
+    #[inline]
     pub async fn run(&mut self, algorithm: &mut dyn Algorithm) -> Result<()> {
         let channel @ Channel { w, team, .. } = self.channel;
         let butterfly = Butterfly::new(team.size(), team.index());
