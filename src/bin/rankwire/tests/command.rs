@@ -96,7 +96,7 @@ fn every_workload_passes_its_own_check_and_is_plotted() {
 fn workloads_run_on_any_number_of_ranks_and_workers() {
     let workloads = "bench rate histogram gather barrier many-to-one all-to-all --rounds 1";
     let collectives = run(3, "", "bench collectives --rounds 1 --max-bytes 8");
-    assert_ends(&collectives, true, &["all_to_all_uneven 8 B"]);
+    assert_ends(&collectives, true, &["all_to_all_uneven 8 bytes"]);
     let words = ["ranks 3, workers 2, hosts 1", "p99", "ratio", "all-to-all"];
     assert_ends(&run(3, "RANKWIRE_WORKERS=2", workloads), true, &words);
 }
