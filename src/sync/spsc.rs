@@ -53,6 +53,14 @@ pub(crate) unsafe trait RingMemory {
     /// # Safety
     /// No other thread uses the range.
     unsafe fn write(&self, offset: usize, bytes: &[u8]);
+    /// As `write`, for bytes that may be many.
+    ///
+    /// # Safety
+    /// As for `write`.
+    unsafe fn write_bulk(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.write(offset, bytes) }
+    }
     /// Runs `f` on a range of the ring.
     ///
     /// # Safety
@@ -173,16 +181,22 @@ impl<M: RingMemory> Writer<M> {
     /// Sends a packet of `len` bytes, of which only the first are given. The rest are arbitrary.
     #[inline(never)]
     pub fn push(&mut self, flags: u8, bytes: &[u8], len: usize) -> Pushed {
-        self.push_inline(flags, &[bytes], len)
+        self.push_inline(flags, &[bytes], len, M::write)
     }
 
     /// Sends one packet that holds `parts`, one after the other.
     pub fn push_parts(&mut self, flags: u8, parts: &[&[u8]]) -> Pushed {
-        self.push_inline(flags, parts, total_len(parts))
+        self.push_inline(flags, parts, total_len(parts), M::write_bulk)
     }
 
     #[inline(always)]
-    fn push_inline(&mut self, flags: u8, parts: &[&[u8]], len: usize) -> Pushed {
+    fn push_inline(
+        &mut self,
+        flags: u8,
+        parts: &[&[u8]],
+        len: usize,
+        write: unsafe fn(&M, usize, &[u8]),
+    ) -> Pushed {
         assert!(total_len(parts) <= len && len <= self.max_packet_bytes());
         let size = footprint(len);
         let padding = self.padding_before(size);
@@ -195,7 +209,7 @@ impl<M: RingMemory> Writer<M> {
         let mut offset = self.cursor.offset + HEADER;
         for part in parts {
             // SAFETY: the range is free, and the reader looks at nothing past the unpublished header.
-            unsafe { self.memory.write(offset, part) };
+            unsafe { write(&self.memory, offset, part) };
             offset += part.len();
         }
         self.publish((len as u64) << LENGTH_SHIFT | u64::from(flags), size);

@@ -47,8 +47,36 @@ fn copy_streaming(into: &mut [u8], from: &[u8]) {
     into[done..].copy_from_slice(&from[done..]);
 }
 
+/// Copies with streaming stores, but for the ends that fill no cache line. The lengths must be equal.
+pub(super) fn stream_lines(into: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let unaligned = into.as_ptr().align_offset(64).min(into.len());
+        let ((head, into), (from_head, from)) =
+            (into.split_at_mut(unaligned), from.split_at(unaligned));
+        let ((lines, tail), (from_lines, from_tail)) =
+            (into.as_chunks_mut::<64>(), from.as_chunks::<64>());
+        head.copy_from_slice(from_head);
+        tail.copy_from_slice(from_tail);
+        // SAFETY: each access lies in a line, and those of `into` are aligned. The fence orders the
+        // stores before any later use of the bytes, as these intrinsics require.
+        unsafe {
+            for (line, from) in lines.iter_mut().zip(from_lines) {
+                for at in [0, 16, 32, 48] {
+                    let word = _mm_loadu_si128(from.as_ptr().add(at).cast());
+                    _mm_stream_si128(line.as_mut_ptr().add(at).cast(), word);
+                }
+            }
+            _mm_sfence();
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    into.copy_from_slice(from);
+}
+
 /// Whether the processor is AMD's. Intel's have no SSE4a.
-fn is_amd() -> bool {
+pub(super) fn is_amd() -> bool {
     cfg_select! {
         target_arch = "x86_64" => is_x86_feature_detected!("sse4a"),
         _ => false,

@@ -1,6 +1,7 @@
 //! Owned, safe wrappers around Linux, hwloc, MPI and libibverbs.
 #![allow(unsafe_code)]
 
+pub(crate) mod adaptive_copy;
 pub(crate) mod build_id;
 pub(crate) mod copy;
 #[cfg(feature = "cuda")]

@@ -10,6 +10,7 @@
 //! touched, so a lane that is never used costs nothing.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use crate::sync::doorbell::Doorbell;
 use crate::sync::fastbox;
 use crate::sync::primitives::{AtomicU32, AtomicU64, Ordering};
 use crate::sync::spsc::{LINE, Reader, RingMemory, Writer};
+use crate::sys::adaptive_copy::AdaptiveCopy;
 use crate::sys::mapping::Mapping;
 
 const LINE_PAIR: usize = 2 * LINE;
@@ -126,6 +128,7 @@ impl Segment {
             capacity: ring_bytes,
             fastbox: self.memory.at(fastbox, LINE).cast(),
             received: self.memory.at(ours * inbox_bytes + turns + 4 * theirs, 4).cast(),
+            bulk_copy: Cell::new(AdaptiveCopy::NEW),
             _segment: self.clone(),
         };
         // Relaxed: only the bit matters.
@@ -179,6 +182,7 @@ pub(crate) struct SharedRing {
     capacity: usize,
     fastbox: NonNull<[AtomicU64; LINE / 8]>,
     received: NonNull<AtomicU32>,
+    bulk_copy: Cell<AdaptiveCopy>,
     _segment: Arc<Segment>,
 }
 
@@ -237,6 +241,14 @@ unsafe impl RingMemory for SharedRing {
             self.packet_bytes(offset, bytes.len())
                 .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
         }
+    }
+
+    #[inline]
+    unsafe fn write_bulk(&self, offset: usize, bytes: &[u8]) {
+        let mut bulk_copy = self.bulk_copy.get();
+        // SAFETY: as in `write`.
+        unsafe { bulk_copy.copy(self.packet_bytes(offset, bytes.len()), bytes) };
+        self.bulk_copy.set(bulk_copy);
     }
 
     #[inline]
