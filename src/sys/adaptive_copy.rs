@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use super::copy::{is_amd, stream_lines};
+use super::copy::{copy_streaming, is_amd};
 
 /// The size from which a copy is timed, and may be streamed.
 const MIN_BYTES: usize = 8 << 10;
@@ -25,20 +25,17 @@ pub(crate) struct AdaptiveCopy {
 impl AdaptiveCopy {
     pub const NEW: Self = Self { costs: [250; 2], copies: 0 };
 
-    /// Copies `from` to `into`.
-    ///
-    /// # Safety
-    /// `into` is valid for as many bytes, and no other thread uses them.
+    /// Copies `from` to `into`. The lengths must be equal.
     #[inline]
-    pub unsafe fn copy(&mut self, into: *mut u8, from: &[u8]) {
-        // SAFETY: the caller vouches for the range.
-        let into = unsafe { std::slice::from_raw_parts_mut(into, from.len()) };
+    pub fn copy(&mut self, into: &mut [u8], from: &[u8]) {
         if from.len() < MIN_BYTES || !is_amd() {
             return into.copy_from_slice(from);
         }
         let (is_streaming, start) = (self.next_is_streaming(), Instant::now());
         if is_streaming {
-            stream_lines(into, from);
+            let head = into.as_ptr().addr().wrapping_neg() % 64;
+            into[..head].copy_from_slice(&from[..head]);
+            copy_streaming(&mut into[head..], &from[head..]);
         } else {
             into.copy_from_slice(from);
         }
@@ -90,8 +87,7 @@ mod tests {
         for (start, len) in (0..70).flat_map(|start| [0, 63, 64, 199].map(|len| (start, len))) {
             let (from, mut into) = (&from[1..][..MIN_BYTES + len], vec![0; from.len() + 70]);
             let mut streaming = AdaptiveCopy { costs: [9, 1], copies: 0 };
-            // SAFETY: the vector is long enough.
-            unsafe { streaming.copy(into[start..].as_mut_ptr(), from) };
+            streaming.copy(&mut into[start..][..from.len()], from);
             assert!(into[start..][..from.len()] == *from);
             assert_eq!(into.iter().filter(|&&byte| byte != 0).count(), from.len());
         }

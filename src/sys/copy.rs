@@ -40,39 +40,12 @@ pub(crate) fn copy_for_another_reader(into: &mut [u8], from: &[u8]) {
     }
 }
 
-fn copy_streaming(into: &mut [u8], from: &[u8]) {
+/// Copies past the cache if `into` starts a cache line. The lengths must be equal.
+pub(super) fn copy_streaming(into: &mut [u8], from: &[u8]) {
     assert_eq!(into.len(), from.len());
     // SAFETY: both slices are valid, and as long as stated.
-    let done = unsafe { stream_if_large(into.as_mut_ptr(), from.as_ptr(), from.len()) };
+    let done = unsafe { stream(into.as_mut_ptr(), from.as_ptr(), from.len()) };
     into[done..].copy_from_slice(&from[done..]);
-}
-
-/// Copies with streaming stores, but for the ends that fill no cache line. The lengths must be equal.
-pub(super) fn stream_lines(into: &mut [u8], from: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let unaligned = into.as_ptr().align_offset(64).min(into.len());
-        let ((head, into), (from_head, from)) =
-            (into.split_at_mut(unaligned), from.split_at(unaligned));
-        let ((lines, tail), (from_lines, from_tail)) =
-            (into.as_chunks_mut::<64>(), from.as_chunks::<64>());
-        head.copy_from_slice(from_head);
-        tail.copy_from_slice(from_tail);
-        // SAFETY: each access lies in a line, and those of `into` are aligned. The fence orders the
-        // stores before any later use of the bytes, as these intrinsics require.
-        unsafe {
-            for (line, from) in lines.iter_mut().zip(from_lines) {
-                for at in [0, 16, 32, 48] {
-                    let word = _mm_loadu_si128(from.as_ptr().add(at).cast());
-                    _mm_stream_si128(line.as_mut_ptr().add(at).cast(), word);
-                }
-            }
-            _mm_sfence();
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    into.copy_from_slice(from);
 }
 
 /// Whether the processor is AMD's. Intel's have no SSE4a.
@@ -107,13 +80,22 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     }
 }
 
-/// Copies as many of the first bytes as are worth streaming, and returns their number. It copies four
+/// Copies as many of the first bytes as are worth streaming, and returns their number.
+///
+/// # Safety
+/// As for [`stream`].
+pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize) -> usize {
+    // SAFETY: the caller's promise is the same.
+    if len < STREAMING_BYTES { 0 } else { unsafe { stream(into, from, len) } }
+}
+
+/// Copies all whole cache lines if `into` starts one, and returns their bytes. It copies four
 /// parts side by side, which keeps more reads in flight than one could.
 ///
 /// # Safety
 /// Both pointers are valid for `len` bytes, and the ranges do not overlap.
 #[cfg(target_arch = "x86_64")]
-pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize) -> usize {
+unsafe fn stream(into: *mut u8, from: *const u8, len: usize) -> usize {
     use std::arch::x86_64::{
         __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
@@ -123,31 +105,33 @@ pub(crate) unsafe fn stream_if_large(into: *mut u8, from: *const u8, len: usize)
     const STEP: usize = 512;
     const PREFETCH_DISTANCE: usize = 512;
 
-    if len < STREAMING_BYTES || !into.addr().is_multiple_of(64) {
+    if !into.addr().is_multiple_of(64) {
         return 0;
     }
-    let part = len / PARTS / STEP * STEP;
-    // SAFETY: every offset is below `PARTS * part`, so inside both ranges, and `into` is
+    let (part, end) = (len / PARTS / STEP * STEP, len / 64 * 64);
+    // SAFETY: every line ends by `end`, so inside both ranges, and `into` is
     // aligned. A prefetch cannot fault. The fence orders the stores before any
     // later use of the bytes, as these intrinsics require.
     unsafe {
+        let copy_line = |line: usize| {
+            _mm_prefetch(from.wrapping_add(line + PREFETCH_DISTANCE).cast(), _MM_HINT_T0);
+            let words: [__m128i; 4] =
+                std::array::from_fn(|i| _mm_loadu_si128(from.add(line + 16 * i).cast()));
+            (0..4).for_each(|i| _mm_stream_si128(into.add(line + 16 * i).cast(), words[i]));
+        };
         for at in (0..part).step_by(STEP) {
             for nth in 0..PARTS {
-                for line in (0..STEP / 64).map(|line| nth * part + at + 64 * line) {
-                    _mm_prefetch(from.wrapping_add(line + PREFETCH_DISTANCE).cast(), _MM_HINT_T0);
-                    let words: [__m128i; 4] =
-                        std::array::from_fn(|i| _mm_loadu_si128(from.add(line + 16 * i).cast()));
-                    (0..4).for_each(|i| _mm_stream_si128(into.add(line + 16 * i).cast(), words[i]));
-                }
+                (0..STEP / 64).for_each(|line| copy_line(nth * part + at + 64 * line));
             }
         }
+        (PARTS * part..end).step_by(64).for_each(copy_line);
         _mm_sfence();
     }
-    PARTS * part
+    end
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(crate) unsafe fn stream_if_large(_: *mut u8, _: *const u8, _: usize) -> usize {
+unsafe fn stream(_: *mut u8, _: *const u8, _: usize) -> usize {
     0
 }
 

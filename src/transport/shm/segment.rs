@@ -245,9 +245,10 @@ unsafe impl RingMemory for SharedRing {
 
     #[inline]
     unsafe fn write_bulk(&self, offset: usize, bytes: &[u8]) {
-        let mut bulk_copy = self.bulk_copy.get();
-        // SAFETY: as in `write`.
-        unsafe { bulk_copy.copy(self.packet_bytes(offset, bytes.len()), bytes) };
+        let (mut bulk_copy, len) = (self.bulk_copy.get(), bytes.len());
+        // SAFETY: in bounds, initialised, and the caller has the range to itself.
+        let into = unsafe { std::slice::from_raw_parts_mut(self.packet_bytes(offset, len), len) };
+        bulk_copy.copy(into, bytes);
         self.bulk_copy.set(bulk_copy);
     }
 
