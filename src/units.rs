@@ -14,6 +14,16 @@ where
     value.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
 }
 
+/// Parses a whole number in `range` that may also be hexadecimal, such as `0x1f`.
+pub(crate) fn code<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+where
+    T: FromStr + PartialOrd + fmt::Display,
+{
+    let hexadecimal = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"));
+    let value = hexadecimal.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    count(&value.map_or_else(|| text.to_owned(), |value| value.to_string()), range)
+}
+
 /// Parses a number of bytes in `range`. Every multiple is binary: `64K`, `64kb` and `64 KiB` are
 /// the same.
 pub(crate) fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {

@@ -126,7 +126,8 @@ impl Config {
         self.set("pin", pin)
     }
 
-    /// Sets the RDMA device, such as `mlx5_0` (`RANKWIRE_DEVICE`, default the nearest active one).
+    /// Sets the RDMA devices that the rank may use (`RANKWIRE_DEVICE`, default `all`): one such as
+    /// `mlx5_0`, a list such as `mlx5_0:1,mlx5_2`, or a list to leave out, such as `^mlx5_4`.
     pub fn device(self, name: &str) -> Self {
         self.set("device", name)
     }
@@ -139,6 +140,36 @@ impl Config {
     /// Sets the index in the port's GID table (`RANKWIRE_GID`, default the most routable entry).
     pub fn gid(self, index: u8) -> Self {
         self.set("gid", index)
+    }
+
+    /// Sets the InfiniBand partition, with or without its membership bit (`RANKWIRE_PKEY`, default
+    /// the first of which the port is a full member).
+    pub fn pkey(self, key: u16) -> Self {
+        self.set("pkey", key)
+    }
+
+    /// Sets the largest packet, a power of two from 256 to 4,096 (`RANKWIRE_MTU`, default the
+    /// largest that the ports and the switches pass).
+    pub fn mtu(self, bytes: usize) -> Self {
+        self.set("mtu", bytes)
+    }
+
+    /// Sets the traffic class, which on RoCE v2 is four times the DSCP plus the ECN bits
+    /// (`RANKWIRE_TRAFFIC_CLASS`, default 106 on RoCE v2, and otherwise 0).
+    pub fn traffic_class(self, class: u8) -> Self {
+        self.set("traffic_class", class)
+    }
+
+    /// Sets the InfiniBand service level, or the VLAN priority on RoCE (`RANKWIRE_SERVICE_LEVEL`,
+    /// 0 to 15, default 0).
+    pub fn service_level(self, level: u8) -> Self {
+        self.set("service_level", level)
+    }
+
+    /// Sets how long the device waits before it resends a packet (`RANKWIRE_ACK_TIMEOUT`, default
+    /// 1 s). The device takes the nearest 4.096 µs × 2ⁿ.
+    pub fn ack_timeout(self, time: Duration) -> Self {
+        self.set("ack_timeout", nanoseconds(time))
     }
 
     /// Sets the number of queue pairs to each peer rank (`RANKWIRE_QUEUE_PAIRS`, default 1).

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
 use super::builder::Config;
+use super::devices::DeviceList;
 use super::options::{CompletionQueues, Connect, Idle, Routing, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, report};
-use crate::units::{count, size, switch, time, word};
+use crate::units::{code, count, size, switch, time, word};
 
 const PREFIX: &str = "RANKWIRE_";
 
@@ -38,9 +39,16 @@ pub(crate) struct Settings {
     pub timeline: Option<PathBuf>,
     pub pin: bool,
     pub log: LevelFilter,
-    pub device: Option<String>,
+    pub device: Option<DeviceList>,
     pub port: Option<u8>,
     pub gid: Option<u8>,
+    /// The number of an InfiniBand partition, without the membership bit.
+    pub pkey: Option<u16>,
+    pub mtu: Option<u16>,
+    pub traffic_class: Option<u8>,
+    pub service_level: u8,
+    /// The exponent of the acknowledgement timeout, as verbs take it.
+    pub ack_timeout: u8,
     pub queue_pairs: usize,
     pub connect: Connect,
     pub service_threads: usize,
@@ -70,6 +78,11 @@ impl Default for Settings {
             device: None,
             port: None,
             gid: None,
+            pkey: None,
+            mtu: None,
+            traffic_class: None,
+            service_level: 0,
+            ack_timeout: 18,
             queue_pairs: 1,
             connect: Connect::Auto,
             service_threads: 1,
@@ -111,9 +124,14 @@ const SETTERS: &[(&str, &str, Setter)] = setters! {
     timeline = "(none)": |text| path(text).map(Some),
     pin = "on": switch,
     log = "warn": |text| word(text, LEVELS),
-    device = "(the nearest active one)": |text| Ok(Some(text.to_owned())),
+    device = "all": DeviceList::parse,
     port = "(an active one)": |text| count(text, 1..=255).map(Some),
     gid = "(the most routable one)": |text| count(text, 0..=255).map(Some),
+    pkey = "(the first full member)": |text| unless_auto(text, pkey),
+    mtu = "(the largest that passes)": |text| unless_auto(text, mtu),
+    traffic_class = "(106 on RoCE v2, else 0)": |text| unless_auto(text, |text| code(text, 0..=255)),
+    service_level = "0": |text| unless_auto(text, |text| code(text, 0..=15)).map(Option::unwrap_or_default),
+    ack_timeout = "1s": ack_timeout,
     queue_pairs = "1": |text| count(text, 1..=256),
     connect = "auto": |text| word(text, CONNECT_TIMES),
     service_threads = "1": |text| count(text, 1..=64),
@@ -163,6 +181,33 @@ fn stall_limit(text: &str) -> Result<Option<Duration>, String> {
     }
 }
 
+/// Parses `auto` as `None`, and anything else with `parse`.
+fn unless_auto<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    match text.eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => parse(text).map(Some).map_err(|expected| format!("auto, or {expected}")),
+    }
+}
+
+fn pkey(text: &str) -> Result<u16, String> {
+    let number = code(text, 1..=u16::MAX).ok().map(|key| key & 0x7fff);
+    number.filter(|&number| number != 0).ok_or_else(|| "a P_Key such as 0x8001".to_owned())
+}
+
+fn mtu(text: &str) -> Result<u16, String> {
+    let bytes = size(text, 256..=4096).ok().filter(|bytes| bytes.is_power_of_two());
+    bytes.map(|bytes| bytes as u16).ok_or_else(|| "256, 512, 1024, 2048 or 4096".to_owned())
+}
+
+/// Parses a time, as UCX takes it, or the exponent in 4.096 µs × 2^n, as NCCL does. A time gets the
+/// nearest exponent.
+fn ack_timeout(text: &str) -> Result<u8, String> {
+    let of_time = |time: Duration| (time.as_secs_f64() / 4.096e-6).log2().round().min(31.0) as u8;
+    count(text, 1..=31)
+        .or_else(|_| time(text, Duration::from_micros(8)).map(of_time))
+        .map_err(|_| "a time such as 500ms, or the n from 1 to 31 in 4.096us * 2^n".to_owned())
+}
+
 fn path(text: &str) -> Result<PathBuf, String> {
     let is_intact = !text.is_empty() && !text.contains(char::REPLACEMENT_CHARACTER);
     is_intact.then(|| text.into()).ok_or_else(|| "a path in UTF-8".to_owned())
@@ -209,6 +254,12 @@ impl Settings {
         SETTERS.iter().map(describe).collect()
     }
 
+    /// Whether a variable or the program sets the field of this name.
+    pub fn is_given(config: &Config, field: &str) -> bool {
+        let mut given = Self::describe(config).into_iter().filter(|each| each.origin != "default");
+        given.any(|each| each.name == variable(field))
+    }
+
     fn resolve(
         config: &Config,
         variables: impl Iterator<Item = (String, String)>,
@@ -234,6 +285,16 @@ impl Settings {
                 .map_err(|expected| bad_value(&format!("Config::{name}({value})"), &expected))?;
         }
         Ok((settings, warnings))
+    }
+
+    /// Whether the settings ask for a certain port, so that a fallback for want of one would be wrong.
+    #[cfg(feature = "mpi")]
+    pub fn names_port(&self) -> bool {
+        let Self { device, port, gid, pkey, .. } = self;
+        device.as_ref().is_some_and(DeviceList::demands_a_device)
+            || port.is_some()
+            || gid.is_some()
+            || pkey.is_some()
     }
 
     /// Returns the settings that every rank must share, as `NAME=value`.
@@ -311,6 +372,11 @@ mod tests {
             .device("rxe1")
             .port(2)
             .gid(3)
+            .pkey(0x8001)
+            .mtu(1024)
+            .traffic_class(96)
+            .service_level(3)
+            .ack_timeout(time)
             .queue_pairs(4)
             .service_threads(5)
             .completion_queues(CompletionQueues::PerQueuePair)
@@ -326,7 +392,9 @@ mod tests {
         assert_eq!(s.stack_bytes, Some(1 << 23));
         assert_eq!((s.flush_interval, s.spin_time, s.idle), (time, time * 2, Idle::Sleep(time)));
         assert_eq!((s.stall_time.as_secs(), s.stall_limit), (365 * 86_400, Some(time * 3)));
-        assert_eq!((s.device.as_deref(), s.port, s.gid), (Some("rxe1"), Some(2), Some(3)));
+        assert_eq!((&*s.device.unwrap().to_string(), s.port, s.gid), ("rxe1", Some(2), Some(3)));
+        assert_eq!((s.pkey, s.mtu, s.traffic_class), (Some(1), Some(1024), Some(96)));
+        assert_eq!((s.service_level, s.ack_timeout), (3, 14));
         assert_eq!((s.queue_pairs, s.service_threads, s.retries), (4, 5, 7));
         assert_eq!(s.completion_queues, CompletionQueues::PerQueuePair);
     }
@@ -339,6 +407,23 @@ mod tests {
             set(&mut settings, default).unwrap();
             assert_eq!(settings, Settings::default(), "{field}");
         }
+    }
+
+    #[test]
+    fn the_settings_of_a_path_take_the_values_of_ucx_and_nccl() {
+        let one = |name: &str, value| {
+            resolve(Config::new(), &[(&format!("{PREFIX}{name}"), value)]).map(|(one, _)| one).ok()
+        };
+        let timeouts = ["20", "1.0s", "4s", "0", "32", "1h"].map(|text| one("ACK_TIMEOUT", text));
+        let expected = [Some(20), Some(18), Some(20), None, None, Some(30)];
+        assert_eq!(timeouts.map(|one| Some(one?.ack_timeout)), expected);
+        let keys = ["0xFFFF", "0x7fff", "2", "auto", "0x8000"].map(|text| one("PKEY", text));
+        let expected = [Some(Some(0x7fff)), Some(Some(0x7fff)), Some(Some(2)), Some(None), None];
+        assert_eq!(keys.map(|one| Some(one?.pkey)), expected);
+        let mtus = ["1k", "4096", "1500", "9000"].map(|text| one("MTU", text));
+        assert_eq!(mtus.map(|one| one?.mtu), [Some(1024), Some(4096), None, None]);
+        assert_eq!(one("TRAFFIC_CLASS", "0x68").unwrap().traffic_class, Some(104));
+        assert_eq!([one("SERVICE_LEVEL", "16"), one("TRAFFIC_CLASS", "256")], [None, None]);
     }
 
     #[test]

@@ -8,9 +8,13 @@ use cudarc::driver::CudaContext;
 
 use super::budget::{Budget, Limit};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::explain_cgroup;
 use crate::platform::simulation;
+use crate::sys::cgroup::{MemoryCgroup, Paging};
 use crate::sys::cuda;
+use crate::sys::limits::{available_host_memory, host_sizes};
 use crate::sys::sync::lock;
+use crate::units::Size;
 
 /// A GPU. Its primary context, which the CUDA runtime and other libraries use too, is kept from
 /// the first use until the process ends.
@@ -91,13 +95,28 @@ impl fmt::Debug for Gpu {
 }
 
 /// The budget that the pinned pools of this process draw on. The limit is half the host's memory
-/// until it is set, since pinned pages cannot be swapped out.
+/// until it is set, since pinned pages cannot be swapped out. Whatever the limit, a pool grows only
+/// into memory that the host and the job's control group still have.
 pub fn pinned_budget() -> &'static Budget {
     static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
-        let host = rustix::system::sysinfo();
-        let budget = Budget::new("pinned memory", host.totalram as usize * host.mem_unit as usize);
+        let budget = Budget::new("pinned memory", host_sizes().memory);
         budget.set_limit(Limit::Fraction(0.5)).expect("it is a fraction");
         budget
     });
     &BUDGET
+}
+
+/// Checks that pinning `bytes` more gets no process killed. Each process has its own budget, and only
+/// the kernel knows the sum.
+pub(super) fn check_room_to_pin(bytes: usize) -> Result<()> {
+    let of_cgroup = MemoryCgroup::own().and_then(|cgroup| {
+        Some(explain_cgroup(&cgroup, cgroup.check_room(bytes, Paging::Pinned).err()?))
+    });
+    let of_host = || {
+        let left = available_host_memory().filter(|&left| left < bytes)?;
+        Some(format!("the host has {} left. Trim a pool, here or in another rank.", Size(left)))
+    };
+    of_cgroup.or_else(of_host).map_or(Ok(()), |why| {
+        Err(Error::new(ErrorKind::Memory, format!("cannot pin {}: {why}", Size(bytes))))
+    })
 }

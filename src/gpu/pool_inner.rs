@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{self, Poll, Wake, Waker};
 use std::{fmt, mem};
 
-use super::device::{Gpu, pinned_budget};
+use super::device::{Gpu, check_room_to_pin, pinned_budget};
 use super::kind::PoolLocation;
 use super::pool_state::{LockedState, PoolEntry, PoolState, PoolWaiter, lock_state};
 use crate::error::{Error, ErrorKind, Result};
@@ -96,7 +96,9 @@ impl PoolInner {
     fn allocate(&self) -> Result<PoolEntry> {
         let (budget, allocate): (_, fn(_, _) -> _) = match self.location {
             PoolLocation::Device => (self.gpu.budget(), Memory::on_device),
-            PoolLocation::Pinned => (pinned_budget(), Memory::pinned),
+            PoolLocation::Pinned => (pinned_budget(), |device, bytes| {
+                check_room_to_pin(bytes).and_then(|()| Memory::pinned(device, bytes))
+            }),
         };
         let reservation = budget.reserve_or_wake(self.buffer_bytes, Some(&self.budget_waker))?;
         // The driver may refuse what the budget allows.

@@ -5,9 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Setting, Settings};
 use crate::error::BoxError;
+use crate::memory::scarce_locked_memory;
 use crate::runtime::{Binding, Runtime};
+use crate::sys::cgroup::{CpuQuota, MemoryCgroup};
 use crate::sys::process::host_name;
-use crate::sys::{sched, topology};
+use crate::sys::{limits, sched, topology};
+use crate::transport::net::PortInUse;
 
 /// The hardware, limits and settings that a rank finds before it starts.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +39,12 @@ pub struct PortInfo {
     pub device: String,
     pub port: u8,
     pub active: bool,
+    /// The link's speed in Mb/s, or 0 if it is unknown.
+    pub megabits: u32,
+    /// The kernel driver. Empty if it is unknown.
+    pub driver: String,
+    /// Why rankwire cannot use the device, if it cannot.
+    pub defect: Option<String>,
     pub zone: Option<usize>,
     pub mtu_bytes: usize,
     pub gids: Vec<GidInfo>,
@@ -59,6 +68,15 @@ pub struct GpuInfo {
 #[derive(Serialize, Deserialize)]
 pub struct LimitsInfo {
     pub locked_memory_bytes: Option<u64>,
+    /// Whether `CAP_IPC_LOCK` lifts that limit.
+    pub may_lock_more: bool,
+    /// Whether that limit is low enough to slow a job over verbs.
+    pub locked_memory_is_scarce: bool,
+    pub host_memory_bytes: usize,
+    /// What the processes of the rank's control group may use together.
+    pub cgroup_memory_bytes: Option<usize>,
+    pub cgroup_cpus: Option<f64>,
+    pub strict_overcommit: bool,
     pub address_space_bytes: Option<u64>,
     pub open_files: Option<u64>,
     pub threads: Option<u64>,
@@ -72,8 +90,7 @@ pub struct StartupInfo {
     pub transports: Vec<String>,
     /// Whether calls are batched for each host.
     pub is_routed: bool,
-    /// The RDMA device, port and GID in use.
-    pub port: Option<String>,
+    pub port: Option<PortInUse>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,6 +111,7 @@ pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
     };
     let (ports, device_faults) = ports();
     let gpus = if with_gpus { gpus() } else { Ok(Vec::new()) };
+    let locked_memory_bytes = getrlimit(Resource::Memlock).current;
     SystemInfo {
         host: host_name(),
         zones: cpus.chunk_by(|a, b| a.zone == b.zone).map(zone).collect(),
@@ -102,7 +120,13 @@ pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
         gpu_fault: gpus.as_ref().err().map(ToString::to_string),
         gpus: gpus.unwrap_or_default(),
         limits: LimitsInfo {
-            locked_memory_bytes: getrlimit(Resource::Memlock).current,
+            locked_memory_bytes,
+            may_lock_more: locked_memory_bytes.is_some() && limits::locked_memory_limit().is_none(),
+            locked_memory_is_scarce: scarce_locked_memory(),
+            host_memory_bytes: limits::host_sizes().memory,
+            cgroup_memory_bytes: MemoryCgroup::own().map(|cgroup| cgroup.limit),
+            cgroup_cpus: CpuQuota::own().map(|quota| quota.cpus),
+            strict_overcommit: limits::has_strict_overcommit(),
             address_space_bytes: getrlimit(Resource::As).current,
             open_files: getrlimit(Resource::Nofile).current,
             threads: getrlimit(Resource::Nproc).current,
@@ -132,8 +156,11 @@ fn ports() -> (Vec<PortInfo>, Vec<String>) {
                 port: port.number,
                 active: port.active,
                 zone: port.zone,
-                mtu_bytes: 128 << port.mtu,
+                mtu_bytes: port.mtu.into(),
                 gids: port.gids.iter().map(gid).collect(),
+                megabits: port.megabits,
+                defect: port.defect.map(str::to_owned),
+                driver: port.driver,
                 device: port.device,
             }),
             Err(fault) => faults.push(fault),
@@ -178,6 +205,6 @@ pub fn startup_info(runtime: &Runtime) -> StartupInfo {
         threads: workers.chain(pollers).collect(),
         transports: (0..shape.ranks).map(|rank| fabric.transport_to(rank).to_owned()).collect(),
         is_routed: fabric.router.is_some(),
-        port: fabric.rdma().map(|rdma| rdma.port().to_owned()),
+        port: fabric.rdma().map(|rdma| rdma.port()),
     }
 }

@@ -14,4 +14,5 @@ pub use wide_host::WideHost;
 pub use crate::config::Setting;
 #[cfg(feature = "mpi")]
 pub use crate::sys::singleton::prepare_mpi;
+pub use crate::transport::net::PortInUse;
 pub use crate::units::Size;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::host_budget::HostBudget;
 use super::layout::{DiscardEpoch, GRANULE, granules_touching};
 use super::neighbour_registrations::NeighbourRegistrations;
 use super::registration::{Registered, Registrar, locked_memory};
@@ -18,12 +19,14 @@ const MAX_NEIGHBOUR_BYTES: usize = 256 << 20;
 pub(super) struct Backing {
     pub mapping: Arc<Mapping>,
     registrar: OnceLock<Box<dyn Registrar>>,
+    pub budget: OnceLock<HostBudget>,
     pub neighbours: NeighbourRegistrations,
 }
 
 impl Backing {
     pub fn new(mapping: Arc<Mapping>) -> Self {
-        Self { mapping, registrar: OnceLock::new(), neighbours: NeighbourRegistrations::default() }
+        let (registrar, budget, neighbours) = Default::default();
+        Self { mapping, registrar, budget, neighbours }
     }
 
     pub fn set_registrar(&self, registrar: Box<dyn Registrar>) {
@@ -34,9 +37,11 @@ impl Backing {
     /// device.
     pub fn commit(&self, range: &Range<usize>, node: Option<usize>) -> Result<Option<Registered>> {
         node.inspect(|&node| self.mapping.prefer_zone(range.start, range.len(), node));
-        // Most simulated ranks touch a few small pages, and there may be thousands of them.
-        if !simulation::is_active() {
-            self.mapping.prefer_huge_pages(range.start, range.len());
+        match self.budget.get() {
+            Some(budget) => budget.take(&self.mapping, range)?,
+            // Most simulated ranks touch a few small pages, and there may be thousands of them.
+            None if simulation::is_active() => {}
+            None => self.mapping.prefer_huge_pages(range.start, range.len()),
         }
         self.registrar.get().map(|_| self.register(range, false)).transpose()
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use super::backing::Backing;
 use super::discards::Discards;
 use super::heap::{Heap, Purpose};
+use super::host_budget::HostBudget;
 use super::layout::{GRANULE, HEADER_BYTES, Location};
 use super::limits::{HeapLimits, LimitSource};
 use super::reclaim::Reclaimers;
@@ -80,6 +81,11 @@ impl HostMemory {
     /// Makes the heaps register each chunk with `registrar`. Call this before the first allocation.
     pub fn register_with(&self, registrar: impl Registrar + 'static) {
         self.backing.set_registrar(Box::new(registrar));
+    }
+
+    /// Makes the heaps grow only as far as `budget` allows. Call this before the first allocation.
+    pub fn keep_within(&self, budget: HostBudget) {
+        self.backing.budget.get_or_init(|| budget);
     }
 
     pub fn reserved(&self, purpose: Purpose) -> usize {

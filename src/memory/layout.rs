@@ -11,8 +11,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-/// The unit in which heaps grow and shrink. A zone's first chunk is one granule.
-pub(super) const GRANULE: usize = crate::sys::mapping::HUGE_PAGE;
+/// The unit in which heaps grow and shrink, which is a huge page on most hosts. A zone's first chunk is one granule.
+pub(super) const GRANULE: usize = 2 << 20;
 /// The size of the header of each rank's part.
 pub(super) const HEADER_BYTES: usize = 3 * GRANULE;
 /// The offset of the table of exposed regions in a rank's header.

@@ -4,6 +4,7 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{GRANULE, HEADER_BYTES};
+use crate::sys::limits::{address_space_bytes, host_sizes};
 
 /// The source of a heap's limit.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -51,9 +52,13 @@ impl HeapLimits {
     /// or less if the `ranks` that share a mapping would not fit the address space or the largest
     /// file.
     pub fn new(buffers: Option<usize>, ranks: usize) -> Self {
-        let host = rustix::system::sysinfo();
+        Self::on_host(buffers, ranks, host_sizes().memory, address_space_bytes())
+    }
+
+    /// As `new`, on a host with so many bytes of `memory` and of `addresses`.
+    fn on_host(buffers: Option<usize>, ranks: usize, memory: usize, addresses: usize) -> Self {
         let share = |total: u64, parts: usize| total as usize / parts / ranks;
-        let host_bytes = (host.totalram as usize * host.mem_unit as usize).min(share(1 << 47, 16));
+        let host_bytes = memory.min(share(addresses as u64, 16));
         let address_space = getrlimit(Resource::As).current.map(|total| share(total, 16));
         // A rank's heaps span three limits, and a fourth is left for lanes and headers. A rank that
         // is alone needs no file.
@@ -77,5 +82,19 @@ impl HeapLimits {
     /// limit, so that gaps between chunks hardly matter.
     pub fn address_space(self) -> usize {
         HEADER_BYTES + 2 * self.buffers.bytes + self.bounce.bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_heaps_of_a_host_fit_its_address_space() {
+        for bits in [39, 47] {
+            let of_rank = HeapLimits::on_host(None, 64, 256 << 30, 1 << bits).address_space();
+            assert!((1 << (bits - 3)..1 << (bits - 2)).contains(&(64 * of_rank)), "{bits}");
+        }
+        assert!((1 << 36..=1 << 48).contains(&address_space_bytes()));
     }
 }

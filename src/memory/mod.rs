@@ -15,6 +15,7 @@ mod extent;
 mod free_list;
 mod heap;
 mod host;
+mod host_budget;
 mod layout;
 mod limits;
 mod neighbour_registrations;
@@ -35,9 +36,12 @@ pub(crate) use block::{Block, BlockDescriptor};
 pub use buffer::Buffer;
 pub(crate) use heap::Purpose;
 pub(crate) use host::HostMemory;
+pub(crate) use host_budget::HostBudget;
+#[cfg(feature = "cuda")]
+pub(crate) use host_budget::explain_cgroup;
 pub(crate) use limits::HeapLimits;
 pub(crate) use recv_pool::{PacketBuffer, PacketBufferPool};
 pub(crate) use region_table::{RegionTable, RemoteRange};
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) use registration::locked_memory;
-pub(crate) use registration::{Registered, Registrar, RemoteKey};
+pub(crate) use registration::{Registered, Registrar, RemoteKey, scarce_locked_memory};

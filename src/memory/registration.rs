@@ -4,8 +4,13 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::sys::mapping::{Mapping, locked_memory_limit};
+use crate::sys::cgroup::MemoryCgroup;
+use crate::sys::limits::{host_sizes, locked_memory_limit};
+use crate::sys::mapping::Mapping;
 use crate::units::Size;
+
+/// The locked-memory limit from which the runtime's own registrations no longer matter.
+const AMPLE_LOCKED_BYTES: usize = 16 << 30;
 
 /// An RDMA device that can register memory.
 pub(crate) trait Registrar: Send + Sync {
@@ -52,4 +57,11 @@ impl RemoteKey {
 /// Describes the locked-memory limit, for a message.
 pub(crate) fn locked_memory() -> String {
     locked_memory_limit().map_or("unlimited".to_owned(), |bytes| Size(bytes).to_string())
+}
+
+/// Whether the locked-memory limit is so low that the runtime must leave it to the program's buffers.
+/// One that is above the memory that the job has is no limit.
+pub(crate) fn scarce_locked_memory() -> bool {
+    let memory = || MemoryCgroup::own().map_or_else(|| host_sizes().memory, |cgroup| cgroup.limit);
+    locked_memory_limit().is_some_and(|limit| limit < AMPLE_LOCKED_BYTES.min(memory()))
 }

@@ -27,6 +27,12 @@ pub(crate) trait Bootstrap: Send + Sync {
     /// Returns the lowest rank on this rank's host.
     fn first_on_host(&self) -> usize;
 
+    /// Returns the first of `on_host` with which this rank can share memory. It is itself if there is
+    /// no earlier one.
+    fn first_to_share_with(&self, on_host: &[usize]) -> usize {
+        on_host[0]
+    }
+
     /// Returns the bytes of every rank, by rank.
     fn all_gather_bytes(&self, mine: &[u8]) -> Vec<Vec<u8>>;
 

@@ -17,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 /// The mean pause after a datagram. It doubles with each attempt, up to the second value.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -45,16 +46,25 @@ pub(crate) enum Step {
     Ready,
 }
 
+/// What one end of a connection tells the other: its queue pair, and the memory that probes may write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct Contact {
+    pub sink_address: u64,
+    pub sink_key: u32,
+    pub queue_pair: u32,
+}
+
 /// A datagram of the handshake.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Datagram {
     job: u64,
+    contact: Contact,
     from: u32,
     to: u32,
-    queue_pair: u32,
-    nth: u16,
-    step: u16,
+    nth: u32,
+    step: u32,
 }
 
 /// The two numbers that tell a rank's datagrams from those that were meant for an earlier owner of its
@@ -67,19 +77,19 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    /// Makes this rank's datagram about its `queue_pair` for the connection `id`.
-    pub fn encode(self, id: ConnectionId, step: Step, queue_pair: u32) -> Datagram {
+    /// Makes this rank's datagram about its end of the connection `id`.
+    pub fn encode(self, id: ConnectionId, step: Step, contact: Contact) -> Datagram {
         let (from, to) = (self.rank as u32, id.peer as u32);
-        Datagram { job: self.job, from, to, queue_pair, nth: id.nth as u16, step: step as u16 }
+        Datagram { job: self.job, contact, from, to, nth: id.nth as u32, step: step as u32 }
     }
 
-    /// Returns a datagram's connection, step and queue pair, or `None` if it is not for this rank.
-    pub fn decode(self, bytes: &[u8]) -> Option<(ConnectionId, Step, u32)> {
-        let Datagram { job, from, to, queue_pair, nth, step } =
+    /// Returns a datagram's connection, step and contact, or `None` if it is not for this rank.
+    pub fn decode(self, bytes: &[u8]) -> Option<(ConnectionId, Step, Contact)> {
+        let Datagram { job, contact, from, to, nth, step } =
             bytemuck::try_pod_read_unaligned(bytes).ok()?;
-        let step = *[Step::Request, Step::Accept, Step::Ready].get(usize::from(step))?;
-        let id = ConnectionId { peer: from as usize, nth: nth.into() };
-        (job == self.job && to as usize == self.rank).then_some((id, step, queue_pair))
+        let step = *[Step::Request, Step::Accept, Step::Ready].get(step as usize)?;
+        let id = ConnectionId { peer: from as usize, nth: nth as usize };
+        (job == self.job && to as usize == self.rank).then_some((id, step, contact))
     }
 }
 
@@ -257,7 +267,7 @@ mod tests {
         }
 
         fn send(&mut self, rank: usize, id: ConnectionId, step: Step) {
-            let datagram = Identity { job: 7, rank }.encode(id, step, 0);
+            let datagram = Identity { job: 7, rank }.encode(id, step, Contact::default());
             for _ in 0..self.random.usize(1..=2) {
                 let arrival = self.now + MILLISECOND * self.random.u32(0..60);
                 if self.random.f64() >= self.loss {
@@ -349,10 +359,14 @@ mod tests {
 
     #[test]
     fn stray_datagrams_change_nothing() {
-        let datagram =
-            Identity { job: 7, rank: 1 }.encode(ConnectionId { peer: 0, ..ID }, Step::Accept, 9);
+        let contact = Contact { sink_address: 7, sink_key: 8, queue_pair: 9 };
+        let datagram = Identity { job: 7, rank: 1 }.encode(
+            ConnectionId { peer: 0, ..ID },
+            Step::Accept,
+            contact,
+        );
         let (bytes, me) = (bytemuck::bytes_of(&datagram), Identity { job: 7, rank: 0 });
-        assert_eq!(me.decode(bytes), Some((ID, Step::Accept, 9)));
+        assert_eq!(me.decode(bytes), Some((ID, Step::Accept, contact)));
         assert_eq!(Identity { job: 8, ..me }.decode(bytes), None);
         assert_eq!(Identity { rank: 2, ..me }.decode(bytes), None);
         assert_eq!(me.decode(&bytes[1..]), None);

@@ -1,6 +1,7 @@
 //! The public methods of a queue.
 
 use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +46,22 @@ impl Queue {
     pub fn attach(token: &str) -> Result<Self> {
         simulation::refuse("a queue between processes")?;
         Ok(Self { handle: Arc::new(Handle::open(token)?) })
+    }
+
+    /// Joins a queue by the descriptor that its [`as_fd`](AsFd::as_fd) gave in another process, which
+    /// has passed it on to a child or over a Unix socket. It works where `/proc` does not show that
+    /// process, as between containers of one user. The caller keeps the descriptor, and may close it.
+    ///
+    /// ```
+    /// # use rankwire::queue::{Queue, QueueConfig};
+    /// let queue = Queue::create(QueueConfig::new(1000))?;
+    /// Queue::attach_fd(&queue)?.send(b"hello")?;
+    /// assert_eq!(&*queue.receive()?, b"hello");
+    /// # Ok::<(), rankwire::Error>(())
+    /// ```
+    pub fn attach_fd(fd: impl AsFd) -> Result<Self> {
+        simulation::refuse("a queue between processes")?;
+        Ok(Self { handle: Arc::new(Handle::open_fd(fd.as_fd())?) })
     }
 
     /// The token that another process needs to attach: one word of letters, digits and hyphens. It
@@ -182,6 +199,14 @@ impl Queue {
 fn fill(mut room: Reservation<'_>, message: &[u8]) {
     copy_for_another_reader(&mut room, message);
     room.commit();
+}
+
+/// The descriptor for [`Queue::attach_fd`]. It is closed on `exec`, and a copy of it keeps the queue's
+/// memory alive.
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.file.as_fd()
+    }
 }
 
 impl fmt::Debug for Queue {

@@ -2,7 +2,8 @@
 
 use super::layout::{Geometry, Limits};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::process::host_memory;
+use crate::sys::cgroup::MemoryCgroup;
+use crate::sys::limits::{HostSizes, host_sizes};
 
 /// The limits of a [`Queue`](crate::queue::Queue).
 ///
@@ -44,10 +45,15 @@ impl QueueConfig {
             |cause| Error::new(ErrorKind::Config, format!("cannot create a queue: {cause}"));
         let geometry = Geometry::new(self.0).map_err(error_from)?;
         // Pages are taken on first use, so otherwise the kernel would kill some process later.
-        let (needed, present) = (geometry.control_len() + geometry.wrap_offset, host_memory());
-        if needed as u64 > present {
+        let HostSizes { memory, swap, .. } = host_sizes();
+        let (holder, present) = match MemoryCgroup::own() {
+            Some(cgroup) => ("process's control group", cgroup.limit + cgroup.unused_swap()),
+            None => ("host", memory + swap),
+        };
+        let needed = geometry.control_len() + geometry.wrap_offset;
+        if needed > present {
             return Err(error_from(format!(
-                "it needs {needed} bytes, and this host has {present}. Lower its limits."
+                "it needs {needed} bytes, and this {holder} has {present}. Lower its limits."
             )));
         }
         Ok(geometry)

@@ -5,6 +5,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
@@ -16,6 +17,7 @@ use super::layout::{
 use super::ring::{Claim, Ring};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::copy::prefetch_for_write;
+use crate::sys::limits::has_strict_overcommit;
 use crate::sys::mapping::Mapping;
 use crate::sys::process;
 
@@ -35,7 +37,7 @@ pub(crate) struct Handle {
     /// which gets no mapping, cannot keep the mark for us.
     control: Mapping,
     /// The queue's file, by which other processes find the queue, and we see their marks.
-    file: File,
+    pub(super) file: File,
     me: HandleId,
     pub(super) geometry: Geometry,
     /// The file's name, and the creator's process id as a hint for the search.
@@ -48,7 +50,12 @@ impl Handle {
             let id = process::random_id()?;
             let file = process::create_file(&file_name(id), geometry.file_len())?;
             file.write_all_at(&Header { id, geometry }.encode(), 0)?;
-            Self::join(file, geometry, format!("{}-{}", file_name(id), std::process::id()))
+            let handle = Self::join(file, geometry, own_token(id))?;
+            if has_strict_overcommit() {
+                handle.control.populate(0, geometry.control_len())?;
+                handle.data.populate(0, geometry.data_len())?;
+            }
+            Ok(handle)
         };
         let handle = create().map_err(|error| {
             let bytes = geometry.limits.bytes;
@@ -73,17 +80,39 @@ impl Handle {
                   until all have attached. Its holder must run on this host, and show in /proc.",
             )
         })?;
+        Self::open_file(file, Some((id, token.trim())), error_from)
+    }
 
+    pub(super) fn open_fd(fd: BorrowedFd<'_>) -> Result<Self> {
+        let error_from = |cause: &dyn Display| {
+            Error::new(ErrorKind::Queue, format!("cannot attach to that descriptor: {cause}"))
+        };
+        // Only a memory file has seals, and opening a pipe or a device again has effects.
+        if !process::has_fixed_size(fd) {
+            return Err(error_from(&FormatError::NotAQueue));
+        }
+        let file = process::reopen(fd).map_err(|error| error_from(&explain(&error)))?;
+        Self::open_file(file, None, error_from)
+    }
+
+    /// Checks a queue's file, and joins it. `sought` is the id and the token that led to it, if any.
+    fn open_file(
+        file: File,
+        sought: Option<(u128, &str)>,
+        error_from: impl Fn(&dyn Display) -> Error,
+    ) -> Result<Self> {
+        let failed = |error| error_from(&explain(&error));
         // The seals are checked before the length is read, so that it cannot change afterwards.
         let fixed = process::has_fixed_size(&file);
         let len = file.metadata().map_err(failed)?.len();
         let mut start = [0; HEADER_BYTES];
         let read = file.read_at(&mut start, 0).map_err(failed)?;
         let header = Header::decode(&start[..read], len).map_err(|error| error_from(&error))?;
-        if !fixed || header.id != id {
+        if !fixed || sought.is_some_and(|(id, _)| id != header.id) {
             return Err(error_from(&FormatError::NotAQueue));
         }
-        let handle = Self::join(file, header.geometry, token.trim().to_owned()).map_err(failed)?;
+        let token = sought.map_or_else(|| own_token(header.id), |(_, token)| token.to_owned());
+        let handle = Self::join(file, header.geometry, token).map_err(failed)?;
         let ring = handle.ring();
         ring.control
             .is_closed()
@@ -158,6 +187,11 @@ fn control_of(mapping: &Mapping) -> &Control {
 
 fn file_name(id: u128) -> String {
     format!("{PREFIX}{id:032x}")
+}
+
+/// The token that sends a search to this process first.
+fn own_token(id: u128) -> String {
+    format!("{}-{}", file_name(id), std::process::id())
 }
 
 /// Splits a token into the queue's id and its creator's process id.

@@ -9,13 +9,15 @@ use std::sync::Arc;
 use super::peers::PeerInfo;
 use super::placement::{Binding, Placement};
 use crate::config::{Settings, Transport};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::report;
 use crate::memory::PacketBufferPool;
 use crate::platform::bootstrap::Bootstrap;
 use crate::protocol::credit::Window;
 use crate::transport::LocalRank;
-use crate::transport::net::{Demux, Mux, PollerSetup, Provider, Reachability, Setup};
+use crate::transport::net::{
+    Demux, Driver, Mux, NoPort, PollerSetup, Provider, Reachability, Setup,
+};
 use crate::transport::simulated::{SimulatedNetwork, SimulatedProvider};
 
 /// A network that a job may use.
@@ -39,9 +41,7 @@ pub(super) fn networks(comm: Arc<crate::sys::mpi::Comm>) -> Vec<Network> {
         Network {
             name: "verbs",
             transport: Transport::Verbs,
-            names_port: |Settings { device, port, gid, .. }| {
-                device.is_some() || port.is_some() || gid.is_some()
-            },
+            names_port: Settings::names_port,
             #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
             provider: Some(Box::new(crate::transport::verbs::VerbsProvider::default())),
             #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
@@ -75,19 +75,32 @@ pub(super) fn open(
     settings: &Settings,
     placement: &Placement,
 ) -> Result<Option<Mux>> {
-    if !needs_network(bootstrap, peers, settings)? {
+    if !needs_network(bootstrap, peers, local, settings)? {
         return Ok(None);
     }
-    let setup = prepare(bootstrap, peers, local, settings, placement, networks.len());
-    let chosen = choose(&setup, networks)?;
-    let mut in_use = chosen.iter().filter(|(_, ranks)| !ranks.is_empty());
-    bootstrap.agree(in_use.try_for_each(|(provider, _)| provider.check()))?;
-
+    let mut setup = prepare(bootstrap, peers, local, settings, placement, networks.len());
+    let mut unreached: Vec<_> =
+        (0..local.shape.ranks).filter(|&rank| local.position_of(rank).is_none()).collect();
     // After an error, dropping the drivers stops them.
-    let mut connected = Vec::new();
-    for (provider, ranks) in chosen {
-        connected.extend(provider.connect(&setup, &ranks)?.map(|driver| (driver, ranks)));
+    let (mut connected, mut paths) = (Vec::new(), String::new());
+    let mut networks = networks.into_iter().peekable();
+    while let Some(network) = networks.next() {
+        let name = network.name;
+        let joined = if [Transport::Auto, network.transport].contains(&settings.transport) {
+            let fallback = networks.peek().map(|next| Fallback::to(next, &setup));
+            setup.has_fallback = matches!(fallback, Some(Fallback::Allowed(_)));
+            join(&setup, network, fallback, &unreached)?
+        } else {
+            None
+        };
+        let ranks = joined.as_ref().map_or(&[][..], |(_, ranks)| ranks);
+        paths += &format!("{ranks:?} over {name}, ");
+        unreached.retain(|rank| ranks.binary_search(rank).is_err());
+        connected.extend(joined);
     }
+    let me = setup.demux.rank_name(local.rank);
+    report!(info, "{me} reaches ranks {paths}and the rest through shared memory");
+
     let mut devices = connected.iter().filter_map(|(driver, _)| driver.rdma());
     let is_limited = devices.any(|device| device.is_memlock_limited());
     let max_bytes = connected.iter().map(|(driver, _)| driver.max_packet_bytes()).min();
@@ -101,9 +114,10 @@ pub(super) fn open(
 fn needs_network(
     bootstrap: &dyn Bootstrap,
     peers: &[PeerInfo],
+    local: &LocalRank,
     settings: &Settings,
 ) -> Result<bool> {
-    let elsewhere = peers.iter().position(|peer| peer.host != peers[0].host);
+    let elsewhere = (0..peers.len()).find(|&rank| local.hosts.of_rank(rank) != 0);
     match (settings.transport, elsewhere) {
         _ if peers.len() == 1 => Ok(false),
         (Transport::Auto | Transport::Shm, None) => {
@@ -148,71 +162,95 @@ fn prepare<'a>(
         thread_pools,
         pollers: placement.pollers.iter().map(poller).collect(),
         pollers_have_own_cpus: placement.pollers_have_own_cpus,
+        has_fallback: false,
     }
 }
 
-/// A provider that has probed, and the ranks that this rank reaches over its network.
-type Choice = (Box<dyn Provider>, Vec<usize>);
+/// What becomes of the ranks that a network does not join. Each case has the next network's name.
+enum Fallback {
+    Allowed(&'static str),
+    /// The settings allow only the first network.
+    Forbidden(&'static str),
+    /// Some rank cannot use the next network, for this reason.
+    Impossible(&'static str, Error),
+}
 
-/// Probes the networks that the settings allow, and shares the remote ranks among them. Collective.
-fn choose(setup: &Setup<'_>, networks: Vec<Network>) -> Result<Vec<Choice>> {
-    let (local, transport) = (&setup.demux.local, setup.settings.transport);
-    let mut unreached: Vec<_> =
-        (0..local.shape.ranks).filter(|&rank| local.position_of(rank).is_none()).collect();
-    let (mut chosen, mut paths) = (Vec::new(), String::new());
-    let mut networks = networks.into_iter().peekable();
-    while let Some(mut network) = networks.next() {
-        let is_allowed = transport == Transport::Auto || transport == network.transport;
-        let mut ranks = Vec::new();
-        if is_allowed {
-            let reachability = probe(setup, &mut network)?;
-            if let Some(fallback) = networks.peek() {
-                check_fallback(setup, &reachability, network.name, fallback.name)?;
-            }
-            ranks.extend(unreached.extract_if(.., |rank| reachability.joins(local.rank, *rank)));
+impl Fallback {
+    /// Collective.
+    fn to(next: &Network, setup: &Setup<'_>) -> Self {
+        if setup.settings.transport != Transport::Auto {
+            return Self::Forbidden(next.name);
         }
-        paths += &format!("{ranks:?} over {}, ", network.name);
-        chosen.extend(network.provider.filter(|_| is_allowed).map(|provider| (provider, ranks)));
+        match setup.bootstrap.agree(next.provider.iter().try_for_each(|it| it.check())) {
+            Ok(()) => Self::Allowed(next.name),
+            Err(error) => Self::Impossible(next.name, error),
+        }
     }
-    let me = setup.demux.rank_name(local.rank);
-    report!(info, "{me} reaches ranks {paths}and the rest through shared memory");
-    Ok(chosen)
 }
 
-/// Finds out which ranks a network joins. Collective.
-fn probe(setup: &Setup<'_>, network: &mut Network) -> Result<Reachability> {
-    let probed = match &mut network.provider {
-        Some(provider) => provider.probe(setup),
-        None => Err(format!("rankwire was built without the feature `{}`", network.name)),
+/// A driver, and the ranks that it leads to, in order.
+type Joined = Option<(Box<dyn Driver>, Vec<usize>)>;
+
+/// Connects this rank to those of `unreached` that `network` joins. If the network does not work, it
+/// leaves all to the `fallback`, and rank 0 says why. Collective.
+fn join(
+    setup: &Setup<'_>,
+    Network { name, names_port, mut provider, .. }: Network,
+    fallback: Option<Fallback>,
+    unreached: &[usize],
+) -> Result<Joined> {
+    let (bootstrap, me) = (setup.bootstrap, setup.bootstrap.rank());
+    let give_up = |error: Error| match &fallback {
+        _ if error.kind() != ErrorKind::Startup => Err(error),
+        Some(Fallback::Allowed(next)) => {
+            if me == 0 {
+                report!(warn, "the job falls back from {name} to {next}: {error}");
+            }
+            Ok(None)
+        }
+        Some(Fallback::Impossible(next, why)) => {
+            Err(Error::startup(format!("{error} The job cannot fall back to {next}: {why}")))
+        }
+        Some(Fallback::Forbidden(_)) | None => Err(error),
     };
-    let probed = setup.bootstrap.agree(match probed {
-        Err(why) if (network.names_port)(setup.settings) => Err(Error::startup(why)),
+
+    let probed = match provider.as_mut().map(|provider| provider.probe(setup)) {
+        Some(Ok(probed)) => probed,
+        Some(Err(error)) => return give_up(error),
+        None => {
+            let why = format!("rankwire was built without the feature `{name}`");
+            Err(NoPort { why, loses_speed: false })
+        }
+    };
+    let probed = bootstrap.agree(match probed {
+        Err(NoPort { why, .. }) if names_port(setup.settings) => Err(Error::startup(why)),
         probed => Ok(probed),
     })?;
-    Ok(Reachability::gather(setup.bootstrap, probed))
-}
-
-/// Reports it if some ranks must fall back from the network `from` to the network `to`. It is an
-/// error if the settings allow only the first.
-fn check_fallback(
-    setup: &Setup<'_>,
-    reachability: &Reachability,
-    from: &str,
-    to: &str,
-) -> Result<()> {
-    let Some(why) = reachability.explain_gap(|rank| setup.demux.rank_name(rank)) else {
-        return Ok(());
-    };
-    if setup.settings.transport != Transport::Auto {
+    let reachability = Reachability::gather(bootstrap, probed);
+    let gap = reachability.explain_gap(|rank| setup.demux.rank_name(rank));
+    if let (Some(NoPort { why, .. }), Some(Fallback::Forbidden(next))) = (&gap, &fallback) {
         return Err(Error::startup(format!(
-            "RANKWIRE_TRANSPORT={from}, but {why}. Use auto to fall back to {to}."
+            "RANKWIRE_TRANSPORT={name}, but {why}. Use auto to fall back to {next}."
         )));
     }
-    match (setup.bootstrap.rank(), reachability.has_any_port()) {
-        (0, true) => report!(warn, "some pairs of ranks fall back from {from} to {to}: {why}"),
-        // A cluster with no such port at all is no surprise to its user.
-        (0, false) => report!(info, "the hosts fall back from {from} to {to}: {why}"),
-        _ => {}
+
+    let ranks = Vec::from_iter(unreached.iter().copied().filter(|&it| reachability.joins(me, it)));
+    let mut in_use = provider.iter().filter(|_| !ranks.is_empty());
+    bootstrap.agree(in_use.try_for_each(|provider| provider.check()))?;
+    let driver = match provider.map_or(Ok(None), |provider| provider.connect(setup, &ranks)) {
+        Ok(driver) => driver,
+        Err(error) => return give_up(error),
+    };
+    if let (0, Some(gap), Some(Fallback::Allowed(next) | Fallback::Impossible(next, _))) =
+        (me, gap, &fallback)
+    {
+        match gap.loses_speed {
+            true => {
+                report!(warn, "some pairs of ranks fall back from {name} to {next}: {}", gap.why)
+            }
+            // A cluster with no such port at all is no surprise to its user.
+            false => report!(info, "the hosts fall back from {name} to {next}: {}", gap.why),
+        }
     }
-    Ok(())
+    Ok(driver.map(|driver| (driver, ranks)))
 }

@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, panic, thread};
 
 #[cfg(feature = "mpi")]
+use mpi::topology::{Communicator, SimpleCommunicator};
+
+#[cfg(feature = "mpi")]
 use super::bootstrap::MpiBootstrap;
 use super::bootstrap::SingleRank;
 use super::connect::Network;
@@ -104,10 +107,7 @@ impl Runtime {
     /// The runtime works on a duplicate, so the program sees none of its messages, and it leaves MPI
     /// initialised. Any thread level will do, except that the MPI transport needs `Multiple`.
     #[cfg(feature = "mpi")]
-    pub fn with_communicator(
-        comm: &impl mpi::topology::Communicator,
-        config: Config,
-    ) -> Result<Self> {
+    pub fn with_communicator(comm: &impl Communicator, config: Config) -> Result<Self> {
         simulation::refuse("MPI")?;
         if config.is_standalone() {
             let message = "Config::standalone makes a job without MPI: use it with Runtime::init";
@@ -121,7 +121,11 @@ impl Runtime {
     fn start_with_mpi(comm: Comm, config: &Config) -> Result<Self> {
         let comm = Arc::new(comm);
         let bootstrap = Box::new(MpiBootstrap::new(comm.clone()));
-        Self::start(bootstrap, super::connect::networks(comm), config)
+        let runtime = Self::start(bootstrap, super::connect::networks(comm), config)?;
+        if SimpleCommunicator::world().size() == 1 {
+            super::launcher::warn_of_lone_rank();
+        }
+        Ok(runtime)
     }
 
     /// Connects the ranks of `bootstrap` over `networks`, and starts this rank's threads. Collective.

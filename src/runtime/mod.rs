@@ -3,6 +3,8 @@
 mod bootstrap;
 mod connect;
 mod job;
+#[cfg(feature = "mpi")]
+mod launcher;
 mod openmp;
 mod peers;
 mod placement;

@@ -7,6 +7,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::lane::build_identity;
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::host::host_name;
+use crate::platform::simulation;
+use crate::sys::cgroup::CpuQuota;
 use crate::sys::sched;
 
 /// What every rank knows about one rank of the job.
@@ -17,6 +19,7 @@ pub(super) struct PeerInfo {
     pub host: usize,
     /// The CPUs that it may use.
     pub cpus: Vec<usize>,
+    pub cpu_quota: Option<CpuQuota>,
     /// The settings that all ranks must agree on, each as `NAME=value`.
     settings: Vec<String>,
     /// Whether it asks for a summary, and for a timeline. Only rank 0's answers count.
@@ -43,6 +46,7 @@ pub(super) fn gather(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<V
         host_name: host_name(),
         host: bootstrap.first_on_host(),
         cpus: sched::allowed_cpus().unwrap_or_default(),
+        cpu_quota: (!simulation::is_active()).then(CpuQuota::own).flatten(),
         settings: settings.shared(),
         summary: settings.summary,
         timeline: settings.timeline.is_some(),

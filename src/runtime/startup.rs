@@ -1,6 +1,8 @@
 //! Start-up. All ranks take each step together, and agree on how it went before the next.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::connect::{self, Network};
 use super::openmp;
@@ -8,15 +10,16 @@ use super::peers::{self, PeerInfo};
 use super::placement::Placement;
 use super::report::timeline::TimelineFile;
 use crate::config::{Config, Idle, Settings, Transport};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::log::report;
-use crate::memory::{HeapLimits, HostMemory};
+use crate::memory::{HeapLimits, HostBudget, HostMemory};
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, random, simulation};
 use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
-use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::limits::{has_strict_overcommit, huge_page_bytes};
+use crate::sys::mapping::Mapping;
 use crate::sys::{stack, topology};
 use crate::transport::{self, Fabric, HostLayout, LocalRank};
 use crate::units::Size;
@@ -49,10 +52,17 @@ pub(super) fn connect(
     let on_host = transport::neighbours(&hosts, bootstrap.rank());
     let placement =
         place(bootstrap, &peers, &on_host, &settings, settings.pin && !config.is_standalone());
+    if exceeds_cpu_quota(&peers, &on_host, bootstrap.rank(), settings.workers)
+        && !Settings::is_given(config, "spin_time")
+    {
+        report!(info, "the workers outnumber their CPU quota, so they sleep without spinning");
+        settings.spin_time = Duration::ZERO;
+    }
 
     // A forced network also carries the lanes between the ranks of a host.
     let sharing = match settings.transport {
-        Transport::Auto | Transport::Shm => hosts.clone(),
+        Transport::Auto => find_sharing(bootstrap, &peers, &on_host).into(),
+        Transport::Shm => hosts.clone(),
         Transport::Verbs | Transport::Mpi => Hosts::new(&Vec::from_iter(0..peers.len())).into(),
     };
     let neighbours = transport::neighbours(&sharing, bootstrap.rank());
@@ -62,8 +72,9 @@ pub(super) fn connect(
     let mapped_ranks = if simulation::is_active() { bootstrap.ranks() } else { neighbours.len() };
     let all_limits = bootstrap.all_gather(HeapLimits::new(settings.memory_limit, mapped_ranks));
     let limits: Vec<_> = neighbours.iter().map(|&rank| all_limits[rank]).collect();
+    let lane_bytes = memory_layout.bytes();
     let sizes = [
-        memory_layout.bytes().next_multiple_of(HUGE_PAGE),
+        lane_bytes.next_multiple_of(huge_page_bytes()),
         limits.iter().map(|rank| rank.address_space()).sum(),
     ];
     let [lanes, buffers] = bootstrap.map_shared(&neighbours, sizes)?;
@@ -81,10 +92,15 @@ pub(super) fn connect(
         neighbours.partition_point(|&rank| rank < bootstrap.rank()),
         &nodes,
     );
-    let (segment, routing) = memory_layout.place(lanes);
+    let (segment, routing) = memory_layout.place(lanes.clone());
     let local = LocalRank::new(shape, bootstrap.rank(), segment, sharing, memory, zones, routing);
     for (index, binding) in placement.by_thread_index().enumerate() {
         binding.zone.inspect(|&zone| local.place_inbox(index, zone));
+    }
+    if !simulation::is_active() {
+        let budget = HostBudget::find(on_host.len(), settings.memory_limit);
+        budget.into_iter().for_each(|budget| local.memory.keep_within(budget));
+        commit_lanes(bootstrap, &lanes, lane_bytes, bootstrap.rank() == neighbours[0])?;
     }
 
     let mux = connect::open(bootstrap, networks, &peers, &local, &settings, &placement)?;
@@ -96,6 +112,50 @@ pub(super) fn connect(
     let fabric = Fabric::new(local, mux);
     let rank = Rank::new(fabric, settings, hosts, job, start, bootstrap.aborter());
     Ok(Connected { rank, placement, timeline, stack_bytes, helpers })
+}
+
+/// Whether the workers that share this rank's CPU quota would use it up by spinning. The kernel would
+/// then stop them all for the rest of each period.
+fn exceeds_cpu_quota(peers: &[PeerInfo], on_host: &[usize], me: usize, workers: usize) -> bool {
+    let sharers = on_host.iter().filter(|&&rank| peers[rank].cpu_quota == peers[me].cpu_quota);
+    peers[me].cpu_quota.is_some_and(|quota| (sharers.count() * workers) as f64 > quota.cpus)
+}
+
+/// Groups the ranks that can share memory, and warns if a host has several groups. Collective.
+fn find_sharing(bootstrap: &dyn Bootstrap, peers: &[PeerInfo], on_host: &[usize]) -> Hosts {
+    let reached = bootstrap.all_gather(bootstrap.first_to_share_with(on_host));
+    let mut firsts = BTreeMap::new();
+    let first_of = |(rank, reached)| *firsts.entry(reached).or_insert(rank);
+    let lowest = Vec::from_iter(reached.into_iter().enumerate().map(first_of));
+    let apart = (0..peers.len()).find(|&rank| lowest[rank] != peers[rank].host);
+    if let Some(rank) = apart.filter(|_| bootstrap.rank() == 0) {
+        report!(
+            warn,
+            "rank {rank} on {} cannot share memory with rank {} there, so their calls take the network. \
+             Give a host's ranks one user and one network namespace, as in one container.",
+            peers[rank].host_name,
+            peers[rank].host,
+        );
+    }
+    Hosts::new(&lowest)
+}
+
+/// Takes the pages of the `lanes` now, if the kernel might otherwise refuse one with SIGBUS. One rank
+/// does so for all that share them, once each has placed its part. Collective.
+fn commit_lanes(
+    bootstrap: &dyn Bootstrap,
+    lanes: &Mapping,
+    bytes: usize,
+    is_first: bool,
+) -> Result<()> {
+    let must_commit = is_first && has_strict_overcommit();
+    if bootstrap.sum([must_commit.into()]) == [0] {
+        return Ok(());
+    }
+    let committed = if must_commit { lanes.populate(0, bytes) } else { Ok(()) };
+    bootstrap.agree(committed.map_err(|error| {
+        Error::startup(format!("cannot take {} for the host's lanes: {error}", Size(bytes)))
+    }))
 }
 
 /// Returns the stack size of the threads that run the program's code. It warns if worker 0 has less.

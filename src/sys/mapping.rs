@@ -5,6 +5,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Once;
@@ -12,9 +13,8 @@ use std::sync::Once;
 use rustix::fs::{self, MemfdFlags, Mode};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::limits::huge_page_bytes;
 use crate::log::report;
-
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A range of zeroed pages, which are allocated when first touched and unmapped on drop.
 pub(crate) struct Mapping {
@@ -56,11 +56,9 @@ unsafe fn unmap(start: *mut c_void, len: usize) -> io::Result<()> {
     if unsafe { libc::munmap(start, len) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Returns the bytes that this process may lock in memory, or `None` if there is no limit.
-pub(crate) fn locked_memory_limit() -> Option<usize> {
-    rustix::process::getrlimit(rustix::process::Resource::Memlock)
-        .current
-        .map(|bytes| bytes as usize)
+/// The part of a range that is whole pages of this size.
+fn whole_pages(range: Range<usize>, page: usize) -> Range<usize> {
+    range.start.next_multiple_of(page)..range.end / page * page
 }
 
 impl Mapping {
@@ -101,15 +99,16 @@ impl Mapping {
             len.next_multiple_of(rustix::param::page_size()),
             MapFlags::PRIVATE | MapFlags::NORESERVE,
         );
+        let huge_page = huge_page_bytes();
         // SAFETY: the kernel chooses the address, and only the two ends of that range are unmapped.
         let base = unsafe {
             let wide =
-                mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
-            let skipped = wide.addr().next_multiple_of(HUGE_PAGE) - wide.addr();
+                mm::mmap_anonymous(ptr::null_mut(), len + huge_page, ProtFlags::empty(), flags)?;
+            let skipped = wide.addr().next_multiple_of(huge_page) - wide.addr();
             if skipped > 0 {
                 unmap(wide, skipped)?;
             }
-            unmap(wide.byte_add(skipped + len), HUGE_PAGE - skipped)?;
+            unmap(wide.byte_add(skipped + len), huge_page - skipped)?;
             wide.byte_add(skipped)
         };
         Ok(Self {
@@ -120,17 +119,23 @@ impl Mapping {
     }
 
     fn with_advice(self) -> Self {
-        // A child must not keep the job's memory alive, nor make registered pages copy-on-write. A
-        // core dump must not walk what is mostly empty address space.
-        for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP] {
-            // SAFETY: the advice changes no content.
-            unsafe { self.advise(0, self.len, advice) };
-        }
+        self.keep_from_children(0, self.len);
+        // A core dump must not walk what is mostly empty address space.
+        // SAFETY: the advice changes no content.
+        unsafe { self.advise(0, self.len, libc::MADV_DONTDUMP) };
         self
     }
 
-    /// Asks for huge pages in a range of whole huge pages. This has no effect where the system
-    /// gives none.
+    /// Leaves the pages of a range out of a `fork`. A child must not keep the job's memory alive, nor
+    /// make registered pages copy-on-write.
+    pub fn keep_from_children(&self, offset: usize, len: usize) {
+        let into_page = offset % rustix::param::page_size();
+        // SAFETY: the advice changes no content.
+        unsafe { self.advise(offset - into_page, len + into_page, libc::MADV_DONTFORK) };
+    }
+
+    /// Asks for huge pages where a range has whole ones. This has no effect where the system gives
+    /// none.
     ///
     /// Most systems give shared memory huge pages only if asked to collapse it, which Linux does
     /// from 6.1, for a range that has a page already. That memory is then taken at once.
@@ -140,11 +145,29 @@ impl Mapping {
             // SAFETY: none of this advice changes any content.
             unsafe { self.advise(offset, len, advice) }
         };
-        let collapse = |page| {
-            advise(page, 1, libc::MADV_POPULATE_WRITE) && advise(page, HUGE_PAGE, MADV_COLLAPSE)
-        };
-        if advise(offset, len, libc::MADV_HUGEPAGE) && self.shared {
-            (offset..offset + len).step_by(HUGE_PAGE).all(collapse);
+        let size = huge_page_bytes();
+        let collapse =
+            |page| advise(page, 1, libc::MADV_POPULATE_WRITE) && advise(page, size, MADV_COLLAPSE);
+        let pages = whole_pages(offset..offset + len, size);
+        if !pages.is_empty() && advise(pages.start, pages.len(), libc::MADV_HUGEPAGE) && self.shared
+        {
+            pages.step_by(size).all(collapse);
+        }
+    }
+
+    /// Takes the pages of a range now, so that a lack of them is an error, and not a SIGBUS later.
+    /// Before Linux 5.14 it does nothing. `offset` is page-aligned.
+    pub fn populate(&self, offset: usize, len: usize) -> io::Result<()> {
+        // SAFETY: the advice changes no content.
+        if unsafe { self.advise(offset, len, libc::MADV_POPULATE_WRITE) } {
+            return Ok(());
+        }
+        match io::Error::last_os_error().raw_os_error() {
+            Some(libc::ENOMEM | libc::EFAULT) => Err(io::Error::other(
+                "the kernel has no more memory to commit. Free some, or raise CommitLimit in /proc/meminfo \
+                 (with vm.overcommit_ratio).",
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -222,5 +245,17 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and whoever holds a pointer into it keeps it alive.
         let _ = unsafe { unmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_huge_pages_are_asked_for() {
+        assert_eq!(whole_pages(2..66, 2), 2..66);
+        assert_eq!(whole_pages(6..1100, 512), 512..1024);
+        assert!(whole_pages(6..70, 512).is_empty());
     }
 }

@@ -3,12 +3,14 @@
 
 pub(crate) mod adaptive_copy;
 pub(crate) mod build_id;
+pub(crate) mod cgroup;
 pub(crate) mod copy;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 #[cfg(feature = "mpi")]
 pub(crate) mod fd_passing;
 pub(crate) mod fresh_pages;
+pub(crate) mod limits;
 pub(crate) mod mapping;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;

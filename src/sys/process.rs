@@ -21,7 +21,7 @@ pub(crate) fn create_file(name: &str, len: usize) -> io::Result<File> {
 }
 
 /// Returns true if the file's size is sealed, which makes a mapping of it safe from SIGBUS.
-pub(crate) fn has_fixed_size(file: &File) -> bool {
+pub(crate) fn has_fixed_size(file: impl AsFd) -> bool {
     rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_SIZE))
 }
 
@@ -42,6 +42,15 @@ pub(crate) fn find_file(name: &str, likely: u32) -> io::Result<Option<File>> {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                 return Err(error);
             }
+            Err(error) if pid == likely && is_closed_to_its_user(pid, &error) => {
+                refusal.get_or_insert_with(|| {
+                    io::Error::other(format!(
+                        "the kernel hides the files of process {pid}, which may have it. That process is in \
+                         another user namespace, as with a rootless container each, or is not dumpable. \
+                         Pass the queue's descriptor, and use Queue::attach_fd."
+                    ))
+                });
+            }
             // That process has ended, or is not ours to look into.
             Ok(None) | Err(_) => {}
         }
@@ -49,19 +58,30 @@ pub(crate) fn find_file(name: &str, likely: u32) -> io::Result<Option<File>> {
     refusal.map_or(Ok(None), Err)
 }
 
+/// Whether `error` means that a process of this user may not be looked into.
+fn is_closed_to_its_user(pid: u32, error: &io::Error) -> bool {
+    let is_ours = |process: fs::Metadata| process.uid() == rustix::process::geteuid().as_raw();
+    error.kind() == io::ErrorKind::PermissionDenied
+        && fs::metadata(format!("/proc/{pid}")).is_ok_and(is_ours)
+}
+
 /// Finds the descriptor of process `pid` that leads to `link`. The result is only a path
 /// descriptor: a number may name another file by the time it is opened, and really opening a pipe
 /// or a device has effects.
 fn find_in_process(pid: u32, link: &Path) -> io::Result<Option<File>> {
-    let leads_there = |path: &Path| fs::read_link(path).is_ok_and(|target| target == link);
     for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
         let path = entry?.path();
-        if leads_there(&path) {
-            match rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-                Ok(file) if leads_there(&own_path(&file)) => return Ok(Some(file.into())),
-                Ok(_) | Err(rustix::io::Errno::NOENT) => {}
-                Err(error) => return Err(error.into()),
+        match fs::read_link(&path) {
+            Ok(target) if target == link => {}
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
+            _ => continue,
+        }
+        match rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            Ok(file) if fs::read_link(own_path(&file)).is_ok_and(|target| target == link) => {
+                return Ok(Some(file.into()));
             }
+            Ok(_) | Err(rustix::io::Errno::NOENT) => {}
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(None)
@@ -72,7 +92,7 @@ fn own_path(file: impl AsFd) -> PathBuf {
 }
 
 /// Opens the file again, as a new open file description that shares no marks with the old one.
-pub(crate) fn reopen(file: &File) -> io::Result<File> {
+pub(crate) fn reopen(file: impl AsFd) -> io::Result<File> {
     File::options().read(true).write(true).open(own_path(file))
 }
 
@@ -118,12 +138,6 @@ pub(crate) fn random_id() -> io::Result<u128> {
             return Err(error);
         }
     }
-}
-
-/// Returns the bytes of memory and swap space that the host has.
-pub(crate) fn host_memory() -> u64 {
-    let info = rustix::system::sysinfo();
-    (info.totalram + info.totalswap) * u64::from(info.mem_unit)
 }
 
 /// Returns the name of this host.

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use rustix::process::{Resource, getpid, getrlimit};
 
-use super::process::host_memory;
+use super::limits::{HostSizes, has_strict_overcommit, host_sizes};
 
 /// A main thread's usual stack.
 const MIN_BYTES: usize = 8 << 20;
@@ -25,7 +25,8 @@ pub(crate) fn default_bytes(threads: usize) -> usize {
     let or_unlimited = |bytes: Option<usize>| bytes.unwrap_or(UNLIMITED_BYTES);
     let wanted = or_unlimited(limit(Resource::Stack)).max(or_unlimited(of_this_thread()));
     // By default, Linux refuses a single mapping that is larger than the host's memory.
-    let room = (address_space() / 4 / threads).min(host_memory() as usize / 2);
+    let HostSizes { memory, swap, .. } = host_sizes();
+    let room = (address_space() / 4 / threads).min((memory + swap) / 2);
     wanted.min(room).max(min_bytes())
 }
 
@@ -50,7 +51,7 @@ pub(crate) fn of_this_thread() -> Option<usize> {
 /// Returns the private address space that this process may reserve without using it.
 fn address_space() -> usize {
     // Under strict overcommit, a whole stack is charged to a limit that all processes share.
-    if std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {
+    if has_strict_overcommit() {
         return 0;
     }
     [Resource::As, Resource::Data].into_iter().filter_map(limit).min().unwrap_or(usize::MAX)

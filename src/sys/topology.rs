@@ -47,6 +47,33 @@ fn read() -> Result<Vec<Cpu>, hwlocality::errors::RawHwlocError> {
     Ok(cpus.collect())
 }
 
+/// The relative cost of reaching each NUMA zone's memory from each other, as the firmware gives it.
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub(crate) struct ZoneDistances(std::collections::BTreeMap<(usize, usize), u32>);
+
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+impl ZoneDistances {
+    pub fn read() -> Self {
+        let mut rows = std::collections::BTreeMap::new();
+        for entry in std::fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten() {
+            let zone =
+                entry.file_name().to_str().and_then(|it| it.strip_prefix("node")?.parse().ok());
+            rows.extend(zone.zip(std::fs::read_to_string(entry.path().join("distance")).ok()));
+        }
+        // A row has an entry for each zone, in order.
+        let entries = rows.iter().flat_map(|(&from, row)| {
+            let row = rows.keys().zip(row.split_whitespace());
+            row.filter_map(move |(&to, distance)| Some(((from, to), distance.parse().ok()?)))
+        });
+        Self(entries.collect())
+    }
+
+    /// Where the firmware is silent, it gives Linux's values for the same zone and for another.
+    pub fn between(&self, a: usize, b: usize) -> u32 {
+        self.0.get(&(a, b)).copied().unwrap_or(if a == b { 10 } else { 20 })
+    }
+}
+
 /// Returns the NUMA node of the PCI device with this address, if the kernel knows it.
 #[cfg(feature = "cuda")]
 pub(crate) fn zone_of_device(address: &str) -> Option<usize> {

@@ -1,6 +1,7 @@
 //! The `rankwire` command.
 
 mod bench;
+mod check;
 mod info;
 
 use std::process::ExitCode;
@@ -15,6 +16,8 @@ enum Command {
     Info(info::Options),
     /// Measures workloads beside plain MPI: `mpirun -n 2 rankwire bench`
     Bench(bench::Options),
+    /// Tests rankwire on a cluster, and writes one report to send back: `mpirun -n 4 rankwire check`
+    Check(check::Options),
 }
 
 type Outcome<T = ()> = Result<T, rankwire::BoxError>;
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(options) => info::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::Check(options) => check::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -40,6 +40,18 @@ impl Bootstrap for MpiBootstrap {
         self.comm.first_on_host()
     }
 
+    fn first_to_share_with(&self, on_host: &[usize]) -> usize {
+        // Two ranks can share memory if one can connect to the other's socket, as `share_file` does.
+        let all: &dyn Bootstrap = self;
+        let [nonce] = all.sum([if self.rank == 0 { random::nonce() } else { 0 }]);
+        let _listening = FdSender::listen(&socket_name(nonce, self.rank));
+        all.sum([0]);
+        let mut earlier = on_host.iter().copied().take_while(|&rank| rank < self.rank);
+        let first = earlier.find(|&rank| FdReceiver::connect(&socket_name(nonce, rank)).is_ok());
+        all.sum([0]);
+        first.unwrap_or(self.rank)
+    }
+
     fn all_gather_bytes(&self, mine: &[u8]) -> Vec<Vec<u8>> {
         self.comm.all_gather(mine)
     }
@@ -92,6 +104,10 @@ impl Bootstrap for MpiBootstrap {
     }
 }
 
+fn socket_name(nonce: u64, rank: usize) -> String {
+    format!("rankwire-{nonce:016x}-{rank}")
+}
+
 /// Returns a file in memory that the first of `neighbours` makes and hands to the others, or `None`
 /// if this rank has no other neighbour. Collective.
 fn share_file(
@@ -102,7 +118,7 @@ fn share_file(
     let (first, nonce) = (neighbours[0], bootstrap.all_gather(random::nonce())[0]);
     let (gives, takes) =
         (bootstrap.rank() == first && neighbours.len() > 1, bootstrap.rank() != first);
-    let name = format!("rankwire-{nonce:016x}-{first}");
+    let name = socket_name(nonce, first);
     let explain = |error: io::Error| {
         if error.kind() == io::ErrorKind::FileTooLarge {
             return Error::startup(format!("cannot map the host's shared memory: {error}."));

@@ -7,16 +7,14 @@ use std::{io, mem, slice};
 
 use super::device::{Device, Registration, RemoteAccess};
 use super::ffi::{self, check_pointer, check_status, thread_safe};
-use super::queues::{CompletionChannel, CompletionQueue, Endpoint, PathAttributes, Sge};
+use super::path::{Endpoint, PathAttributes};
+use super::queues::{CompletionChannel, CompletionQueue, Sge};
 use crate::sys::mapping::Mapping;
 
 thread_safe!(AddressHandle, DatagramQueuePair);
 
 /// The bytes that come before each received datagram, whether or not it has a global routing header.
 const GRH_BYTES: usize = 40;
-/// The entries of the receive queue and of the send queue, unless the device's limit is lower.
-const RECEIVE_DEPTH: usize = 256;
-const SEND_DEPTH: usize = 128;
 
 /// The path to one remote datagram queue pair.
 pub(crate) struct AddressHandle {
@@ -55,7 +53,7 @@ pub(crate) struct DatagramQueuePair {
     receive_depth: usize,
     send_depth: usize,
     /// The address of each send that has not completed, oldest first.
-    sending: VecDeque<AddressHandle>,
+    sending: VecDeque<Arc<AddressHandle>>,
     /// The position of the next send's buffer among those of the sends.
     next_send: usize,
     sent: Arc<CompletionQueue>,
@@ -67,16 +65,17 @@ pub(crate) struct DatagramQueuePair {
 
 impl DatagramQueuePair {
     /// Makes a queue pair for datagrams of up to `max_bytes`, and posts its receives. The device drops
-    /// a datagram whose sender has other low 31 bits in its `q_key`.
+    /// a datagram whose sender has other low 31 bits in its `q_key`. `depths` are the entries of the
+    /// receive queue and of the send queue, unless the device's limit is lower.
     pub fn new(
         device: &Arc<Device>,
         channel: &Arc<CompletionChannel>,
-        port: u8,
+        path: PathAttributes,
         q_key: u32,
         max_bytes: usize,
+        depths: [usize; 2],
     ) -> io::Result<Self> {
-        let [receive_depth, send_depth] =
-            [RECEIVE_DEPTH, SEND_DEPTH].map(|depth| depth.min(device.max_send_requests));
+        let [receive_depth, send_depth] = depths.map(|depth| depth.min(device.max_send_requests));
         let len = (receive_depth + send_depth) * (GRH_BYTES + max_bytes);
         let buffers = Arc::new(Mapping::private(len)?);
         let registration = device.register(&buffers, 0, len, RemoteAccess::None)?;
@@ -113,19 +112,19 @@ impl DatagramQueuePair {
             buffers,
             registration,
         };
-        this.activate(port)?;
+        this.activate(path)?;
         (0..receive_depth).try_for_each(|slot| this.post_receive(slot))?;
         Ok(this)
     }
 
     /// Takes the queue pair through its states to ready-to-send.
-    fn activate(&self, port: u8) -> io::Result<()> {
+    fn activate(&self, path: PathAttributes) -> io::Result<()> {
         use ffi::ibv_qp_attr_mask as Mask;
         use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
         // SAFETY: all-zero bytes are a valid `ibv_qp_attr`.
         let mut attr: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
-        (attr.port_num, attr.qkey) = (port, self.q_key);
+        (attr.port_num, attr.pkey_index, attr.qkey) = (path.port, path.pkey_index, self.q_key);
         // Each mask is the set that ibv_modify_qp(3) requires for that step.
         for (state, mask) in [
             (IBV_QPS_INIT, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY),
@@ -187,7 +186,7 @@ impl DatagramQueuePair {
     }
 
     /// Sends a datagram. If the send queue is full, it is lost, as any datagram may be.
-    pub fn send(&mut self, to: AddressHandle, bytes: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, to: Arc<AddressHandle>, bytes: &[u8]) -> io::Result<()> {
         assert!(bytes.len() <= self.max_bytes);
         self.complete_sends()?;
         if self.sending.len() == self.send_depth {

@@ -7,10 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::device::Device;
 use super::ffi::{self, check_pointer, check_status, thread_safe};
+use super::path::{Endpoint, PathAttributes};
 
 thread_safe!(CompletionChannel, CompletionQueue, SharedReceiveQueue, QueuePair);
 
@@ -33,14 +32,19 @@ impl Sge {
 /// A completion channel. It becomes readable when an armed completion queue gets an entry.
 pub(crate) struct CompletionChannel {
     raw: NonNull<ffi::ibv_comp_channel>,
+    /// The interrupt vector of its completion queues.
+    vector: i32,
     device: Arc<Device>,
 }
 
 impl CompletionChannel {
-    pub fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
+    /// Makes the `nth` channel of the host. Channels take the device's interrupt vectors in turn.
+    pub fn new(device: &Arc<Device>, nth: usize) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is open, and this field never changes.
+        let vectors = unsafe { (*device.context.as_ptr()).num_comp_vectors };
         // SAFETY: the context is open.
         let raw = check_pointer(unsafe { ffi::ibv_create_comp_channel(device.context.as_ptr()) })?;
-        let channel = Self { raw, device: device.clone() };
+        let channel = Self { raw, vector: nth as i32 % vectors.max(1), device: device.clone() };
         rustix::io::ioctl_fionbio(&channel, true)?;
         Ok(Arc::new(channel))
     }
@@ -88,10 +92,10 @@ pub(crate) struct Completion {
 
 impl CompletionQueue {
     pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> io::Result<Arc<Self>> {
-        let context = channel.device.context.as_ptr();
+        let (context, events) = (channel.device.context.as_ptr(), channel.raw.as_ptr());
         // SAFETY: the context and the channel are open.
         let raw = check_pointer(unsafe {
-            ffi::ibv_create_cq(context, entries as i32, ptr::null_mut(), channel.raw.as_ptr(), 0)
+            ffi::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, channel.vector)
         })?;
         Ok(Arc::new(Self { raw, _channel: channel.clone() }))
     }
@@ -191,44 +195,6 @@ impl Drop for SharedReceiveQueue {
     }
 }
 
-/// What a peer needs to know to connect to a queue pair.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Endpoint {
-    pub queue_pair: u32,
-    pub lid: u16,
-    pub gid: [u8; 16],
-    pub mtu: u32,
-    pub needs_grh: bool,
-    pub max_reads: u8,
-    pub max_message_bytes: u32,
-}
-
-/// The attributes of a connection that only its local end needs: the port, the source GID and the
-/// retry count.
-#[derive(Clone, Copy)]
-pub(crate) struct PathAttributes {
-    pub port: u8,
-    pub gid_index: u8,
-    pub retries: u8,
-}
-
-impl PathAttributes {
-    /// The address vector of the path from the port of `local` to that of `peer`.
-    pub(super) fn address_vector(self, local: Endpoint, peer: Endpoint) -> ffi::ibv_ah_attr {
-        // SAFETY: all-zero bytes are a valid `ibv_ah_attr`.
-        let mut attr: ffi::ibv_ah_attr = unsafe { mem::zeroed() };
-        attr.port_num = self.port;
-        attr.dlid = peer.lid;
-        if local.needs_grh || peer.needs_grh {
-            attr.is_global = 1;
-            attr.grh.dgid.raw = peer.gid;
-            attr.grh.sgid_index = self.gid_index;
-            attr.grh.hop_limit = u8::MAX;
-        }
-        attr
-    }
-}
-
 /// An entry of a send queue.
 pub(crate) enum WorkRequest<'a> {
     /// Sends two pieces that are copied into the request, so they need no registration.
@@ -237,9 +203,6 @@ pub(crate) enum WorkRequest<'a> {
     /// An RDMA read into the span, from a remote address with its key.
     Read(Sge, u64, u32),
     Write(Sge, u64, u32),
-    /// An RDMA write of no bytes. The peer's device acknowledges it, and needs no key and no
-    /// receive.
-    Probe,
 }
 
 pub(crate) struct QueuePair {
@@ -253,9 +216,6 @@ impl QueuePair {
     /// The first packet sequence number. It is just below the 24-bit wrap, so that every connection
     /// crosses that.
     const FIRST_SEQUENCE_NUMBER: u32 = 0xff_ff00;
-    /// The code for the acknowledgement timeout. A packet is resent after 4.096 µs × 2^this, about
-    /// half a second.
-    const ACK_TIMEOUT: u8 = 17;
     /// The code for a pause of 0.64 ms when the receiver is not ready (RNR), because it has no
     /// buffer.
     const MIN_RNR_TIMER: u8 = 12;
@@ -291,7 +251,7 @@ impl QueuePair {
             io::Result::Ok(Self { raw, inline_bytes, completions, _receives })
         };
         // A device's inline limit cannot be queried, only tried.
-        create(220).or_else(|_| create(64)).or_else(|_| create(0))
+        create(220).or_else(|_| create(96)).or_else(|_| create(64)).or_else(|_| create(0))
     }
 
     pub fn number(&self) -> u32 {
@@ -310,11 +270,12 @@ impl QueuePair {
 
         // SAFETY: all-zero bytes are a valid `ibv_qp_attr`.
         let mut attr: ffi::ibv_qp_attr = unsafe { mem::zeroed() };
-        attr.port_num = path.port;
+        (attr.port_num, attr.pkey_index) = (path.port, path.pkey_index);
         attr.qp_access_flags = (ffi::ibv_access_flags::IBV_ACCESS_REMOTE_READ
             | ffi::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
             .0;
-        attr.path_mtu = local.mtu.min(peer.mtu);
+        // An `enum ibv_mtu` is 1 for 256 bytes, and counts the doublings.
+        attr.path_mtu = (local.mtu.min(peer.mtu) / 128).ilog2();
         attr.dest_qp_num = peer.queue_pair;
         attr.rq_psn = Self::FIRST_SEQUENCE_NUMBER;
         attr.sq_psn = Self::FIRST_SEQUENCE_NUMBER;
@@ -322,7 +283,7 @@ impl QueuePair {
         attr.max_rd_atomic = attr.max_dest_rd_atomic;
         attr.min_rnr_timer = Self::MIN_RNR_TIMER;
         attr.rnr_retry = Self::RNR_RETRY_FOR_EVER;
-        attr.timeout = Self::ACK_TIMEOUT;
+        attr.timeout = path.ack_timeout;
         attr.retry_cnt = path.retries;
         attr.ah_attr = path.address_vector(local, peer);
 
@@ -369,7 +330,7 @@ impl QueuePair {
         request.opcode = match work {
             WorkRequest::SendInline(_) | WorkRequest::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND,
             WorkRequest::Read(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            WorkRequest::Write(..) | WorkRequest::Probe => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            WorkRequest::Write(..) => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
         };
         match work {
             WorkRequest::SendInline(pieces) => {
@@ -380,7 +341,6 @@ impl QueuePair {
                     request.num_sge += 1;
                 }
             }
-            WorkRequest::Probe => {}
             WorkRequest::Send(span) => (entries[0], request.num_sge) = (span.entry(), 1),
             WorkRequest::Read(span, remote_addr, rkey)
             | WorkRequest::Write(span, remote_addr, rkey) => {

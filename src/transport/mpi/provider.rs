@@ -7,7 +7,7 @@ use mpi::Threading;
 use super::driver::MpiDriver;
 use crate::error::{Error, Result};
 use crate::sys::mpi::Comm;
-use crate::transport::net::{Driver, Provider, Setup};
+use crate::transport::net::{Driver, Probed, Provider, Setup};
 
 /// Sets up the MPI network, which reaches every rank of a communicator.
 pub(crate) struct MpiProvider {
@@ -21,8 +21,8 @@ impl MpiProvider {
 }
 
 impl Provider for MpiProvider {
-    fn probe(&mut self, _: &Setup<'_>) -> Result<String, String> {
-        Ok("MPI".to_owned())
+    fn probe(&mut self, _: &Setup<'_>) -> Result<Probed> {
+        Ok(Ok("MPI".to_owned()))
     }
 
     fn check(&self) -> Result<()> {

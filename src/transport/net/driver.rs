@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
+use serde::{Deserialize, Serialize};
 
 use super::demux::Polling;
 use super::tagged::Tagged;
@@ -58,13 +59,33 @@ pub(crate) trait Rdma {
     /// Reads the device's events, and probes a few links. One thread calls it now and then.
     fn check_links(&self);
 
-    /// Whether the rank may register only so much memory.
+    /// Whether the rank may register so little memory that the runtime must be sparing with it.
     fn is_memlock_limited(&self) -> bool;
 
     fn counters(&self) -> DeviceCounters;
 
+    fn port(&self) -> PortInUse;
+}
+
+/// The RDMA port that a rank uses, and how. The field names are those of `rankwire info --json`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct PortInUse {
     /// The device, port and GID, in words.
-    fn port(&self) -> &str;
+    pub description: String,
+    /// The device's name.
+    pub device: String,
+    /// The port's number.
+    pub port: u8,
+    /// The link's speed in Mb/s, or 0 if it is unknown.
+    pub megabits: u32,
+    /// The largest packet that the rank sends.
+    pub mtu_bytes: usize,
+    /// The traffic class of its packets.
+    pub traffic_class: u8,
+    /// The service level of its packets.
+    pub service_level: u8,
+    /// What its queues and message buffers pin once all queue pairs are made, on a device like mlx5.
+    pub pinned_bytes: usize,
 }
 
 /// Counts of the work requests and registrations that a rank has given its RDMA device.

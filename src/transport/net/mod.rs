@@ -29,11 +29,12 @@ mod tagged;
 pub(crate) use access::{DirectAccess, Operation};
 pub(crate) use access_client::AccessClient;
 pub(crate) use demux::{Demux, Lender, Polling};
+pub use driver::PortInUse;
 pub(crate) use driver::{
     Bulk, DeviceCounters, Direction, Driver, Rdma, RdmaTransfer, RemoteMemory,
 };
 pub(super) use link::NetworkLink;
 pub(crate) use mux::Mux;
-pub(crate) use provider::{PollerSetup, Provider, Reachability, Setup};
+pub(crate) use provider::{NoPort, PollerSetup, Probed, Provider, Reachability, Setup};
 pub(super) use source::NetworkSource;
 pub(crate) use tagged::{Tagged, TaggedTransfer};

@@ -7,8 +7,8 @@ use super::registrations::Registrations;
 use crate::error::Result;
 use crate::protocol::packet::Envelope;
 use crate::transport::net::{
-    Bulk, DeviceCounters, Driver, Polling, Provider, Rdma, RdmaTransfer, Setup, Tagged,
-    TaggedTransfer,
+    Bulk, DeviceCounters, Driver, Polling, PortInUse, Probed, Provider, Rdma, RdmaTransfer, Setup,
+    Tagged, TaggedTransfer,
 };
 
 const NAME: &str = "simulated";
@@ -17,8 +17,8 @@ const NAME: &str = "simulated";
 pub(crate) struct SimulatedProvider(pub Arc<SimulatedNetwork>);
 
 impl Provider for SimulatedProvider {
-    fn probe(&mut self, _: &Setup<'_>) -> Result<String, String> {
-        Ok(NAME.to_owned())
+    fn probe(&mut self, _: &Setup<'_>) -> Result<Probed> {
+        Ok(Ok(NAME.to_owned()))
     }
 
     fn connect(self: Box<Self>, setup: &Setup<'_>, _: &[usize]) -> Result<Option<Box<dyn Driver>>> {
@@ -106,7 +106,7 @@ impl Rdma for SimulatedDriver {
         DeviceCounters { registrations, ..DeviceCounters::default() }
     }
 
-    fn port(&self) -> &str {
-        NAME
+    fn port(&self) -> PortInUse {
+        PortInUse { description: NAME.to_owned(), ..PortInUse::default() }
     }
 }

@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 use crate::memory::{
     PacketBuffer, PacketBufferPool, Registered, Registrar, RemoteKey, locked_memory,
 };
-use crate::sys::mapping::{Mapping, locked_memory_limit};
+use crate::sys::limits::locked_memory_limit;
+use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Device, RemoteAccess};
 use crate::units::Size;
 
@@ -61,7 +62,7 @@ impl BufferCounts {
         (smaller != self).then_some(smaller)
     }
 
-    fn bytes(self, pollers: usize, zones: usize) -> usize {
+    pub fn bytes(self, pollers: usize, zones: usize) -> usize {
         (pollers * (self.receives + self.spares) + zones * self.sends) * MESSAGE_BYTES
     }
 

@@ -10,11 +10,13 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::port::LocalPort;
+use super::scratch::Scratch;
 use super::send_pool::SendBuffer;
 use super::transfers::{Step, Transfers};
-use crate::memory::PacketBuffer;
+use crate::protocol::handshake::Contact;
 use crate::sys::sync::lock;
-use crate::sys::verbs::{Endpoint, PathAttributes, QueuePair, WorkRequest};
+use crate::sys::verbs::{Endpoint, QueuePair, WorkRequest};
 use crate::transport::net::{DeviceCounters, RdmaTransfer};
 
 /// The id of a request on a send queue.
@@ -53,6 +55,7 @@ pub(super) struct Connection {
     /// fences of the demultiplexer's request for room order this against sleep.
     is_full: AtomicBool,
     queue: Mutex<SendQueue>,
+    scratch: Arc<Scratch>,
 }
 
 /// What the device uses until a request completes.
@@ -72,19 +75,20 @@ struct SendQueue {
     /// Whether a request behind the last signalled one holds a send buffer.
     has_unsignalled_buffer: bool,
     transfers: Transfers,
+    /// The other end, once the queue pair is connected.
+    remote: Contact,
     probing: bool,
     counters: DeviceCounters,
 }
 
 impl Connection {
-    /// `position` is the connection's among its poller's. `scratch` is registered memory for reads
-    /// whose data nobody wants.
+    /// `position` is the connection's among its poller's.
     pub fn new(
         queue_pair: QueuePair,
         peer: usize,
         position: usize,
         depth: usize,
-        scratch: Arc<PacketBuffer>,
+        scratch: Arc<Scratch>,
     ) -> Self {
         // The numbers start just below the wrap, so that every connection crosses it.
         let origin = u32::MAX - 20;
@@ -95,17 +99,29 @@ impl Connection {
             in_use: VecDeque::new(),
             has_unsignalled_buffer: false,
             // A quarter of the slots is left to calls.
-            transfers: Transfers::new(depth - depth / 4, scratch),
+            transfers: Transfers::new(depth - depth / 4, scratch.clone()),
+            remote: Contact::default(),
             probing: false,
             counters: DeviceCounters::default(),
         });
-        Self { queue_pair, peer, position, depth: depth as u32, is_full: false.into(), queue }
+        let (depth, is_full) = (depth as u32, false.into());
+        Self { queue_pair, peer, position, depth, is_full, queue, scratch }
     }
 
-    pub fn connect(&self, path: PathAttributes, local: Endpoint, peer: Endpoint) -> io::Result<()> {
-        let max_bytes = local.max_message_bytes.min(peer.max_message_bytes);
-        lock(&self.queue).transfers.limit_fragments(max_bytes as usize);
-        self.queue_pair.connect(path, local, peer)
+    /// What the other end needs to know of this one.
+    pub fn contact(&self) -> Contact {
+        self.scratch.contact(self.queue_pair.number())
+    }
+
+    /// Connects the queue pair to the one that `remote` names, on the port of `peer`.
+    pub fn connect(&self, local: &LocalPort, peer: Endpoint, remote: Contact) -> io::Result<()> {
+        let max_bytes = local.endpoint.max_message_bytes.min(peer.max_message_bytes);
+        let mut queue = lock(&self.queue);
+        queue.transfers.limit_fragments(max_bytes as usize);
+        queue.remote = remote;
+        drop(queue);
+        let peer = Endpoint { queue_pair: remote.queue_pair, ..peer };
+        self.queue_pair.connect(local.path, local.endpoint, peer)
     }
 
     /// Whether all slots are taken. A sender asks before it copies a message, and needs no lock.
@@ -141,27 +157,29 @@ impl Connection {
     /// Asks for a completion, if sends hold buffers and none is due for them.
     pub fn reclaim_buffers(&self) -> io::Result<()> {
         let queue = &mut *lock(&self.queue);
-        if queue.has_unsignalled_buffer { self.post_probe(queue) } else { Ok(()) }
+        if queue.has_unsignalled_buffer { self.post_probe(queue, 1) } else { Ok(()) }
     }
 
-    /// Posts an empty request, so that a broken link shows as a failed completion.
-    pub fn probe(&self) -> io::Result<()> {
-        self.post_probe(&mut lock(&self.queue))
+    /// Writes `len` bytes to the peer's sink, so that a broken link shows as a failed completion. It
+    /// needs no receive there. Some devices refuse a request of no bytes.
+    pub fn probe(&self, len: usize) -> io::Result<()> {
+        self.post_probe(&mut lock(&self.queue), len)
     }
 
     /// Posts a probe, unless another or a full send queue already makes a completion due.
-    fn post_probe(&self, queue: &mut SendQueue) -> io::Result<()> {
+    fn post_probe(&self, queue: &mut SendQueue, len: usize) -> io::Result<()> {
         if queue.probing || self.is_full() {
             return Ok(());
         }
         queue.probing = true;
         queue.in_use.push_back((queue.next(), InUse::Probe));
-        // SAFETY: the request names no memory.
-        unsafe { self.post(queue, WorkRequest::Probe, true) }
-    }
-
-    pub fn is_probing(&self) -> bool {
-        lock(&self.queue).probing
+        let (Contact { sink_address, sink_key, .. }, counters) = (queue.remote, queue.counters);
+        let request = WorkRequest::Write(self.scratch.source(len), sink_address, sink_key);
+        // SAFETY: the scratch memory outlives the queue pair, and nothing writes its source.
+        let posted = unsafe { self.post(queue, request, true) };
+        // The counters are of the program's traffic.
+        queue.counters = counters;
+        posted
     }
 
     pub fn counters(&self) -> DeviceCounters {
@@ -200,11 +218,9 @@ impl Connection {
     ) -> io::Result<()> {
         let number = queue.next();
         let signalled = signalled || number.wrapping_sub(queue.signalled) >= self.depth / 4;
-        if !matches!(request, WorkRequest::Probe) {
-            queue.counters.requests += 1;
-            queue.counters.inline += u64::from(matches!(request, WorkRequest::SendInline(_)));
-            queue.counters.signalled += u64::from(signalled);
-        }
+        queue.counters.requests += 1;
+        queue.counters.inline += u64::from(matches!(request, WorkRequest::SendInline(_)));
+        queue.counters.signalled += u64::from(signalled);
         let id = SendId { position: self.position, number };
         // SAFETY: the caller's promise is the same.
         unsafe { self.queue_pair.post(id.to_bits(), request, signalled) }?;

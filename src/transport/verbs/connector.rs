@@ -14,17 +14,21 @@ use super::factory::{ConnectionFactory, explain_shortage};
 use super::poller::Poller;
 use super::port::{CURE_FOR_NO_PATH, LocalPort};
 use super::table::ConnectionTable;
+use crate::error::{Error, Result};
 use crate::log::report;
+use crate::memory::locked_memory;
 use crate::platform::clock;
 use crate::platform::thread::StopFlag;
 use crate::protocol::handshake::{
-    ConnectionId, Datagram, Due, Handshakes, Identity, Reaction, Step,
+    ConnectionId, Contact, Datagram, Due, Handshakes, Identity, Reaction, Step,
 };
-use crate::sys::verbs::{AddressHandle, CompletionChannel, DatagramQueuePair, Device, Endpoint};
+use crate::sys::verbs::{AddressHandle, CompletionChannel, DatagramQueuePair, Endpoint};
 
 /// The time that a peer gets for each queue pair that it may have to make first, since all ranks may
 /// turn to it at once.
 const TIME_PER_QUEUE_PAIR: Duration = Duration::from_millis(2);
+/// The entries of the listener's receive queue, and of its send queue.
+const DEPTHS: [usize; 2] = [256, 128];
 
 /// A rank's datagram queue pair, which receives from the moment that it is made.
 pub(super) struct Listener {
@@ -34,12 +38,25 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    pub fn new(device: &Arc<Device>, port: u8, identity: Identity) -> io::Result<Self> {
-        // With a Q_Key of the job's own, the device drops the datagrams of other programs.
-        let (channel, q_key) = (CompletionChannel::new(device)?, identity.job as u32);
-        let queue_pair =
-            DatagramQueuePair::new(device, &channel, port, q_key, size_of::<Datagram>())?;
-        Ok(Self { queue_pair, channel, identity })
+    /// `nth_channel` is as for [`CompletionChannel::new`].
+    pub fn new(port: &LocalPort, identity: Identity, nth_channel: usize) -> Result<Self> {
+        let LocalPort { device, path, .. } = port;
+        let listen = || {
+            // With a Q_Key of the job's own, the device drops the datagrams of other programs.
+            let (channel, q_key) =
+                (CompletionChannel::new(device, nth_channel)?, identity.job as u32);
+            let bytes = size_of::<Datagram>();
+            let queue_pair = DatagramQueuePair::new(device, &channel, *path, q_key, bytes, DEPTHS)?;
+            Ok(Self { queue_pair, channel, identity })
+        };
+        listen().map_err(|error: io::Error| {
+            Error::startup(format!(
+                "cannot make a datagram queue pair on {}: {error}. The locked-memory limit is {}. Raise it, \
+                 or set RANKWIRE_CONNECT=start.",
+                device.name,
+                locked_memory()
+            ))
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -113,8 +130,8 @@ impl Connector {
         queue_pair.arm()?;
         let mut received = Vec::new();
         let count = queue_pair.receive(|bytes| received.extend(identity.decode(bytes)))?;
-        for (id, step, queue_pair) in received {
-            self.react(id, step, queue_pair)?;
+        for (id, step, remote) in received {
+            self.react(id, step, remote)?;
         }
 
         self.table.take_requests().into_iter().for_each(|id| self.handshakes.begin(id));
@@ -134,15 +151,15 @@ impl Connector {
         Ok(())
     }
 
-    /// Responds to a datagram that names the peer's `queue_pair`.
-    fn react(&mut self, id: ConnectionId, step: Step, queue_pair: u32) -> io::Result<()> {
+    /// Responds to a datagram from the end `remote`.
+    fn react(&mut self, id: ConnectionId, step: Step, remote: Contact) -> io::Result<()> {
         let listener = self.listeners.get(id.peer).copied().flatten();
         let Some(listener) = listener.filter(|_| id.nth < self.table.per_peer) else {
             return Ok(());
         };
         let Reaction { connect, answer, open } =
             self.handshakes.receive(id, step, clock::since(self.start));
-        if connect && !self.connect(id, Endpoint { queue_pair, ..listener }) {
+        if connect && !self.connect(id, listener, remote) {
             return Ok(());
         }
         if let Some(step) = answer {
@@ -175,10 +192,10 @@ impl Connector {
         self.made.get(&id).cloned()
     }
 
-    /// Connects a queue pair to `remote`. Returns false, and fails the rank, if it cannot.
-    fn connect(&mut self, id: ConnectionId, remote: Endpoint) -> bool {
+    /// Connects a queue pair to `remote`, on the port of `peer`. Returns false, and fails the rank, if it cannot.
+    fn connect(&mut self, id: ConnectionId, peer: Endpoint, remote: Contact) -> bool {
         let Some(connection) = self.queue_pair(id) else { return false };
-        let connected = connection.connect(self.port.path, self.port.endpoint, remote);
+        let connected = connection.connect(&self.port, peer, remote);
         if let Err(error) = &connected {
             let peer = self.table.demux.rank_name(id.peer);
             self.abandon(id, &self.port.explain_no_path(&peer, error));
@@ -194,8 +211,8 @@ impl Connector {
             Ok(address) => {
                 self.unresolved.remove(&id.peer);
                 let Listener { queue_pair, identity, .. } = &mut self.listener;
-                let datagram = identity.encode(id, step, connection.queue_pair.number());
-                queue_pair.send(address, bytemuck::bytes_of(&datagram))
+                let datagram = identity.encode(id, step, connection.contact());
+                queue_pair.send(address.into(), bytemuck::bytes_of(&datagram))
             }
             Err(error) => {
                 self.unresolved.insert(id.peer, error);

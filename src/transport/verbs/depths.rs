@@ -4,19 +4,36 @@
 //! all sends of its queue pairs, since after an error unsignalled sends complete too.
 
 use crate::error::{Error, Result};
+use crate::memory::locked_memory;
 
 const SEND_DEPTH: usize = 128;
-pub(super) const MIN_SEND_DEPTH: usize = 4;
+const MIN_SEND_DEPTH: usize = 4;
+/// The shortest send queue that is made on first use, where most peers may never need one.
+const MIN_SEND_DEPTH_ON_FIRST_USE: usize = 16;
+/// The bytes that an entry of a send queue and of a receive queue pin, with their completions. These
+/// are mlx5's, which rounds each queue up to a power of two.
+const SEND_ENTRY_BYTES: usize = 512 + 128;
+const RECEIVE_ENTRY_BYTES: usize = 64 + 128;
 /// The queue pairs of a poller's first completion queue, where they are made on first use.
 const FIRST_SHARERS: usize = 64;
 
-/// A device's limits: the number of queue pairs, and the entries of each kind of queue.
+/// A rank's limits: its share of the device's queue pairs, the entries of each kind of queue, and its
+/// locked memory.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub queue_pairs: usize,
     pub sends: usize,
     pub receives: usize,
     pub completions: usize,
+    pub locked_bytes: Option<usize>,
+}
+
+impl Limits {
+    /// The longest send queues of which `total` fit a quarter of the locked memory.
+    fn sends_in_memory(self, total: usize) -> usize {
+        let entries = self.locked_bytes.map(|bytes| bytes / 4 / total / SEND_ENTRY_BYTES);
+        entries.unwrap_or(SEND_DEPTH).checked_ilog2().map_or(0, |power| 1 << power)
+    }
 }
 
 /// The number of entries in each send queue and shared receive queue, and of queue pairs on each
@@ -30,7 +47,7 @@ pub(super) struct Depths {
 }
 
 impl Depths {
-    /// Shortens the queues until each completion queue serves `sharers` of the `total` queue pairs.
+    /// Shortens the queues until the `total` queue pairs fit, with `sharers` on each completion queue.
     pub fn at_start(
         device: &str,
         limits: Limits,
@@ -38,14 +55,17 @@ impl Depths {
         total: usize,
         sharers: usize,
     ) -> Result<Self> {
-        let Limits { queue_pairs, sends, receives, completions } = limits;
+        let Limits { queue_pairs, sends, receives, completions, .. } = limits;
         let receive = wanted_receives.min(receives).min(completions / 2);
         let send = SEND_DEPTH.min(sends).min((completions - receive) / sharers);
+        let send = send.min(limits.sends_in_memory(total));
         if total > queue_pairs || send < MIN_SEND_DEPTH {
             return Err(Error::startup(format!(
-                "needs {total} queue pairs, but {device} allows {queue_pairs}, and {completions} entries \
-                 in a completion queue. Use fewer ranks with more workers each, lower RANKWIRE_QUEUE_PAIRS, \
-                 or set RANKWIRE_CONNECT=first-use."
+                "may need {total} queue pairs, which is too many: its share of {device} is {queue_pairs}, a \
+                 completion queue has {completions} entries, and the locked-memory limit is {}. Use fewer \
+                 ranks with more workers each, lower RANKWIRE_QUEUE_PAIRS, or set RANKWIRE_CONNECT=first-use \
+                 if each rank talks to few others.",
+                locked_memory(),
             )));
         }
         Ok(Self { send, receive, min_sharers: sharers, max_sharers: sharers })
@@ -56,11 +76,25 @@ impl Depths {
         device: &str,
         limits: Limits,
         wanted_receives: usize,
+        total: usize,
         sharers: usize,
     ) -> Result<Self> {
+        let sends =
+            limits.sends.min(limits.sends_in_memory(total).max(MIN_SEND_DEPTH_ON_FIRST_USE));
+        let limits = Limits { sends, ..limits };
         let of_one = Self::at_start(device, limits, wanted_receives, 1, 1)?;
         let max_sharers = sharers.min((limits.completions - of_one.receive) / of_one.send);
         Ok(Self { min_sharers: FIRST_SHARERS.min(max_sharers), max_sharers, ..of_one })
+    }
+
+    /// The bytes that so many queue pairs pin.
+    pub fn send_queue_bytes(self, queue_pairs: usize) -> usize {
+        queue_pairs * self.send * SEND_ENTRY_BYTES
+    }
+
+    /// The bytes that the receive queues of so many pollers pin, without their buffers.
+    pub fn receive_queue_bytes(self, pollers: usize) -> usize {
+        pollers * self.receive * RECEIVE_ENTRY_BYTES
     }
 
     /// The queue pairs and the entries of a poller's next completion queue, once it has `made` queue
@@ -75,8 +109,13 @@ impl Depths {
 mod tests {
     use super::*;
 
-    const LIMITS: Limits =
-        Limits { queue_pairs: 1000, sends: 4096, receives: 4096, completions: 32767 };
+    const LIMITS: Limits = Limits {
+        queue_pairs: 1000,
+        sends: 4096,
+        receives: 4096,
+        completions: 32767,
+        locked_bytes: None,
+    };
 
     #[test]
     fn queues_shrink_to_the_device_or_the_job_is_refused() {
@@ -86,7 +125,11 @@ mod tests {
         assert_eq!(fit(LIMITS, 2).unwrap(), (128, 256));
         assert_eq!(fit(LIMITS, 1000).unwrap(), (32, 256));
         assert_eq!(fit(Limits { sends: 16, receives: 64, ..LIMITS }, 2).unwrap(), (16, 64));
-        for (limits, total) in [(LIMITS, 1001), (Limits { completions: 1024, ..LIMITS }, 500)] {
+        let locked = Limits { locked_bytes: Some(8 << 20), ..LIMITS };
+        assert_eq!([25, 26, 800].map(|total| fit(locked, total).unwrap().0), [128, 64, 4]);
+        for (limits, total) in
+            [(LIMITS, 1001), (locked, 900), (Limits { completions: 1024, ..LIMITS }, 500)]
+        {
             let error = fit(limits, total).unwrap_err().to_string();
             assert!(error.contains("fewer ranks with more workers"));
         }
@@ -95,7 +138,9 @@ mod tests {
     #[test]
     fn completion_queues_grow_with_the_connections_up_to_the_devices_limit() {
         let next = |sharers, made| {
-            Depths::on_first_use("a", LIMITS, 256, sharers).unwrap().next_completion_queue(made)
+            Depths::on_first_use("a", LIMITS, 256, sharers, sharers)
+                .unwrap()
+                .next_completion_queue(made)
         };
         assert_eq!([0, 64, 128, 256].map(|made| next(100_000, made).0), [64, 64, 128, 253]);
         assert_eq!(next(100_000, 5000), (253, 32640));

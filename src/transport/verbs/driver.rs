@@ -15,14 +15,15 @@ use super::send_pool::SendPool;
 use super::table::ConnectionTable;
 use crate::config::Idle;
 use crate::error::{Error, Result};
+use crate::memory::scarce_locked_memory;
 use crate::platform::thread::{self, ThreadGroup};
+use crate::protocol::handshake::Contact;
 use crate::protocol::packet::Envelope;
-use crate::sys::mapping::locked_memory_limit;
 use crate::sys::stack;
 use crate::sys::sync::lock;
 use crate::sys::verbs::Endpoint;
 use crate::transport::net::{
-    Bulk, DeviceCounters, Driver, PollerSetup, Polling, Rdma, RdmaTransfer,
+    Bulk, DeviceCounters, Driver, PollerSetup, Polling, PortInUse, Rdma, RdmaTransfer,
 };
 
 pub(super) struct VerbsDriver {
@@ -35,6 +36,8 @@ pub(super) struct VerbsDriver {
     /// The number of link checks so far. Relaxed: only the watcher uses it.
     checks: AtomicUsize,
     port: LocalPort,
+    /// The bytes that the queues and the buffers pin, once all queue pairs are made.
+    pinned_bytes: usize,
 }
 
 impl VerbsDriver {
@@ -44,9 +47,10 @@ impl VerbsDriver {
         pollers: Vec<Arc<Poller>>,
         send_pools: Vec<Arc<SendPool>>,
         port: LocalPort,
+        pinned_bytes: usize,
     ) -> Self {
-        let (threads, checks) = Default::default();
-        Self { connections: Arc::new(connections), pollers, send_pools, threads, checks, port }
+        let (connections, (threads, checks)) = (Arc::new(connections), Default::default());
+        Self { connections, pollers, send_pools, threads, checks, port, pinned_bytes }
     }
 
     /// The address of the local queue pair with this number.
@@ -55,21 +59,31 @@ impl VerbsDriver {
     }
 
     /// For each rank, the addresses of the local queue pairs that it must connect to at start.
-    pub fn endpoints(&self) -> Vec<Vec<Endpoint>> {
-        let endpoint = |connection: &Connection| self.endpoint_of(connection.queue_pair.number());
+    pub fn endpoints(&self) -> Vec<Vec<(Endpoint, Contact)>> {
+        let endpoint = |connection: &Connection| (self.port.endpoint, connection.contact());
         let ranks = 0..self.connections.demux.local.shape.ranks;
         ranks.map(|rank| self.connections.to_rank(rank).map(endpoint).collect()).collect()
     }
 
-    /// Connects the queue pairs to the `endpoints` that each rank has sent at start.
-    pub fn connect(&self, endpoints: &[Vec<Endpoint>]) -> Result<()> {
-        for (connection, &remote) in self.connections.iter().zip(endpoints.iter().flatten()) {
-            connection.connect(self.port.path, self.port.endpoint, remote).map_err(|error| {
-                let peer = self.connections.demux.rank_name(connection.peer);
-                Error::startup(self.port.explain_no_path(&peer, &error))
-            })?;
+    /// Connects the queue pairs to the `endpoints` that each rank has sent at start. It begins behind
+    /// its own rank, so that not all ranks resolve one host's address at once.
+    pub fn connect(&self, endpoints: &[Vec<(Endpoint, Contact)>]) -> Result<()> {
+        let demux = &self.connections.demux;
+        for rank in (demux.local.rank..endpoints.len()).chain(0..demux.local.rank) {
+            for (connection, &(peer, remote)) in
+                self.connections.to_rank(rank).zip(&endpoints[rank])
+            {
+                connection.connect(&self.port, peer, remote).map_err(|error| {
+                    Error::startup(self.port.explain_no_path(&demux.rank_name(rank), &error))
+                })?;
+            }
         }
         Ok(())
+    }
+
+    /// Makes the rank's heaps register their memory with the device.
+    pub fn register_heaps(&self) {
+        self.connections.demux.local.memory.register_with(self.port.device.clone());
     }
 
     /// Starts the connector's thread on `cpus`. `listeners` has the address of each rank's listener.
@@ -111,11 +125,10 @@ impl VerbsDriver {
         Ok(())
     }
 
-    /// Proves that every queue pair carries a packet. Call it once all ranks have connected.
+    /// Proves that every queue pair carries a full packet. Call it once all ranks have connected, and
+    /// before the pollers start.
     pub fn verify(&self) -> Result<()> {
-        health::verify(&self.connections, &self.port.description, || {
-            _ = self.progress(&mut Polling::all())
-        })
+        health::verify(&self.connections, &self.port.description)
     }
 
     /// Sends `parts` as one message of the local thread `index`. Returns false if there is no slot or
@@ -176,7 +189,7 @@ impl Rdma for VerbsDriver {
     }
 
     fn is_memlock_limited(&self) -> bool {
-        locked_memory_limit().is_some()
+        scarce_locked_memory()
     }
 
     fn counters(&self) -> DeviceCounters {
@@ -190,8 +203,8 @@ impl Rdma for VerbsDriver {
         total
     }
 
-    fn port(&self) -> &str {
-        &self.port.description
+    fn port(&self) -> PortInUse {
+        self.port.in_use(self.pinned_bytes)
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::connection::Connection;
 use super::depths::Depths;
 use super::poller::PollerQueues;
-use crate::memory::{PacketBuffer, locked_memory};
+use super::scratch::Scratch;
+use crate::memory::locked_memory;
 use crate::sys::verbs::{CompletionQueue, QueuePair};
 
 /// One poller's queues, and its newest completion queue with the queue pairs that it still has room for.
@@ -19,15 +20,14 @@ struct Share {
 pub(super) struct ConnectionFactory {
     shares: Vec<Share>,
     depths: Depths,
-    /// The destination of reads whose data nobody wants.
-    scratch: Arc<PacketBuffer>,
+    scratch: Arc<Scratch>,
     made: usize,
 }
 
 impl ConnectionFactory {
-    pub fn new(pollers: &[PollerQueues], depths: Depths, scratch: PacketBuffer) -> Self {
+    pub fn new(pollers: &[PollerQueues], depths: Depths, scratch: Arc<Scratch>) -> Self {
         let shares = pollers.iter().cloned().map(|queues| Share { queues, newest: None }).collect();
-        Self { shares, depths, scratch: Arc::new(scratch), made: 0 }
+        Self { shares, depths, scratch, made: 0 }
     }
 
     /// Makes a queue pair to `peer`, which is not connected yet. Returns it with the index of its
@@ -59,7 +59,7 @@ impl ConnectionFactory {
 pub(super) fn explain_shortage(device: &str, count: usize, error: &io::Error) -> String {
     format!(
         "cannot make {count} queue pairs on {device}: {error}. The locked-memory limit is {}. \
-         Raise it, or use fewer ranks with more workers each.",
+         Raise it, use fewer ranks with more workers each, or set RANKWIRE_TRANSPORT=mpi.",
         locked_memory()
     )
 }

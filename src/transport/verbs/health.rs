@@ -1,13 +1,16 @@
 //! Finding a broken link when nothing is being sent over it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::connection::Connection;
+use super::connection::{Connection, SendId};
+use super::port::CURE_FOR_NO_PATH;
+use super::scratch::Scratch;
 use super::table::ConnectionTable;
 use crate::error::{Error, Result};
 use crate::log::report;
 use crate::platform::{clock, parking};
-use crate::sys::verbs::AsyncEvent;
+use crate::sys::verbs::{AsyncEvent, Completion};
 
 /// The longest that start-up waits for its probes. Only a device that retries for ever needs a limit.
 const VERIFY_LIMIT: Duration = Duration::from_secs(30);
@@ -46,7 +49,7 @@ fn peers_to_probe(rank: usize, peers: &[usize], round: usize) -> [usize; 2] {
 }
 
 fn probe(connections: &ConnectionTable, connection: &Connection) {
-    connection.probe().unwrap_or_else(|error| connections.fail_post(connection, &error));
+    connection.probe(1).unwrap_or_else(|error| connections.fail_post(connection, &error));
 }
 
 fn probe_all(connections: &ConnectionTable) {
@@ -64,25 +67,42 @@ pub(super) fn probe_some(connections: &ConnectionTable, round: usize) {
     }
 }
 
-/// Probes every connection, and calls `progress` until all have answered. `port` names the local
-/// port in the error.
-pub(super) fn verify(connections: &ConnectionTable, port: &str, progress: impl Fn()) -> Result<()> {
-    probe_all(connections);
-    let (demux, start) = (&connections.demux, clock::now());
-    while let Some(silent) = connections.iter().find(|connection| connection.is_probing()) {
-        let why = match demux.local.failure() {
-            Some(failure) => failure.to_string(),
-            None if clock::since(start) < VERIFY_LIMIT => {
-                progress();
-                parking::sleep(VERIFY_PAUSE);
-                continue;
+/// Sends a full packet over every connection, and waits for the answers. `port` names the local port
+/// in the error.
+///
+/// It polls for itself, before the pollers start. They would fail the rank for good, and the job could
+/// not fall back.
+pub(super) fn verify(connections: &ConnectionTable, port: &str) -> Result<()> {
+    let no_path = |connection: &Connection, why: &str| {
+        let peer = connections.demux.rank_name(connection.peer);
+        Error::startup(format!(
+            "no packet gets through from {port} to {peer}: {why}. A switch may need a lower RANKWIRE_MTU, \
+             or another RANKWIRE_TRAFFIC_CLASS. {CURE_FOR_NO_PATH}"
+        ))
+    };
+    let mut silent = BTreeMap::new();
+    for connection in connections.iter() {
+        connection
+            .probe(Scratch::BYTES)
+            .map_err(|error| no_path(connection, &error.to_string()))?;
+        silent.insert(connection.queue_pair.number(), connection);
+    }
+    let start = clock::now();
+    while let Some(&first) = silent.values().next() {
+        let mut completions = Vec::new();
+        let polled = first.queue_pair.completion_queue().poll(|each| completions.push(each));
+        if polled.map_err(|error| no_path(first, &error.to_string()))? == 0 {
+            if clock::since(start) >= VERIFY_LIMIT {
+                return Err(no_path(first, &format!("it has not answered in {VERIFY_LIMIT:?}")));
             }
-            None => format!("{} did not answer in {VERIFY_LIMIT:?}.", demux.rank_name(silent.peer)),
-        };
-        return Err(Error::startup(format!(
-            "no packet gets through from {port}: {why} If the ports are on separate networks, choose others \
-             with RANKWIRE_DEVICE and RANKWIRE_GID, or set RANKWIRE_TRANSPORT=mpi.",
-        )));
+            parking::sleep(VERIFY_PAUSE);
+        }
+        for Completion { id, queue_pair, outcome } in completions {
+            let connection = silent.remove(&queue_pair).expect("only the probes are posted");
+            outcome.map_err(|status| no_path(connection, &status))?;
+            let SendId { number, .. } = SendId::from_bits(id).expect("no rank sends yet");
+            connection.complete(number).map_err(|error| no_path(connection, &error.to_string()))?;
+        }
     }
     Ok(())
 }

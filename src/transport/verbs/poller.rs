@@ -197,7 +197,8 @@ impl Poller {
         let lost =
             connections.iter().find(|connection| connection.queue_pair.number() == queue_pair);
         self.demux.fail(&format!(
-            "lost its connection to {} over {}: {status}. Check that rank, and the link to it.",
+            "lost its connection to {} over {}: {status}. Check that rank, and the link to it. If it \
+             happens under load on RoCE, check that RANKWIRE_TRAFFIC_CLASS is the lossless one.",
             self.demux.rank_name(lost.expect("only they use these queues").peer),
             self.device,
         ));

@@ -1,11 +1,15 @@
 //! The collective steps that set up the verbs network.
 
+use super::connector::Listener;
+use super::discovery::{self, Discovery};
 use super::driver::VerbsDriver;
 use super::setup::{Adapter, Timing};
 use crate::config::{Connect, Idle};
 use crate::error::{Error, ErrorKind, Result};
-use crate::platform::random;
-use crate::transport::net::{Driver, Provider, Setup};
+use crate::log::report;
+use crate::memory::{locked_memory, scarce_locked_memory};
+use crate::protocol::handshake::Identity;
+use crate::transport::net::{Driver, Probed, Provider, Setup};
 
 /// The most ranks of a job that `auto` connects at start.
 const MAX_RANKS_AT_START: usize = 64;
@@ -13,17 +17,14 @@ const MAX_RANKS_AT_START: usize = 64;
 /// Sets up the verbs network, which joins the ranks whose ports are on one subnet.
 #[derive(Default)]
 pub(crate) struct VerbsProvider {
-    /// The port that `probe` has opened.
-    adapter: Option<Adapter>,
+    /// What `probe` has found.
+    found: Option<Discovery>,
 }
 
 impl Provider for VerbsProvider {
-    fn probe(&mut self, setup: &Setup<'_>) -> Result<String, String> {
-        let Setup { bootstrap, settings, hosts, zone, .. } = setup;
-        let (me, zones) = (bootstrap.rank(), bootstrap.all_gather(*zone));
-        // The ranks of one zone take turns among its ports.
-        let turn = (0..me).filter(|&rank| hosts[rank] == hosts[me] && zones[rank] == *zone).count();
-        Ok(self.adapter.insert(Adapter::open(settings, *zone, turn)?).subnet())
+    fn probe(&mut self, setup: &Setup<'_>) -> Result<Probed> {
+        let Discovery { port, .. } = self.found.insert(discovery::discover(setup)?);
+        Ok(port.as_ref().map(|port| port.kind.to_string()).map_err(Clone::clone))
     }
 
     fn connect(
@@ -31,40 +32,46 @@ impl Provider for VerbsProvider {
         setup: &Setup<'_>,
         peers: &[usize],
     ) -> Result<Option<Box<dyn Driver>>> {
-        let adapter = self.adapter.filter(|_| !peers.is_empty());
-        let driver = match choose_timing(setup, adapter.as_ref(), peers) {
-            Timing::AtStart => connect_at_start(setup, adapter, peers),
-            Timing::OnFirstUse => connect_on_first_use(setup, adapter, peers),
+        let Discovery { port, identity, sharers, warnings } = self.found.expect("`probe` has run");
+        let port = port.ok().filter(|_| !peers.is_empty());
+        let adapter = port.map(|port| Adapter { setup, peers, port, sharers });
+        let driver = match choose_timing(setup, adapter.as_ref())? {
+            Timing::AtStart => connect_at_start(setup, adapter),
+            Timing::OnFirstUse => connect_on_first_use(setup, adapter, identity),
         }?;
+        if identity.rank == 0 {
+            warnings.iter().for_each(|warning| report!(warn, "{warning}"));
+        }
+        warn_of_locked_memory(setup, driver.is_some());
+        // Only now is it certain that the job does not fall back.
+        driver.iter().for_each(VerbsDriver::register_heaps);
         Ok(driver.map(|driver| Box::new(driver) as _))
     }
 }
 
-/// Decides when the queue pairs are made, alike on all ranks. Collective.
-fn choose_timing(setup: &Setup<'_>, adapter: Option<&Adapter>, peers: &[usize]) -> Timing {
-    let fits_everywhere = || {
-        let fits = adapter.is_none_or(|adapter| adapter.fits_at_start(setup, peers));
-        setup.bootstrap.sum([(!fits).into()]) == [0]
-    };
+/// Decides when the queue pairs are made, alike on all ranks. It fails if the job might run out of
+/// them, and has a fallback. Collective.
+fn choose_timing(setup: &Setup<'_>, adapter: Option<&Adapter<'_>>) -> Result<Timing> {
     match setup.settings.connect {
-        Connect::Start => Timing::AtStart,
-        Connect::Auto if setup.bootstrap.ranks() <= MAX_RANKS_AT_START && fits_everywhere() => {
-            Timing::AtStart
-        }
-        Connect::Auto | Connect::FirstUse => Timing::OnFirstUse,
+        Connect::Start => Ok(Timing::AtStart),
+        Connect::FirstUse => Ok(Timing::OnFirstUse),
+        Connect::Auto => match setup.bootstrap.agree(adapter.map_or(Ok(()), Adapter::check_room)) {
+            Ok(()) if setup.bootstrap.ranks() <= MAX_RANKS_AT_START => Ok(Timing::AtStart),
+            Err(error) if setup.has_fallback => Err(error),
+            _ => Ok(Timing::OnFirstUse),
+        },
     }
 }
 
 /// Makes all queue pairs, exchanges them all-to-all, and proves that each works. Collective.
 fn connect_at_start(
     setup: &Setup<'_>,
-    adapter: Option<Adapter>,
-    peers: &[usize],
+    adapter: Option<Adapter<'_>>,
 ) -> Result<Option<VerbsDriver>> {
     let Setup { bootstrap, settings, pollers, .. } = setup;
-    let make_driver = |adapter: Adapter| {
+    let make_driver = |adapter: Adapter<'_>| {
         check_spinning(setup)?;
-        adapter.make_driver(setup, peers, Timing::AtStart).map(|(driver, _)| driver)
+        adapter.make_driver(Timing::AtStart).map(|(driver, _)| driver)
     };
     let driver = bootstrap.agree(adapter.map(make_driver).transpose())?;
 
@@ -73,26 +80,23 @@ fn connect_at_start(
     let remote = bootstrap.all_to_all(&local);
 
     // Receives are posted by now, and nothing is sent until all have agreed.
-    bootstrap.agree(driver.as_ref().map_or(Ok(()), |driver| {
-        driver.connect(&remote)?;
-        driver.start_pollers(settings.idle, pollers)
-    }))?;
-    bootstrap.agree(driver.as_ref().map_or(Ok(()), VerbsDriver::verify))?;
+    bootstrap.agree(driver.iter().try_for_each(|driver| driver.connect(&remote)))?;
+    bootstrap.agree(driver.iter().try_for_each(VerbsDriver::verify))?;
+    bootstrap.agree(driver.iter().try_for_each(|it| it.start_pollers(settings.idle, pollers)))?;
     Ok(driver)
 }
 
 /// Gathers the address of each rank's listener, and starts the connector. Collective.
 fn connect_on_first_use(
     setup: &Setup<'_>,
-    adapter: Option<Adapter>,
-    peers: &[usize],
+    adapter: Option<Adapter<'_>>,
+    identity: Identity,
 ) -> Result<Option<VerbsDriver>> {
     let Setup { bootstrap, settings, pollers, .. } = setup;
-    let [job] = bootstrap.sum([if bootstrap.rank() == 0 { random::nonce() } else { 0 }]);
-    let prepare = |adapter: Adapter| {
+    let prepare = |adapter: Adapter<'_>| {
         check_spinning(setup)?;
-        let listener = adapter.listen(job, bootstrap.rank())?;
-        Ok((listener, adapter.make_driver(setup, peers, Timing::OnFirstUse)?))
+        let listener = Listener::new(&adapter.port, identity, adapter.first_channel())?;
+        Ok((listener, adapter.make_driver(Timing::OnFirstUse)?))
     };
     let prepared = bootstrap.agree(adapter.map(prepare).transpose())?;
 
@@ -106,6 +110,21 @@ fn connect_on_first_use(
         Ok(driver)
     });
     bootstrap.agree(started.transpose())
+}
+
+/// Warns, on the first rank that has one, of a locked-memory limit that slows the job. Collective.
+fn warn_of_locked_memory(Setup { bootstrap, demux, .. }: &Setup<'_>, uses_verbs: bool) {
+    let limited = bootstrap.all_gather(uses_verbs && scarce_locked_memory());
+    if limited.iter().position(|&is_limited| is_limited) == Some(bootstrap.rank()) {
+        report!(
+            warn,
+            "the locked-memory limit of {} is {}. It bounds that rank's queues and buffers, and slows the \
+             large calls of the whole job. Raise it (ulimit -l unlimited, in the environment that mpirun \
+             gives the ranks).",
+            demux.rank_name(bootstrap.rank()),
+            locked_memory(),
+        );
+    }
 }
 
 /// Refuses pollers that would spin on a worker's CPU.

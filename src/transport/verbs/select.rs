@@ -1,169 +1,245 @@
-//! Choosing a port and a GID.
+//! The ports and GIDs that one rank could use.
 
+use std::fmt;
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
-use crate::sys::verbs::{Gid, GidKind, Port};
+use crate::sys::verbs::{Gid, GidKind, Partition, Port};
+use crate::transport::net::NoPort;
 
-/// The kind of subnet that a GID is on, best first. Two ports can talk only if they are on one kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// The speed of a Slingshot 11 NIC, in Mb/s.
+const SLINGSHOT_MEGABITS: u32 = 200_000;
+
+/// The kind of subnet that a GID is on, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) enum SubnetKind {
-    InfiniBand,
+    InfiniBand { prefix: u64, partition: u16 },
     RoceV2OverIpv4,
     RoceV2OverIpv6,
     RoceV2LinkLocal,
     RoceV1,
 }
 
-impl SubnetKind {
-    pub fn of(gid: &Gid) -> Self {
+impl fmt::Display for SubnetKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InfiniBand { prefix, partition } => {
+                write!(f, "InfiniBand subnet {prefix:x}, partition {partition:#06x}")
+            }
+            roce => write!(f, "{roce:?}"),
+        }
+    }
+}
+
+/// A port with one of its GIDs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Candidate {
+    pub device: String,
+    pub port: u8,
+    pub gid_index: u8,
+    pub pkey_index: u16,
+    pub megabits: u32,
+    pub zone: Option<usize>,
+    /// Two ports can talk only if this is equal.
+    pub kind: SubnetKind,
+    /// The first 24 bits of an IPv4 address, or the first 64 of any other. Equal ones need no router.
+    pub network: u64,
+}
+
+impl Candidate {
+    fn new(port: &Port, gid: &Gid, partition: Partition) -> Self {
         let address = Ipv6Addr::from(gid.raw);
-        match gid.kind {
-            GidKind::InfiniBand => Self::InfiniBand,
-            GidKind::RoceV1 => Self::RoceV1,
-            GidKind::RoceV2 if address.to_ipv4_mapped().is_some() => Self::RoceV2OverIpv4,
-            GidKind::RoceV2 if address.is_unicast_link_local() => Self::RoceV2LinkLocal,
-            GidKind::RoceV2 => Self::RoceV2OverIpv6,
+        let (ipv4, prefix) = (address.to_ipv4_mapped(), (address.to_bits() >> 64) as u64);
+        let kind = match gid.kind {
+            GidKind::InfiniBand => SubnetKind::InfiniBand { prefix, partition: partition.number },
+            GidKind::RoceV1 => SubnetKind::RoceV1,
+            GidKind::RoceV2 if ipv4.is_some() => SubnetKind::RoceV2OverIpv4,
+            GidKind::RoceV2 if address.is_unicast_link_local() => SubnetKind::RoceV2LinkLocal,
+            GidKind::RoceV2 => SubnetKind::RoceV2OverIpv6,
+        };
+        Self {
+            device: port.device.clone(),
+            port: port.number,
+            gid_index: gid.index,
+            pkey_index: partition.index,
+            megabits: port.megabits,
+            zone: port.zone,
+            kind,
+            network: ipv4.map_or(prefix, |ipv4| u64::from(ipv4.to_bits() >> 8)),
         }
+    }
+
+    pub fn port_name(&self) -> (&str, u8) {
+        (&self.device, self.port)
     }
 }
 
-/// Picks a port and its GID among the active ports that the settings allow: the best kind, then
-/// the nearest to `zone`, then by `turn`, which differs between the ranks of a zone.
-pub(super) fn choose(
-    listed: &[Result<Port, String>],
+/// What a rank finds on its host.
+pub(super) struct Inventory {
+    pub ports: Vec<Result<Port, String>>,
+    /// What the kernel has although no port is listed.
+    pub hidden: Option<String>,
+    pub has_slingshot: bool,
+}
+
+impl Inventory {
+    /// Lists the candidates that the settings allow, in the order of their names. With `has_mpi`, it
+    /// leaves a fabric to MPI if that is faster.
+    pub fn candidates(&self, settings: &Settings, has_mpi: bool) -> Result<Vec<Candidate>, NoPort> {
+        let present = Vec::from_iter(self.ports.iter().flatten().map(|port| &*port.device));
+        let (mut usable, mut refusals) = (Vec::new(), Vec::new());
+        for port in &self.ports {
+            let port = port.as_ref().map_err(String::clone);
+            match port.and_then(|port| candidates_of(port, settings, &present)) {
+                Ok(candidates) => usable.extend(candidates),
+                Err(refusal) => refusals.push(refusal),
+            }
+        }
+        usable.sort_by(|a, b| a.port_name().cmp(&b.port_name()));
+
+        let for_mpi = self.fabric_for_mpi();
+        let Some(fastest) = usable.iter().map(|candidate| candidate.megabits).max() else {
+            let why = match (&refusals[..], &self.hidden) {
+                ([], None) => "there is no RDMA device".to_owned(),
+                ([], Some(hidden)) => format!("there is no RDMA device: {hidden}"),
+                _ => format!("no RDMA port is usable: {}", refusals.join("; ")),
+            };
+            let has_hardware = !refusals.is_empty() || self.hidden.is_some();
+            return Err(NoPort { why, loses_speed: has_hardware && for_mpi.is_none() });
+        };
+        match for_mpi {
+            Some((megabits, name)) if has_mpi && !settings.names_port() && megabits >= fastest => {
+                Err(NoPort { why: format!("MPI is faster on {name}"), loses_speed: false })
+            }
+            _ => Ok(usable),
+        }
+    }
+
+    /// The speed and name of the fastest fabric that MPI drives with a library of its own. Verbs are
+    /// missing on these, or take a system call for each send.
+    fn fabric_for_mpi(&self) -> Option<(u32, &'static str)> {
+        let of_port = |port: &Port| match &*port.driver {
+            "hfi1" => Some((port.megabits, "Omni-Path")),
+            "efa" => Some((port.megabits, "EFA")),
+            _ => None,
+        };
+        let listed = self.ports.iter().flatten().filter(|port| port.active).filter_map(of_port);
+        listed.chain(self.has_slingshot.then_some((SLINGSHOT_MEGABITS, "Slingshot"))).max()
+    }
+}
+
+/// Lists the candidates of a port, or says why it cannot be used.
+fn candidates_of(
+    port: &Port,
     settings: &Settings,
-    zone: Option<usize>,
-    turn: usize,
-) -> Result<(Port, Gid), String> {
-    let mut usable = Vec::new();
-    let mut refusals = Vec::new();
-    for port in listed {
-        match port
-            .as_ref()
-            .map_err(String::clone)
-            .and_then(|port| Ok((port, best_gid(port, settings)?)))
-        {
-            Ok(choice) => usable.push(choice),
-            Err(refusal) => refusals.push(refusal),
-        }
+    present: &[&str],
+) -> Result<Vec<Candidate>, String> {
+    let Port { device, number, .. } = port;
+    let refuse = |why: String| format!("{device} port {number} {why}");
+    if let Some(list) = settings.device.as_ref().filter(|it| !it.allows(device, *number, present)) {
+        return Err(refuse(format!("is not RANKWIRE_DEVICE={list}")));
     }
-    let preference =
-        |(port, gid): &(&Port, Gid)| (SubnetKind::of(gid), zone.is_some() && port.zone != zone);
-    let Some(best) = usable.iter().map(preference).min() else {
-        return Err(match &refusals[..] {
-            [] => "there is no RDMA device".to_owned(),
-            _ => format!("no RDMA port is usable: {}", refusals.join("; ")),
-        });
-    };
-    usable.retain(|choice| preference(choice) == best);
-    usable.sort_by_key(|(port, _)| (&port.device, port.number));
-    let (port, gid) = usable[turn % usable.len()];
-    Ok((port.clone(), gid))
-}
-
-/// Picks the best GID of a port, or says why the port cannot be used.
-fn best_gid(port: &Port, settings: &Settings) -> Result<Gid, String> {
-    let refuse = |why: String| Err(format!("{} port {} {why}", port.device, port.number));
-    if let Some(device) = settings.device.as_ref().filter(|&device| *device != port.device) {
-        return refuse(format!("is not RANKWIRE_DEVICE={device}"));
+    if let Some(wanted) = settings.port.filter(|wanted| wanted != number) {
+        return Err(refuse(format!("is not RANKWIRE_PORT={wanted}")));
     }
-    if let Some(number) = settings.port.filter(|&number| number != port.number) {
-        return refuse(format!("is not RANKWIRE_PORT={number}"));
+    if let Some(defect) = port.defect {
+        return Err(format!("{device} {defect}, so only an MPI that drives it can use it"));
     }
     if !port.active {
-        return refuse("is down".to_owned());
+        return Err(refuse("is down: check its cable, and its subnet manager or interface".into()));
     }
-    let allowed =
-        port.gids.iter().filter(|gid| settings.gid.is_none_or(|index| index == gid.index));
-    match (allowed.min_by_key(|gid| SubnetKind::of(gid)), settings.gid) {
-        (Some(&gid), _) => Ok(gid),
-        (None, None) => refuse("has no GID: give its interface an address".to_owned()),
-        (None, Some(index)) => {
+    let partition = choose_partition(port, settings.pkey).map_err(refuse)?;
+    let allowed = port.gids.iter().filter(|gid| settings.gid.is_none_or(|it| it == gid.index));
+    let candidates = Vec::from_iter(allowed.map(|gid| Candidate::new(port, gid, partition)));
+    match (candidates.is_empty(), settings.gid) {
+        (false, _) => Ok(candidates),
+        (true, None) => Err(refuse("has no GID: give its interface an address".to_owned())),
+        (true, Some(index)) => {
             let present: Vec<_> = port.gids.iter().map(|gid| gid.index).collect();
-            refuse(format!("has no RANKWIRE_GID={index}, only {present:?}"))
+            Err(refuse(format!("has no RANKWIRE_GID={index}, only {present:?}")))
         }
+    }
+}
+
+/// Picks the first entry of the `wanted` partition, or of any, and prefers a full member.
+fn choose_partition(port: &Port, wanted: Option<u16>) -> Result<Partition, String> {
+    let allowed = port.partitions.iter().filter(|it| wanted.is_none_or(|key| key == it.number));
+    match (allowed.min_by_key(|partition| !partition.is_full_member), wanted) {
+        (Some(&partition), _) => Ok(partition),
+        (None, Some(key)) if !port.partitions.is_empty() => {
+            let present = port.partitions.iter().map(|it| format!("{:#06x}", it.number));
+            Err(format!(
+                "is not in RANKWIRE_PKEY={key:#06x}, only in {}",
+                Vec::from_iter(present).join(", ")
+            ))
+        }
+        (None, _) => Ok(Partition::default()),
     }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
+    use crate::config::DeviceList;
 
-    fn gid(index: u8, kind: GidKind, address: &str) -> Gid {
-        Gid { index, kind, raw: address.parse::<Ipv6Addr>().unwrap().octets() }
-    }
-
-    fn port(device: &str, zone: Option<usize>, gids: &[Gid]) -> Port {
-        let needs_grh = gids[0].kind != GidKind::InfiniBand;
-        let (device, gids) = (device.to_owned(), gids.to_vec());
+    /// A port with a GID for each of `addresses`. `v1 ` or `ib ` in front of one gives its kind.
+    pub fn port(device: &str, gigabits: u32, zone: usize, addresses: &[&str]) -> Port {
+        let gid = |(index, text): (u8, &&str)| {
+            let (kind, address) = match text.split_once(' ') {
+                Some(("ib", address)) => (GidKind::InfiniBand, address),
+                Some((_, address)) => (GidKind::RoceV1, address),
+                None => (GidKind::RoceV2, *text),
+            };
+            Gid { index, kind, raw: address.parse::<Ipv6Addr>().unwrap().octets() }
+        };
         Port {
-            device,
+            device: device.to_owned(),
             number: 1,
             active: true,
-            needs_grh,
-            max_message_bytes: 1 << 30,
-            zone,
-            lid: 0,
-            mtu: 5,
-            gids,
+            megabits: gigabits * 1000,
+            zone: Some(zone),
+            gids: (0..).zip(addresses).map(gid).collect(),
+            ..Port::default()
         }
     }
 
-    fn infiniband(device: &str, zone: Option<usize>) -> Port {
-        port(device, zone, &[gid(0, GidKind::InfiniBand, "fe80::1")])
+    pub fn infiniband(device: &str, gigabits: u32, zone: usize) -> Port {
+        port(device, gigabits, zone, &["ib fe80::1"])
     }
 
-    #[test]
-    fn ranks_share_out_the_nearest_active_ports() {
-        let down = Port { active: false, ..infiniband("d", Some(1)) };
-        let roce = port("e", Some(1), &[gid(0, GidKind::RoceV2, "::ffff:192.0.2.1")]);
-        let ports = [
-            infiniband("a", Some(0)),
-            infiniband("c", Some(1)),
-            infiniband("b", Some(1)),
-            down,
-            roce,
-        ]
-        .map(Ok);
-        let pick = |zone, turn| choose(&ports, &Settings::default(), zone, turn).unwrap().0.device;
-        assert_eq!([0, 1, 2].map(|turn| pick(Some(1), turn)), ["b", "c", "b"]);
-        assert_eq!([0, 1].map(|turn| pick(Some(0), turn)), ["a", "a"]);
-        assert_eq!([0, 1, 2].map(|turn| pick(Some(7), turn)), ["a", "b", "c"]);
-        assert_eq!([0, 1, 2].map(|turn| pick(None, turn)), ["a", "b", "c"]);
+    pub fn inventory(ports: impl IntoIterator<Item = Port>) -> Inventory {
+        Inventory { ports: ports.into_iter().map(Ok).collect(), hidden: None, has_slingshot: false }
     }
 
-    #[test]
-    fn the_most_routable_gid_is_picked_from_a_table_with_holes() {
-        let table = [
-            gid(0, GidKind::RoceV1, "fe80::1"),
-            gid(1, GidKind::RoceV2, "fe80::1"),
-            gid(5, GidKind::RoceV2, "2001:db8::1"),
-            gid(8, GidKind::RoceV1, "::ffff:192.0.2.1"),
-            gid(9, GidKind::RoceV2, "::ffff:192.0.2.1"),
-        ];
-        let pick = |gids| {
-            choose(&[Ok(port("a", None, gids))], &Settings::default(), None, 0).unwrap().1.index
-        };
-        assert_eq!([5, 4, 2, 1].map(|entries| pick(&table[..entries])), [9, 5, 1, 0]);
+    fn named(list: &str) -> Settings {
+        Settings { device: DeviceList::parse(list).unwrap(), ..Settings::default() }
     }
 
     #[test]
     fn settings_narrow_the_choice_or_are_named_in_the_refusal() {
-        let ports = [Ok(infiniband("a", None)), Ok(infiniband("b", None))];
-        let pick = |settings| choose(&ports, &settings, None, 0).map(|(port, _)| port.device);
-        let named = |name: &str| Settings { device: Some(name.to_owned()), ..Settings::default() };
-        assert_eq!(pick(named("b")).unwrap(), "b");
-        assert!(pick(named("z")).unwrap_err().contains("a port 1 is not RANKWIRE_DEVICE=z"));
+        let host = inventory([infiniband("a", 100, 0), infiniband("b", 100, 0)]);
+        let refusal = |settings| host.candidates(&settings, true).unwrap_err().why;
+        assert_eq!(host.candidates(&named("b"), true).unwrap()[0].device, "b");
+        assert!(refusal(named("z")).contains("a port 1 is not RANKWIRE_DEVICE=z"));
+        assert!(refusal(Settings { port: Some(2), ..named("a") }).contains("RANKWIRE_PORT=2"));
         assert!(
-            pick(Settings { port: Some(2), ..named("a") }).unwrap_err().contains("RANKWIRE_PORT=2")
+            refusal(Settings { gid: Some(3), ..named("a") }).contains("RANKWIRE_GID=3, only [0]")
         );
-        assert!(
-            pick(Settings { gid: Some(3), ..named("a") })
-                .unwrap_err()
-                .contains("RANKWIRE_GID=3, only [0]")
-        );
+    }
+
+    #[test]
+    fn a_fabric_that_mpi_drives_better_is_left_to_it_unless_verbs_have_a_faster_one() {
+        let with_slingshot = |gigabits| Inventory {
+            has_slingshot: true,
+            ..inventory([port("mlx5_0", gigabits, 0, &["::ffff:192.0.2.1"])])
+        };
+        let NoPort { why, loses_speed } =
+            with_slingshot(100).candidates(&named("all"), true).unwrap_err();
+        assert_eq!((&*why, loses_speed), ("MPI is faster on Slingshot", false));
+        assert!(with_slingshot(400).candidates(&named("all"), true).is_ok());
+        assert!(with_slingshot(100).candidates(&named("mlx5_0"), true).is_ok());
+        assert!(with_slingshot(100).candidates(&named("all"), false).is_ok());
     }
 }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use crate::memory::PacketBuffer;
+use super::scratch::Scratch;
 use crate::sys::verbs::{Sge, WorkRequest};
 use crate::transport::net::{Direction, RdmaTransfer};
 
@@ -54,13 +54,12 @@ pub(super) struct Transfers {
     flushes: usize,
     max_steps: usize,
     fragment_bytes: usize,
-    /// The destination of flushes, whose data nobody wants.
-    scratch: Arc<PacketBuffer>,
+    scratch: Arc<Scratch>,
 }
 
 impl Transfers {
     /// Makes the transfers of a connection that gives them up to `max_steps` slots.
-    pub fn new(max_steps: usize, scratch: Arc<PacketBuffer>) -> Self {
+    pub fn new(max_steps: usize, scratch: Arc<Scratch>) -> Self {
         Self {
             waiting: VecDeque::new(),
             offset: 0,
@@ -102,7 +101,7 @@ impl Transfers {
         let RdmaTransfer { range, remote, .. } = self.unflushed.last().filter(|_| is_due)?;
         let last_byte = remote.address + range.len() as u64 - 1;
         let request =
-            WorkRequest::Read(self.scratch.span(1), last_byte, remote.key.to_bits() as u32);
+            WorkRequest::Read(self.scratch.sink(1), last_byte, remote.key.to_bits() as u32);
         self.flushes += 1;
         self.unflushed_bytes = 0;
         Some((request, true, Step::Flush(mem::take(&mut self.unflushed))))

@@ -24,13 +24,15 @@ mod waiting;
 mod wide;
 mod window;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
 use harness::{Bench, Figure, check};
 use measurement::Measurement;
-use output::Output;
+use output::{Output, WriteLine};
 use ranks::Ranks;
+use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::Communicator;
 use rankwire::mpi::{self, Threading};
 use rankwire::{Config, Runtime};
@@ -171,7 +173,9 @@ pub fn run(options: &Options) -> Outcome {
         mpi::initialize_with_threading(threading).ok_or("MPI was already initialised")?;
     let ranks = Ranks::divide(&universe.world(), options.peer_only)?;
     if !options.peer_only {
-        let outcome = run_workloads(options, &ranks);
+        // A reader that has left, as `head` does, is no reason to abort the job.
+        let print = |line: &str| _ = writeln!(std::io::stdout(), "{line}");
+        let outcome = run_workloads(options, &ranks, &Config::new(), &print);
         return outcome.and(ranks.dismiss_partner());
     }
     if let Err(error) = ranks.serve_partner() {
@@ -182,16 +186,48 @@ pub fn run(options: &Options) -> Outcome {
     Ok(())
 }
 
-fn run_workloads(options: &Options, ranks: &Ranks) -> Outcome {
+/// Runs the workloads that tell of a network, and writes their lines of `--json`. It leaves out MPI's
+/// one-sided calls, which some MPIs lack at the thread level of a check. Collective.
+pub fn run_for_check(
+    world: &SimpleCommunicator,
+    config: &Config,
+    rounds: u32,
+    write: WriteLine<'_>,
+) -> Outcome {
+    use Workload::*;
+    let workloads = vec![
+        Roundtrip,
+        Rate,
+        Bandwidth,
+        Echo,
+        Collectives,
+        Histogram,
+        Gather,
+        Barrier,
+        ManyToOne,
+        AllToAll,
+    ];
+    let (plot, peer_only, merge) = Default::default();
+    let options =
+        Options { workloads, rounds, max_bytes: 1 << 20, json: true, plot, peer_only, merge };
+    run_workloads(&options, &Ranks::divide(world, false)?, config, write)
+}
+
+fn run_workloads(
+    options: &Options,
+    ranks: &Ranks,
+    config: &Config,
+    write: WriteLine<'_>,
+) -> Outcome {
     let world = &ranks.world;
     if world.size() < 2 {
         return Err("a benchmark needs two ranks: run it as `mpirun -n 2 rankwire bench`".into());
     }
     let was_named = !options.workloads.is_empty();
     let workloads = if was_named { &options.workloads } else { Workload::value_variants() };
-    let output = Output::new(options, workloads.len(), world.rank() == 0);
+    let output = Output::new(options, workloads.len(), world.rank() == 0, write);
     for alike in workloads.chunk_by(|a, b| a.takes_all_workers() == b.takes_all_workers()) {
-        let config = Config::new();
+        let config = config.clone();
         let config = if alike[0].takes_all_workers() { config } else { config.workers(1) };
         let mut runtime = Runtime::with_communicator(world, config.clone())?;
         output.describe_job(&mut runtime, &config, &ranks.peer_thread_level)?;

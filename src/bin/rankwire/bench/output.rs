@@ -1,7 +1,6 @@
 //! Where results go: a table or JSON lines, a progress bar, and a plot. Only rank 0 prints.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::sync::{Mutex, MutexGuard};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -39,15 +38,19 @@ struct Log {
     measurements: Vec<Measurement>,
 }
 
+/// Takes one line of output, without its end.
+pub type WriteLine<'a> = &'a (dyn Fn(&str) + Sync);
+
 pub struct Output<'a> {
     options: &'a Options,
     prints: bool,
+    write: WriteLine<'a>,
     bar: ProgressBar,
     log: Mutex<Log>,
 }
 
 impl<'a> Output<'a> {
-    pub fn new(options: &'a Options, workloads: usize, prints: bool) -> Self {
+    pub fn new(options: &'a Options, workloads: usize, prints: bool, write: WriteLine<'a>) -> Self {
         // Open MPI gives a rank a terminal for standard output, but a pipe for standard error.
         let is_shown = prints && !options.json && watched_by_a_person();
         let target =
@@ -55,7 +58,7 @@ impl<'a> Output<'a> {
         let style =
             ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}").expect("it is valid");
         let bar = ProgressBar::with_draw_target(Some(workloads as u64), target).with_style(style);
-        Self { options, prints, bar, log: Mutex::default() }
+        Self { options, prints, write, bar, log: Mutex::default() }
     }
 
     fn log(&self) -> MutexGuard<'_, Log> {
@@ -81,7 +84,7 @@ impl<'a> Output<'a> {
             workers: runtime.workers(),
             hosts: BTreeSet::from_iter(hosts).len(),
             transport: startup.transports.pop().expect("a job has ranks"),
-            port: startup.port,
+            port: startup.port.map(|port| port.description),
             cpu: cpu.map_or(std::env::consts::ARCH, |(_, name)| name).to_owned(),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             mpi: library.split([',', '\n', '\0']).next().unwrap_or_default().replace('\t', " "),
@@ -158,8 +161,7 @@ impl<'a> Output<'a> {
 
     fn print(&self, line: &str) {
         if self.prints {
-            // A reader that has left, as `head` does, is no reason to abort the job.
-            let _ = self.bar.suspend(|| writeln!(std::io::stdout(), "{line}"));
+            self.bar.suspend(|| (self.write)(line));
         }
     }
 

@@ -1,26 +1,23 @@
 //! `rankwire info`. The field names here are those of `--json`, and stay for good.
 
+mod paths;
 mod text;
 mod warnings;
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::time::{Duration, Instant};
 
-use rankwire::internals::{self, Size, SystemInfo, Thread};
+use paths::Path;
+pub use paths::steps;
+use rankwire::internals::{self, PortInUse, Size, SystemInfo, Thread};
 use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, Destination, Source};
 use rankwire::mpi::{self, Threading};
 use rankwire::{Config, Runtime};
 use serde::{Deserialize, Serialize};
-use warnings::Warnings;
+pub use warnings::Warnings;
 
 use crate::Outcome;
-
-const CALLS_PER_PATH: usize = 11;
-/// The most ranks in a job in which each calls all others.
-const MAX_FULL_RANKS: usize = 64;
-const CALL_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,7 +27,7 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Report {
+pub struct Report {
     version: &'static str,
     ranks: Vec<Rank>,
     problems: Vec<Problem>,
@@ -41,18 +38,12 @@ struct Rank {
     rank: usize,
     #[serde(flatten)]
     system: SystemInfo,
-    /// These three are empty if the job cannot start.
+    /// These four are empty if the job cannot start.
     threads: Vec<Thread>,
     port_in_use: Option<String>,
+    nic: Option<PortInUse>,
     paths: Vec<Path>,
     routed: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Path {
-    to: usize,
-    transport: String,
-    round_trip_ns: u64,
 }
 
 /// The message has the cause and the cure.
@@ -64,28 +55,10 @@ struct Problem {
 }
 
 pub fn run(options: &Options) -> Outcome {
-    let warnings = Warnings::collect()?;
+    let warnings = Warnings::collect(|_| ())?;
     let (universe, _) =
         mpi::initialize_with_threading(Threading::Multiple).ok_or("MPI was already initialised")?;
-    let world = universe.world();
-    let config = Config::new();
-    let system = internals::system_info(&config, true);
-    // An empty job's timeline must not replace that of a real one.
-    let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
-    let config = if is_timed { config.timeline("/dev/null") } else { config };
-
-    let (threads, port_in_use, paths, routed) = Default::default();
-    let mut rank =
-        Rank { rank: world.rank() as usize, system, threads, port_in_use, paths, routed };
-    let failure = try_paths(&world, config, &mut rank).err();
-    let mut problems: Vec<_> = failure
-        .map(|error| Problem { fatal: true, message: error.to_string() })
-        .into_iter()
-        .collect();
-    let notices = warnings.take().into_iter().chain(doubts(&rank.system));
-    problems.extend(notices.map(|message| Problem { fatal: false, message }));
-
-    let Some(report) = gather(&world, rank, problems)? else { return Ok(()) };
+    let Some(report) = survey(&universe.world(), Config::new(), &warnings)? else { return Ok(()) };
     let printed =
         if options.json { serde_json::to_string(&report)? + "\n" } else { text::write(&report) };
     // A reader that has left, as `head` does, has had what it wanted.
@@ -96,42 +69,48 @@ pub fn run(options: &Options) -> Outcome {
     }
 }
 
-/// How far ahead of a rank those lie that it calls: all in a small job, and the powers of two in a
-/// large one. Every rank is still called, from near and from far.
-fn steps(ranks: usize) -> impl Iterator<Item = usize> {
-    (0..ranks).filter(move |step| ranks <= MAX_FULL_RANKS || step.count_ones() <= 1)
+/// Describes and tries every rank. Rank 0 gets the report. Collective.
+pub fn survey(
+    world: &SimpleCommunicator,
+    config: Config,
+    warnings: &Warnings,
+) -> Outcome<Option<Report>> {
+    let system = internals::system_info(&config, true);
+    // An empty job's timeline must not replace that of a real one.
+    let is_timed = std::env::var_os("RANKWIRE_TIMELINE").is_some_and(|path| !path.is_empty());
+    let config = if is_timed { config.timeline("/dev/null") } else { config };
+
+    let (threads, port_in_use, nic, paths, routed) = Default::default();
+    let mut rank =
+        Rank { rank: world.rank() as usize, system, threads, port_in_use, nic, paths, routed };
+    let failure = try_paths(world, config, &mut rank).err();
+    let mut problems: Vec<_> = failure
+        .map(|error| Problem { fatal: true, message: error.to_string() })
+        .into_iter()
+        .collect();
+    let notices = warnings.take().into_iter().chain(doubts(&rank));
+    problems.extend(notices.map(|message| Problem { fatal: false, message }));
+
+    let mut report = gather(world, rank, problems)?;
+    if let Some(Report { ranks, problems, .. }) = &mut report {
+        problems.extend(idle_ports(ranks).map(|message| Problem { fatal: false, message }));
+    }
+    Ok(report)
 }
 
-/// Starts a real job, and calls the ranks that `steps` chooses.
+/// Starts a real job, and tries its paths.
 fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> rankwire::Result<()> {
     let mut runtime = Runtime::with_communicator(world, config)?;
     let startup = internals::startup_info(&runtime);
-    let mut paths = runtime.run(|w| {
-        let mut paths = Vec::new();
-        for step in steps(w.ranks()).filter(|_| w.index() == 0) {
-            let to = (w.rank() + step) % w.ranks();
-            let mut times = Vec::new();
-            for _ in 0..CALLS_PER_PATH {
-                let start = Instant::now();
-                let answer = w.call(to * w.workers(), |w, ()| w.rank(), ());
-                assert_eq!(answer.timeout(CALL_LIMIT).wait()?, to, "another rank answered");
-                times.push(start.elapsed().as_nanos() as u64);
-            }
-            times.sort_unstable();
-            let transport = startup.transports[to].clone();
-            paths.push(Path { to, transport, round_trip_ns: times[CALLS_PER_PATH / 2] });
-        }
-        paths.sort_by_key(|path| path.to);
-        Ok(paths)
-    })?;
-    (rank.threads, rank.port_in_use, rank.paths) =
-        (startup.threads, startup.port, paths.swap_remove(0));
-    rank.routed = startup.is_routed;
+    rank.paths = runtime.run(|w| paths::try_all(w, &startup.transports))?.swap_remove(0);
+    rank.port_in_use = startup.port.as_ref().map(|port| port.description.clone());
+    (rank.threads, rank.nic, rank.routed) = (startup.threads, startup.port, startup.is_routed);
     runtime.finish()
 }
 
 /// What may trouble a larger job than this one.
-fn doubts(SystemInfo { host, ports, device_faults, limits, .. }: &SystemInfo) -> Vec<String> {
+fn doubts(Rank { system, nic, .. }: &Rank) -> Vec<String> {
+    let SystemInfo { host, ports, device_faults, limits, .. } = system;
     let mut doubts: Vec<_> = device_faults.iter().map(|fault| format!("{host}: {fault}")).collect();
     if !ports.is_empty() && !ports.iter().any(|port| port.active) {
         doubts.push(format!(
@@ -139,7 +118,9 @@ fn doubts(SystemInfo { host, ports, device_faults, limits, .. }: &SystemInfo) ->
              and the subnet manager or the interface."
         ));
     }
-    if let Some(limit) = limits.locked_memory_bytes.filter(|_| !ports.is_empty()) {
+    // A job that uses a port has warned of it.
+    let would_matter = limits.locked_memory_is_scarce && !ports.is_empty() && nic.is_none();
+    if let Some(limit) = limits.locked_memory_bytes.filter(|_| would_matter) {
         doubts.push(format!(
             "{host}: the locked-memory limit of {} bounds all buffers, and slows large calls. Raise it \
              (ulimit -l unlimited, in the environment that mpirun gives the ranks).",
@@ -147,6 +128,22 @@ fn doubts(SystemInfo { host, ports, device_faults, limits, .. }: &SystemInfo) ->
         ));
     }
     doubts
+}
+
+/// Says that the first host has fewer ranks than ports of the speed in use, if it has.
+fn idle_ports(ranks: &[Rank]) -> Option<String> {
+    let (SystemInfo { host, ports, .. }, nic) = (&ranks[0].system, ranks[0].nic.as_ref()?);
+    let on_host = ranks.iter().filter(|rank| rank.system.host == *host).count();
+    let alike =
+        ports.iter().filter(|it| it.active && it.defect.is_none() && it.megabits == nic.megabits);
+    let alike = alike.count();
+    (on_host < alike).then(|| {
+        format!(
+            "{host} has {alike} ports of {}, and its ranks use {on_host}: a rank uses one. If bandwidth \
+             matters, start a rank for each port.",
+            text::speed(nic.megabits)
+        )
+    })
 }
 
 /// Over MPI, which works even if the runtime does not. Rank 0 gets the report.

@@ -10,12 +10,16 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::Outcome;
 
-#[derive(Clone, Default)]
-pub struct Warnings(Arc<Mutex<Vec<String>>>);
+#[derive(Clone)]
+pub struct Warnings {
+    kept: Arc<Mutex<Vec<String>>>,
+    also: Arc<dyn Fn(&str) + Send + Sync>,
+}
 
 impl Warnings {
-    pub fn collect() -> Outcome<Self> {
-        let warnings = Self::default();
+    /// Starts to keep the warnings, and passes each to `also` as it comes.
+    pub fn collect(also: impl Fn(&str) + Send + Sync + 'static) -> Outcome<Self> {
+        let warnings = Self { kept: Arc::default(), also: Arc::new(also) };
         let subscriber =
             tracing_subscriber::registry().with(LevelFilter::WARN).with(warnings.clone());
         tracing::subscriber::set_global_default(subscriber)?;
@@ -23,7 +27,7 @@ impl Warnings {
     }
 
     pub fn take(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock().expect("nothing panics under it"))
+        std::mem::take(&mut self.kept.lock().expect("nothing panics under it"))
     }
 }
 
@@ -32,8 +36,10 @@ impl<S: Subscriber> Layer<S> for Warnings {
         event.record(&mut |field: &Field, value: &dyn Debug| {
             if field.name() == "message" {
                 // At once too, in case the job never gets as far as the report.
-                eprintln!("rankwire: {value:?}");
-                self.0.lock().expect("nothing panics under it").push(format!("{value:?}"));
+                let text = format!("{value:?}");
+                eprintln!("rankwire: {text}");
+                (self.also)(&text);
+                self.kept.lock().expect("nothing panics under it").push(text);
             }
         });
     }
