@@ -4,6 +4,7 @@
 pub mod events;
 mod launch;
 pub mod package;
+pub mod strict;
 pub mod suite;
 
 use std::io::Write;
@@ -64,6 +65,8 @@ pub fn in_lab(options: &str, body: impl FnOnce()) {
     if is_in_lab() {
         return body();
     }
+    // Building the strict layer would be slow in the lab.
+    std::sync::LazyLock::force(&strict::LIBRARY);
     let mut lab = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/rdma-lab"));
     lab.args(options.split_whitespace()).arg("--").env(IN_LAB, "1");
     rerun_in_lab(lab, "VERBS WERE NOT TESTED");
@@ -95,6 +98,11 @@ pub fn is_skipped(output: &Output, consequence: &str) -> bool {
         skip(&format!("{consequence}, because the lab cannot start:\n{}", text_of(output)));
     }
     is_skipped
+}
+
+pub fn shell(commands: &str) {
+    let status = Command::new("/bin/sh").args(["-ec", commands]).status().unwrap();
+    assert!(status.success(), "{commands}");
 }
 
 /// `cargo test` builds the examples beside the tests, unless it is told to build one test only.

@@ -11,6 +11,9 @@ use super::Outcome;
 
 pub type Case = (&'static str, fn(&Worker) -> Outcome);
 
+/// The receive buffers that the threads of a rank can hold in a small job over verbs.
+pub const SPARES: u64 = 256;
+
 /// A list that `cases!` has declared. The linker gathers those of the whole test binary.
 pub struct Declared(pub &'static [Case]);
 
@@ -83,7 +86,11 @@ pub fn compute_until(mut done: impl FnMut() -> bool) {
 
 #[cfg(feature = "mpi")]
 pub fn job(ranks: usize, workers: usize) -> Job {
-    Job::new(ranks).workers(workers).time_limit(Duration::from_secs(300))
+    let job = Job::new(ranks).workers(workers).time_limit(Duration::from_secs(300));
+    match super::strict::chosen_profile().filter(|_| super::is_in_lab()) {
+        Some(profile) => super::strict::under(&profile, job),
+        None => job,
+    }
 }
 
 #[cfg(feature = "mpi")]

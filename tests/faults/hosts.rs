@@ -76,8 +76,12 @@ fn ranks_of_one_host_that_cannot_share_memory_are_told_the_cure() {
                     forbid(&[libc::SYS_connect])?;
                 }
                 let words = ["rank 1 on", "cannot share memory", "RANKWIRE_TRANSPORT"];
-                assert_error(Runtime::init(Config::new()), ErrorKind::Startup, &words);
-                rankwire::run(Config::new().transport(Transport::Mpi), |w| exchange(w, 1000))?;
+                let shm = Config::new().transport(Transport::Shm);
+                assert_error(Runtime::init(shm), ErrorKind::Startup, &words);
+                let (result, log) =
+                    logged(Level::WARN, || rankwire::run(Config::new(), |w| exchange(w, 1000)));
+                result?;
+                assert_eq!(log.matches("cannot share memory").count(), 1 - launcher_rank());
                 Ok(())
             });
             confined.join().unwrap()

@@ -15,8 +15,8 @@ use rustix::thread::{Uid, set_thread_res_uid};
 use tracing::Level;
 
 use crate::common::events::logged;
-use crate::common::{Outcome, assert_error, in_lab, launcher_rank};
-use crate::verbs_counts::{self, count_the_work, shell};
+use crate::common::{Outcome, assert_error, in_lab, launcher_rank, shell};
+use crate::verbs_counts::count_the_work;
 use crate::{hosts, inside_mpi, soak, verbs_first_use};
 
 /// Collective, over MPI.
@@ -147,10 +147,9 @@ fn a_port_has_only_ipv6() -> Outcome {
         gids.contains("fe80:") && !gids.contains(":ffff:0a4d:")
     });
     assert!(exchange(second_devices())?.contains("RoceV2LinkLocal"));
-    refused(
-        verbs().device(["rxe0", "rxe3"][launcher_rank()]),
-        &["RoceV2OverIpv4", "rank 1 on node1"],
-    );
+    let unlike = || verbs().device(["rxe0", "rxe3"][launcher_rank()]);
+    assert!(exchange(unlike())?.contains("RoceV2LinkLocal"));
+    refused(unlike().gid([1, 0][launcher_rank()]), &["RoceV2OverIpv4", "rank 1 on node1"]);
     Ok(())
 }
 
@@ -198,7 +197,8 @@ fn locked_memory_is_limited() -> Outcome {
 
 fn no_packet_gets_through_at_start() -> Outcome {
     change_the_lab("/bin/ip link set port2 nomaster");
-    refused(verbs().retries(1), &["no packet gets through", "RANKWIRE_DEVICE"]);
+    let first_devices = verbs().device(["rxe0", "rxe2"][launcher_rank()]).gid(1);
+    refused(first_devices, &["no packet gets through", "RANKWIRE_DEVICE"]);
     Ok(())
 }
 
@@ -260,11 +260,6 @@ fn over_verbs_a_soak_counted_work_first_use_and_a_pulled_cable() {
             soak::soak(Transport::Verbs)?;
             soak::start_and_stop(Transport::Verbs)
         });
-
-        Job::new(4)
-            .workers(1)
-            .time_limit(Duration::from_secs(200))
-            .main(verbs_counts::on_three_hosts);
 
         verbs_first_use::on_three_hosts();
 

@@ -12,8 +12,7 @@ use rankwire::testing::Job;
 use rankwire::{CompletionQueues, Config, Connect, ErrorKind, Idle, Reply, Worker, mpi};
 
 use crate::common::suite::compute_until;
-use crate::common::{Outcome, assert_error, is_a_rank};
-use crate::verbs_counts::shell;
+use crate::common::{Outcome, assert_error, is_a_rank, shell};
 
 /// The queue pairs of rank 1 or 2 that those collectives use.
 const FOR_COLLECTIVES: usize = 2;

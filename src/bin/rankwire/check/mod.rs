@@ -17,7 +17,7 @@ use rankwire::mpi::{self, Threading};
 use rankwire::{Config, Connect, Runtime};
 use serde_json::json;
 
-use crate::info::{self, Warnings};
+use crate::info::{self, Warnings, steps};
 use crate::{Outcome, bench};
 
 /// How long a step may make no progress, so that a hang ends with a stall report.

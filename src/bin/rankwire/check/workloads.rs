@@ -2,8 +2,7 @@
 
 use rankwire::{Buffer, Worker};
 
-use crate::Outcome;
-use crate::info::steps;
+use super::{Outcome, steps};
 
 /// Runs one round on every worker, and returns the number of results that this one found wrong.
 type Workload = fn(&Worker, u64) -> Outcome<u64>;

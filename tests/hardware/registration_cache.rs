@@ -2,13 +2,13 @@
 //! libc's `munmap` and `madvise`. This program defines both, and so sees the same calls.
 #![allow(unsafe_code)]
 
-mod common;
-
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rankwire::{Config, Worker};
+
+use crate::common;
 
 /// A cache of one registration, which any overlapping release makes invalid.
 struct Entry {
