@@ -82,7 +82,8 @@ pub fn in_net_lab(options: &str, body: impl FnOnce()) {
     rerun_in_lab(lab, "TCP BETWEEN HOSTS WAS NOT TESTED");
 }
 
-fn rerun_in_lab(lab: Command, consequence: &str) {
+/// Runs the calling test again under `lab`. `consequence` is for the notice if that cannot start.
+pub fn rerun_in_lab(lab: Command, consequence: &str) {
     let rerun = rerun_under(lab);
     if !is_skipped(&rerun.0, consequence) {
         rerun.assert_passed();

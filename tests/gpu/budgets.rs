@@ -134,3 +134,15 @@ fn pools_share_a_budget_and_wait_for_it() {
         Ok(())
     });
 }
+
+/// The budget knows only this process, and other ranks pin memory too.
+#[test]
+fn a_pinned_pool_grows_only_into_memory_that_the_host_has_left() {
+    with_gpu(|gpu| {
+        pinned_budget().set_limit(Limit::Fraction(1.0))?;
+        let config = PoolConfig::new(pinned_budget().usage().limit - (1 << 20));
+        let buffer = PinnedPool::new(gpu, config).and_then(|pool| pool.take());
+        assert_error(buffer, ErrorKind::Memory, &["cannot pin", " left"]);
+        Ok(())
+    });
+}

@@ -91,6 +91,7 @@ pub fn with_gpu(body: impl FnOnce(Gpu) -> Outcome + Send + 'static) {
     with_time_limit(|| {
         let gpu = Gpu::new(0)?;
         gpu.budget().set_limit(Limit::Fraction(1.0))?;
+        pinned_budget().set_limit(Limit::Fraction(0.5))?;
         body(gpu).map(|()| expect_no_leak())
     });
 }

@@ -67,17 +67,18 @@ pub fn try_all(w: &Worker, transports: &[String]) -> Outcome<Vec<Path>> {
 
 /// Makes `count` calls with `bytes` each at once, checks the answers, and returns the nanoseconds.
 fn time_calls(w: &Worker, to: usize, count: usize, bytes: usize) -> Outcome<u64> {
-    fn payload(bytes: usize) -> impl Iterator<Item = u8> {
-        (0..bytes).map(|nth| (nth % 251) as u8)
+    fn payload(words: usize) -> impl Iterator<Item = u64> {
+        (0..words as u64).map(|nth| !nth)
     }
-    let inspect = |w: &Worker, got: Vec<u8>| {
-        (w.rank(), got.iter().copied().eq(payload(got.len())), got.len())
+    let inspect = |w: &Worker, got: Vec<u64>| {
+        let wrong_bits = got.iter().zip(payload(got.len())).fold(0, |bits, (a, b)| bits | (a ^ b));
+        (w.rank(), wrong_bits, 8 * got.len())
     };
-    let payloads = vec![Vec::from_iter(payload(bytes)); count];
+    let payloads = vec![Vec::from_iter(payload(bytes / 8)); count];
     let start = Instant::now();
     let call = |payload| w.call(to * w.workers(), inspect, payload).timeout(CALL_LIMIT);
     for answer in Vec::from_iter(payloads.into_iter().map(call)).into_iter().map(Reply::wait) {
-        if answer? != (to, true, bytes) {
+        if answer? != (to, 0, bytes) {
             return Err(format!("{bytes} bytes did not reach rank {to} intact").into());
         }
     }

@@ -50,7 +50,9 @@ fn info_calls_every_rank_and_gives_each_setting_its_origin() {
     let paths = rank["paths"].as_array().unwrap();
     let transports: Vec<_> = paths.iter().map(|path| &path["transport"]).collect();
     assert_eq!(transports, ["mpi", "shm", "mpi"]);
-    assert!(paths.iter().all(|path| path["round_trip_ns"].as_u64().unwrap() > 0));
+    for time in ["round_trip_ns", "large_ns", "incast_ns"] {
+        assert!(paths.iter().all(|path| path[time].as_u64().unwrap() > 0), "{time}");
+    }
     for setting in [
         json!({"name": "RANKWIRE_TRANSPORT", "value": "mpi", "origin": "variable"}),
         json!({"name": "RANKWIRE_WORKERS", "value": "1", "origin": "default"}),
