@@ -167,7 +167,7 @@ impl Config {
     }
 
     /// Sets how long the device waits before it resends a packet (`RANKWIRE_ACK_TIMEOUT`, default
-    /// 1 s). The device takes the nearest 4.096 µs × 2ⁿ.
+    /// 2 s). The device takes the nearest 4.096 µs × 2ⁿ.
     pub fn ack_timeout(self, time: Duration) -> Self {
         self.set("ack_timeout", nanoseconds(time))
     }

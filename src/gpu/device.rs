@@ -110,7 +110,8 @@ pub fn pinned_budget() -> &'static Budget {
 /// the kernel knows the sum.
 pub(super) fn check_room_to_pin(bytes: usize) -> Result<()> {
     let of_cgroup = MemoryCgroup::own().and_then(|cgroup| {
-        Some(explain_cgroup(&cgroup, cgroup.check_room(bytes, Paging::Pinned).err()?))
+        let left = cgroup.room(Paging::Pinned);
+        (left < bytes).then(|| explain_cgroup(&cgroup, left))
     });
     let of_host = || {
         let left = available_host_memory().filter(|&left| left < bytes)?;

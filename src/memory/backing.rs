@@ -9,6 +9,7 @@ use super::neighbour_registrations::NeighbourRegistrations;
 use super::registration::{Registered, Registrar, locked_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::simulation;
+use crate::sys::cgroup::Paging;
 use crate::sys::mapping::Mapping;
 use crate::units::Size;
 
@@ -37,8 +38,9 @@ impl Backing {
     /// device.
     pub fn commit(&self, range: &Range<usize>, node: Option<usize>) -> Result<Option<Registered>> {
         node.inspect(|&node| self.mapping.prefer_zone(range.start, range.len(), node));
+        let paging = self.registrar.get().map_or(Paging::Swappable, |_| Paging::Pinned);
         match self.budget.get() {
-            Some(budget) => budget.take(&self.mapping, range)?,
+            Some(budget) => budget.take(&self.mapping, range, paging)?,
             // Most simulated ranks touch a few small pages, and there may be thousands of them.
             None if simulation::is_active() => {}
             None => self.mapping.prefer_huge_pages(range.start, range.len()),

@@ -15,8 +15,8 @@ use crate::units::Size;
 /// A control group's memory limit, the kernel's limit under strict overcommit, or both.
 pub(crate) struct HostBudget {
     cgroup: Option<MemoryCgroup>,
-    /// The bytes that stay free: a step of each rank, and some to report the error with.
-    margin: usize,
+    /// The ranks that may be taking memory at the same time.
+    ranks: usize,
 }
 
 impl HostBudget {
@@ -24,28 +24,33 @@ impl HostBudget {
     /// group's limit overrules that, for programs whose buffers stay mostly untouched.
     pub fn find(ranks: usize, setting: Option<usize>) -> Option<Self> {
         let cgroup = MemoryCgroup::own().filter(|it| setting.is_none_or(|bytes| bytes <= it.limit));
-        let margin = (ranks + 4) * GRANULE;
-        (cgroup.is_some() || has_strict_overcommit()).then_some(Self { cgroup, margin })
+        (cgroup.is_some() || has_strict_overcommit()).then_some(Self { cgroup, ranks })
     }
 
-    /// Takes the pages of a new chunk. It goes in steps, since other ranks may be doing the same.
-    pub(super) fn take(&self, mapping: &Mapping, range: &Range<usize>) -> Result<()> {
+    /// Takes the pages of a new chunk. Near the limit it goes in steps, since other ranks may be doing
+    /// the same.
+    pub(super) fn take(
+        &self,
+        mapping: &Mapping,
+        range: &Range<usize>,
+        paging: Paging,
+    ) -> Result<()> {
         let refuse = |why: String| {
             Error::new(ErrorKind::Memory, format!("cannot allocate {}: {why}", Size(range.len())))
         };
+        // The smallest step of each rank stays free, and some to report the error with.
+        let margin = (self.ranks + 4) * GRANULE;
         let mut start = range.start;
         while start < range.end {
-            if let Some(cgroup) = &self.cgroup {
-                cgroup.check_room(range.end - start + self.margin, Paging::Swappable).map_err(
-                    |left| {
-                        refuse(explain_cgroup(
-                            cgroup,
-                            (left + start - range.start).saturating_sub(self.margin),
-                        ))
-                    },
-                )?;
-            }
-            let end = (start + 1).next_multiple_of(huge_page_bytes()).min(range.end);
+            let room = self.cgroup.as_ref().map(|it| (it, it.room(paging).saturating_sub(margin)));
+            let step = match room {
+                Some((cgroup, room)) if room < range.end - start => {
+                    return Err(refuse(explain_cgroup(cgroup, room + start - range.start)));
+                }
+                Some((_, room)) => room / (2 * self.ranks),
+                None => range.len(),
+            };
+            let end = (start + step + 1).next_multiple_of(huge_page_bytes()).min(range.end);
             mapping.prefer_huge_pages(start, end - start);
             mapping.populate(start, end - start).map_err(|error| refuse(error.to_string()))?;
             start = end;

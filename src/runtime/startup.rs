@@ -18,6 +18,7 @@ use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, random, simulation};
 use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
+use crate::sys::cgroup::{MemoryCgroup, Paging};
 use crate::sys::limits::{has_strict_overcommit, huge_page_bytes};
 use crate::sys::mapping::Mapping;
 use crate::sys::{stack, topology};
@@ -148,7 +149,9 @@ fn commit_lanes(
     bytes: usize,
     is_first: bool,
 ) -> Result<()> {
-    let must_commit = is_first && has_strict_overcommit();
+    // Rings that are never used must not take the job past the limit of its control group.
+    let fits = || MemoryCgroup::own().is_none_or(|it| bytes < it.room(Paging::Swappable) / 2);
+    let must_commit = is_first && has_strict_overcommit() && fits();
     if bootstrap.sum([must_commit.into()]) == [0] {
         return Ok(());
     }

@@ -48,8 +48,13 @@ impl Group {
         self.text(names)?.split_whitespace().next()?.parse().ok()
     }
 
+    /// Reads a limit in bytes. The first version gives nearly 2^63 for none.
+    fn limit(&self, names: [&str; 2]) -> Option<usize> {
+        self.number(names).filter(|&bytes| bytes < 1 << 62)
+    }
+
     fn memory_limit(&self) -> Option<usize> {
-        self.number(["memory.limit_in_bytes", "memory.max"])
+        self.limit(["memory.limit_in_bytes", "memory.max"])
     }
 
     fn unused_memory(&self) -> Option<usize> {
@@ -69,7 +74,7 @@ impl Group {
 
     /// The swap space that the group may still take, if that is limited.
     fn unused_swap(&self) -> Option<usize> {
-        let limit = self.number(["memory.memsw.limit_in_bytes", "memory.swap.max"])?;
+        let limit = self.limit(["memory.memsw.limit_in_bytes", "memory.swap.max"])?;
         let used = self.number(["memory.memsw.usage_in_bytes", "memory.swap.current"])?;
         // The first version counts memory and swap together.
         let memory = if self.is_v2 { 0 } else { self.unused_memory()? };
@@ -98,7 +103,6 @@ pub(crate) struct MemoryCgroup {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Paging {
     Swappable,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     Pinned,
 }
 
@@ -118,16 +122,11 @@ impl MemoryCgroup {
         self.groups.iter().filter_map(Group::unused_swap).fold(free_swap, usize::min)
     }
 
-    /// Checks that `bytes` more would not get the process killed. If they would, it returns what is left.
-    pub fn check_room(&self, bytes: usize, paging: Paging) -> Result<(), usize> {
-        let unused = self.groups.iter().filter_map(|group| Some((group, group.unused_memory()?)));
-        // The statistics are slow to read, so they are read only where it matters.
-        let tight = unused.filter(|&(_, unused)| unused < bytes);
-        let Some(left) = tight.map(|(group, unused)| unused + group.cache()).min() else {
-            return Ok(());
-        };
-        let left = left + if paging == Paging::Swappable { self.unused_swap() } else { 0 };
-        if left >= bytes { Ok(()) } else { Err(left) }
+    /// The bytes that the process can still take without being killed.
+    pub fn room(&self, paging: Paging) -> usize {
+        let of_group = |group: &Group| Some(group.unused_memory()? + group.cache());
+        let memory = self.groups.iter().filter_map(of_group).fold(self.limit, usize::min);
+        memory + if paging == Paging::Swappable { self.unused_swap() } else { 0 }
     }
 }
 
@@ -165,8 +164,8 @@ mod tests {
         let groups = |controller| Group::all_above(root.path(), membership, controller);
         assert!(MemoryCgroup::of(groups("memory"), 1000).is_none());
         let memory = MemoryCgroup::of(groups("memory"), 1 << 30).unwrap();
-        let left = memory.check_room(usize::MAX, Paging::Pinned).unwrap_err();
-        assert_eq!(memory.check_room(left, Paging::Pinned), Ok(()));
+        let left = memory.room(Paging::Pinned);
+        assert!(memory.groups.iter().all(|group| group.unused_swap().is_none()));
         (memory.limit, left, CpuQuota::of(&groups("cpu")).map(|quota| quota.cpus))
     }
 
@@ -190,6 +189,8 @@ mod tests {
         let files = [
             ("memory/memory.limit_in_bytes", "5000\n"),
             ("memory/memory.usage_in_bytes", "4000\n"),
+            ("memory/memory.memsw.limit_in_bytes", "9223372036854771712\n"),
+            ("memory/memory.memsw.usage_in_bytes", "4000\n"),
             ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 50\n"),
             ("cpu/cpu.cfs_quota_us", "-1\n"),
             ("cpu/cpu.cfs_period_us", "100000\n"),

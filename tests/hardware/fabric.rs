@@ -17,7 +17,7 @@ rows![ON_TWO_HOSTS:
     the_first_partition_may_be_a_limited_one,
 ];
 
-rows![ON_SIX_RANKS: separate_rails_leave_one, connects_are_staggered_and_retried];
+rows![ON_SIX_RANKS: separate_rails_leave_one, one_host_off_the_fabric_leaves_it_to_the_others, connects_are_staggered_and_retried];
 
 fn roce_travels_in_the_lossless_class() -> Outcome {
     play("connectx-roce", "* absent=1\nmlx5_1 absent=0");
@@ -83,6 +83,17 @@ fn separate_rails_leave_one() -> Outcome {
     Ok(())
 }
 
+/// Its two ports on Ethernet do not even reach each other.
+fn one_host_off_the_fabric_leaves_it_to_the_others() -> Outcome {
+    play("connectx-infiniband", "mlx5_0 absent=1\nnode2 * ethernet=1\nnode2 mlx5_2 rail=1");
+    let log = run(Config::new(), traffic)?;
+    log.assert_has(
+        ["[1, 4] over verbs", "[0, 3] over verbs", "[] over verbs"][launcher_rank() % 3],
+    );
+    log.assert_warns(&["some pairs of ranks fall back", "rank 2 on node2"]);
+    Ok(())
+}
+
 fn connects_are_staggered_and_retried() -> Outcome {
     play("broadcom", "* switch_mtu=4096 needs_sge=0 timeouts=2");
     run(Config::new(), traffic)?.assert_over_verbs().assert_warns(&[]);
@@ -95,6 +106,8 @@ fn connects_are_staggered_and_retried() -> Outcome {
 fn a_link_may_be_away_for_five_seconds_and_a_dead_peer_is_reported_in_twenty() {
     in_lab("--nodes 2", || {
         let job = strict::under("connectx-infiniband", job(2)).expect_failure();
+        // An empty variable gives the default.
+        let job = job.env("RANKWIRE_ACK_TIMEOUT", "");
         job.expect_output("the link was away").expect_output("the dead peer was reported").main(
             || {
                 // Without MPI_THREAD_MULTIPLE, there is no fallback.
@@ -103,7 +116,9 @@ fn a_link_may_be_away_for_five_seconds_and_a_dead_peer_is_reported_in_twenty() {
                 assert_error(Runtime::init(Config::new()), ErrorKind::Startup, &["timed out"]);
 
                 play("connectx-infiniband", ONE_PORT);
-                rankwire::run(Config::new(), |w| {
+                // Rank 1 must not end the job first. Soft-RoCE takes 7 retries to mean for ever.
+                let config = [Config::new(), Config::new().retries(7)];
+                rankwire::run(config[launcher_rank()].clone(), |w| {
                     traffic(w)?;
                     if w.id() == 1 {
                         // The job has no use for this worker, and ends when the other has been told.

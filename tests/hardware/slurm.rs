@@ -37,10 +37,11 @@ fn the_manuals_line_gives_each_worker_a_core_on_hosts_with_smt() -> Outcome {
     Ok(())
 }
 
-/// Open MPI would abort without a plugin. These variables make it do what other MPIs do.
+/// Open MPI would abort without a plugin. Where it does not see the job, it does what other MPIs do.
 #[test]
 fn tasks_that_mpi_leaves_on_their_own_are_told_the_cure() -> Outcome {
-    let line = "OMPI_MCA_ess=singleton OMPI_MCA_ess_singleton_isolated=1 srun --mpi=none --nodes=2 program";
+    let line =
+        "srun --mpi=none --nodes=2 env -u SLURM_NODELIST OMPI_MCA_ess_singleton_isolated=1 program";
     if is_task_of(line, "") {
         let log = run(Config::new(), traffic)?.0;
         let is_told = log.contains("started 2 tasks") && log.contains("--mpi=pmix");

@@ -8,8 +8,6 @@ use crate::memory::locked_memory;
 
 const SEND_DEPTH: usize = 128;
 const MIN_SEND_DEPTH: usize = 4;
-/// The shortest send queue that is made on first use, where most peers may never need one.
-const MIN_SEND_DEPTH_ON_FIRST_USE: usize = 16;
 /// The bytes that an entry of a send queue and of a receive queue pin, with their completions. These
 /// are mlx5's, which rounds each queue up to a power of two.
 const SEND_ENTRY_BYTES: usize = 512 + 128;
@@ -34,6 +32,23 @@ impl Limits {
         let entries = self.locked_bytes.map(|bytes| bytes / 4 / total / SEND_ENTRY_BYTES);
         entries.unwrap_or(SEND_DEPTH).checked_ilog2().map_or(0, |power| 1 << power)
     }
+
+    /// Checks that `total` queue pairs fit the device and the locked memory.
+    pub fn check_room(self, device: &str, total: usize) -> Result<()> {
+        let fits = total <= self.queue_pairs && self.sends_in_memory(total) >= MIN_SEND_DEPTH;
+        if fits { Ok(()) } else { Err(self.refuse(device, total)) }
+    }
+
+    fn refuse(self, device: &str, total: usize) -> Error {
+        let Self { queue_pairs, completions, .. } = self;
+        Error::startup(format!(
+            "may need {total} queue pairs, which is too many: its share of {device} is {queue_pairs}, a \
+             completion queue has {completions} entries, and the locked-memory limit is {}. Use fewer \
+             ranks with more workers each, lower RANKWIRE_QUEUE_PAIRS, or set RANKWIRE_CONNECT=first-use \
+             if each rank talks to few others.",
+            locked_memory(),
+        ))
+    }
 }
 
 /// The number of entries in each send queue and shared receive queue, and of queue pairs on each
@@ -55,23 +70,18 @@ impl Depths {
         total: usize,
         sharers: usize,
     ) -> Result<Self> {
-        let Limits { queue_pairs, sends, receives, completions, .. } = limits;
+        limits.check_room(device, total)?;
+        let Limits { sends, receives, completions, .. } = limits;
         let receive = wanted_receives.min(receives).min(completions / 2);
         let send = SEND_DEPTH.min(sends).min((completions - receive) / sharers);
         let send = send.min(limits.sends_in_memory(total));
-        if total > queue_pairs || send < MIN_SEND_DEPTH {
-            return Err(Error::startup(format!(
-                "may need {total} queue pairs, which is too many: its share of {device} is {queue_pairs}, a \
-                 completion queue has {completions} entries, and the locked-memory limit is {}. Use fewer \
-                 ranks with more workers each, lower RANKWIRE_QUEUE_PAIRS, or set RANKWIRE_CONNECT=first-use \
-                 if each rank talks to few others.",
-                locked_memory(),
-            )));
+        if send < MIN_SEND_DEPTH {
+            return Err(limits.refuse(device, total));
         }
         Ok(Self { send, receive, min_sharers: sharers, max_sharers: sharers })
     }
 
-    /// Keeps the queues long, and lets a completion queue serve up to `sharers` queue pairs.
+    /// Keeps the queues as long as the locked memory allows, and lets a completion queue serve up to `sharers` queue pairs.
     pub fn on_first_use(
         device: &str,
         limits: Limits,
@@ -79,8 +89,7 @@ impl Depths {
         total: usize,
         sharers: usize,
     ) -> Result<Self> {
-        let sends =
-            limits.sends.min(limits.sends_in_memory(total).max(MIN_SEND_DEPTH_ON_FIRST_USE));
+        let sends = limits.sends.min(limits.sends_in_memory(total).max(MIN_SEND_DEPTH));
         let limits = Limits { sends, ..limits };
         let of_one = Self::at_start(device, limits, wanted_receives, 1, 1)?;
         let max_sharers = sharers.min((limits.completions - of_one.receive) / of_one.send);

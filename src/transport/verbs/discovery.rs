@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use serde::{Deserialize, Serialize};
 
 use super::greeting::{self, Bottleneck};
-use super::plans::Planner;
+use super::plans::{Offer, Planner};
 use super::port::LocalPort;
 use super::select::{Candidate, Inventory, SubnetKind};
 use crate::error::{Error, Result};
@@ -52,15 +52,18 @@ pub(super) fn discover(setup: &Setup<'_>) -> Result<Discovery> {
     let [job] = bootstrap.sum([if me == 0 { random::nonce() } else { 0 }]);
     let identity = Identity { job, rank: me };
     let mut failures: Vec<(Vec<Option<Choice>>, Error)> = Vec::new();
-    for plan in planner.plans() {
-        let mine = planner.assign(plan, &on_host, |a, b| distances.between(a, b))[setup.position()];
+    for plan in planner.plans(setup.has_fallback) {
+        // The hosts that a plan leaves out may be why the first has failed.
+        let assigned =
+            planner.assign(plan, failures.is_empty(), &on_host, |a, b| distances.between(a, b));
+        let mine = assigned[setup.position()];
         let choices = bootstrap.all_gather(mine.map(Choice::from));
         if failures.iter().any(|(tried, _)| *tried == choices) {
             continue;
         }
         let port = mine.map(|mine| LocalPort::open(&inventory, mine, settings)).transpose();
         let greeted = bootstrap.agree(port).and_then(|port| {
-            let partners = greeting::partners(me, &ports_of_subnet(me, hosts, &choices));
+            let partners = greeting::partners(me, &ports_to_greet(setup, &choices));
             Ok((greeting::greet(setup, identity, port.as_ref(), &partners)?, port))
         });
         match greeted {
@@ -75,7 +78,10 @@ pub(super) fn discover(setup: &Setup<'_>) -> Result<Discovery> {
                 }
                 let device = |rank: usize| Some((hosts[rank], &choices[rank].as_ref()?.device));
                 let sharers = (0..hosts.len()).filter(|&rank| device(rank) == device(me)).count();
-                let port = candidates.map(|_| port.expect("a rank with a candidate gets a port"));
+                let port = candidates.and_then(|_| {
+                    let why = "its ports are on another subnet than those of most hosts".to_owned();
+                    port.ok_or(NoPort { why, loses_speed: true })
+                });
                 return Ok(Discovery { port, identity, sharers, warnings });
             }
             Err(error) => failures.push((choices, error)),
@@ -99,7 +105,7 @@ impl From<&Candidate> for Choice {
     }
 }
 
-/// Returns the job's planner, and the list and zone of each rank of this host. Of a host's ranks with
+/// Returns the job's planner, and the offer and zone of each rank of this host. Of a host's ranks with
 /// equal candidates, only the first sends them. Collective.
 fn gather_candidates(
     Setup { bootstrap, hosts, zone, .. }: &Setup<'_>,
@@ -109,27 +115,32 @@ fn gather_candidates(
     let (me, all) = (bootstrap.rank(), bootstrap.all_gather((hash, *zone)));
     let key = |rank: usize| (hosts[rank], all[rank].0);
     let is_first = (0..me).all(|rank| key(rank) != key(me));
-    let (mut lists, mut numbers) = (Vec::new(), BTreeMap::new());
-    for (rank, list) in
-        bootstrap.all_gather(is_first.then(|| mine.to_vec())).into_iter().enumerate()
-    {
-        numbers.entry(key(rank)).or_insert(lists.len());
-        lists.extend(list);
+    let lists = bootstrap.all_gather(is_first.then(|| mine.to_vec()));
+    let (mut offers, mut numbers) = (Vec::new(), BTreeMap::new());
+    for (rank, list) in lists.into_iter().enumerate() {
+        let number = *numbers.entry(key(rank)).or_insert(offers.len());
+        offers.extend(list.map(|candidates| Offer { candidates, ranks: 0 }));
+        offers[number].ranks += 1;
     }
     let on_host = (0..hosts.len()).filter(|&rank| hosts[rank] == hosts[me]);
-    (Planner::new(lists), on_host.map(|rank| (numbers[&key(rank)], all[rank].1)).collect())
+    (Planner::new(offers), on_host.map(|rank| (numbers[&key(rank)], all[rank].1)).collect())
 }
 
-/// The host and the first rank of each port and GID on the subnet of `me`.
-fn ports_of_subnet(me: usize, hosts: &[usize], choices: &[Option<Choice>]) -> Vec<(usize, usize)> {
-    let (subnet, mut first) = (choices[me].as_ref().map(|mine| mine.kind), BTreeMap::new());
+/// The host and the first rank of each port and GID on this rank's subnet. There are none if its ranks
+/// all share memory.
+fn ports_to_greet(setup: &Setup<'_>, choices: &[Option<Choice>]) -> Vec<(usize, usize)> {
+    let (hosts, local) = (&setup.hosts, &setup.demux.local);
+    let (subnet, mut first) = (choices[local.rank].as_ref().map(|mine| mine.kind), BTreeMap::new());
     for (rank, choice) in choices.iter().enumerate() {
         if let Some(it) = choice.as_ref().filter(|it| Some(it.kind) == subnet) {
             let port = (hosts[rank], &it.device, it.port, it.gid_index);
             first.entry(port).or_insert((hosts[rank], rank));
         }
     }
-    first.into_values().collect()
+    let is_remote = |rank: usize| {
+        choices[rank].as_ref().map(|it| it.kind) == subnet && local.position_of(rank).is_none()
+    };
+    if (0..choices.len()).any(is_remote) { first.into_values().collect() } else { Vec::new() }
 }
 
 /// The sum of the speeds of the ports in use, in Mb/s.

@@ -59,7 +59,8 @@ fn sizes(mtu: u16) -> impl Iterator<Item = u16> {
 impl<'a> Greeter<'a> {
     fn new(port: &'a LocalPort, identity: Identity, partners: usize) -> io::Result<Self> {
         let (channel, mtu) = (CompletionChannel::new(&port.device, 0)?, port.endpoint.mtu);
-        let (q_key, depths) = (identity.job as u32, [partners * sizes(mtu).count(); 2]);
+        // The Q_Key differs from the listener's, which a late greeting must not reach.
+        let (q_key, depths) = (!identity.job as u32, [partners * sizes(mtu).count(); 2]);
         let queue_pair =
             DatagramQueuePair::new(&port.device, &channel, port.path, q_key, mtu.into(), depths)?;
         Ok(Self { queue_pair, port, identity, partners: BTreeMap::new() })
@@ -158,6 +159,10 @@ pub(super) fn greet(
             _ => break,
         }
     }
+
+    // A partner may have sent after this rank's last wait.
+    let last = greeter.as_mut().map(|greeter| greeter.listen(FIRST_WAIT));
+    bootstrap.agree(last.transpose().map_err(failed))?;
 
     let partners = || greeter.iter().flat_map(|greeter| &greeter.partners);
     let no_path = |rank: usize, cause: String| {

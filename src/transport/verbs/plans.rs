@@ -10,99 +10,125 @@ use super::select::{Candidate, SubnetKind};
 
 /// The ports that a plan uses on every host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Plan {
+pub(super) struct Plan<'a> {
     kind: SubnetKind,
-    scope: Scope,
+    scope: Scope<'a>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Scope {
+enum Scope<'a> {
     All,
     /// The ports on one network of addresses.
     Network(u64),
+    /// The port of this name on each host.
+    Named((&'a str, u8)),
     /// The nth port of each host, in the order of their names.
     Rail(usize),
 }
 
-/// The candidates of a job: a list for each host, or for each set of its ranks that found other ones.
+/// The ranks of a host that have found the same candidates, which are usually all.
+pub(super) struct Offer {
+    pub candidates: Vec<Candidate>,
+    pub ranks: usize,
+}
+
 pub(super) struct Planner {
-    lists: Vec<Vec<Candidate>>,
-    /// The number of lists that have each network.
+    offers: Vec<Offer>,
+    /// The number of offers that have each network.
     reach: BTreeMap<(SubnetKind, u64), usize>,
 }
 
 impl Planner {
-    pub fn new(lists: Vec<Vec<Candidate>>) -> Self {
+    pub fn new(offers: Vec<Offer>) -> Self {
         let mut reach = BTreeMap::new();
-        for list in &lists {
-            for network in BTreeSet::from_iter(list.iter().map(|it| (it.kind, it.network))) {
+        for Offer { candidates, .. } in &offers {
+            for network in BTreeSet::from_iter(candidates.iter().map(|it| (it.kind, it.network))) {
                 *reach.entry(network).or_default() += 1;
             }
         }
-        Self { lists, reach }
+        Self { offers, reach }
     }
 
-    /// The plans, by the bandwidth between all pairs of hosts. None leaves out more hosts than the first.
-    pub fn plans(&self) -> Vec<Plan> {
-        let mut plans = Vec::new();
-        for kind in BTreeSet::from_iter(self.reach.keys().map(|&(kind, _)| kind)) {
-            let rails = Vec::from_iter(self.lists.iter().map(|list| by_port(list, kind).len()));
-            let hosts = rails.iter().filter(|&&rails| rails > 0).count();
-            let common = self.reach.iter().filter(|&(key, &reach)| key.0 == kind && reach == hosts);
-            let scopes = (common.map(|(key, _)| Scope::Network(key.1)))
-                .chain((0..rails.into_iter().max().unwrap_or(0)).map(Scope::Rail));
-            plans.extend(scopes.chain([Scope::All]).map(|scope| Plan { kind, scope }));
-        }
-        let weigh = |plan| {
-            let fastest = |list| Some(self.ports(plan, list).first()?.megabits.max(1) as usize);
-            let speeds = Vec::from_iter((0..self.lists.len()).filter_map(fastest));
-            let total: usize = speeds.iter().sum();
-            (Reverse((total * speeds.len().saturating_sub(1), total)), plan, speeds.len())
+    /// The plans, by the bandwidth between all pairs of hosts. None leaves out more hosts than the
+    /// first, and unless the job `has_fallback`, that leaves out as few as can be.
+    pub fn plans(&self, has_fallback: bool) -> Vec<Plan<'_>> {
+        let kinds = BTreeSet::from_iter(self.reach.keys().map(|&(kind, _)| kind));
+        let of_kind = |kind| self.scopes(kind).into_iter().map(move |scope| Plan { kind, scope });
+        let weigh = |plan: Plan<'_>| {
+            let (mut hosts, mut total, mut pkey_indices) = (0usize, 0, 0);
+            for offer in &self.offers {
+                if let ports @ [first, ..] = &self.ports(plan, offer)[..] {
+                    hosts += 1;
+                    total += bandwidth(ports, offer);
+                    pkey_indices += usize::from(first.pkey_index);
+                }
+            }
+            let is_roce = !matches!(plan.kind, SubnetKind::InfiniBand { .. });
+            let worth =
+                (if has_fallback { 0 } else { hosts }, total * hosts.saturating_sub(1), total);
+            ((Reverse(worth), is_roce, pkey_indices), hosts)
         };
-        let mut weighed = Vec::from_iter(plans.into_iter().map(weigh));
-        weighed.sort_unstable();
-        let complete = weighed.iter().filter(|(.., hosts)| *hosts >= weighed[0].2);
-        complete.map(|&(_, plan, _)| plan).collect()
+        let mut weighed =
+            Vec::from_iter(kinds.into_iter().flat_map(of_kind).map(|it| (weigh(it), it)));
+        weighed.sort_by_key(|&((order, _), plan)| (order, plan));
+        let complete = weighed.iter().filter(|((_, hosts), _)| *hosts >= weighed[0].0.1);
+        complete.map(|&(_, plan)| plan).collect()
     }
 
-    /// The fastest ports of a list that a plan allows, each with the GID that most hosts share a
-    /// network with.
-    fn ports(&self, Plan { kind, scope }: Plan, list: usize) -> Vec<&Candidate> {
-        let mut ports = Vec::new();
-        for (rail, gids) in by_port(&self.lists[list], kind).into_iter().enumerate() {
+    /// The scopes that may suit all offers of one kind. The first such offer has each of them.
+    fn scopes(&self, kind: SubnetKind) -> BTreeSet<Scope<'_>> {
+        let mut all = self.offers.iter().map(|offer| by_port(&offer.candidates, kind));
+        let mut scopes = BTreeSet::from([Scope::All]);
+        for (nth, gids) in all.find(|ports| !ports.is_empty()).into_iter().flatten().enumerate() {
+            scopes.extend([Scope::Named(gids[0].port_name()), Scope::Rail(nth)]);
+            scopes.extend(gids.iter().map(|gid| Scope::Network(gid.network)));
+        }
+        scopes
+    }
+
+    /// The ports of an offer that a plan uses, each with the GID that most hosts share a network with.
+    /// They all have one speed: that which gives the offer's ranks the most.
+    fn ports<'a>(&self, Plan { kind, scope }: Plan<'_>, offer: &'a Offer) -> Vec<&'a Candidate> {
+        let mut by_speed = BTreeMap::<_, Vec<_>>::new();
+        for (rail, gids) in by_port(&offer.candidates, kind).into_iter().enumerate() {
             let allowed = gids.into_iter().filter(|gid| match scope {
                 Scope::All => true,
                 Scope::Network(network) => gid.network == network,
+                Scope::Named(name) => gid.port_name() == name,
                 Scope::Rail(nth) => rail == nth,
             });
-            ports.extend(allowed.min_by_key(|gid| Reverse(self.reach[&(kind, gid.network)])));
+            if let Some(gid) = allowed.min_by_key(|gid| Reverse(self.reach[&(kind, gid.network)])) {
+                by_speed.entry(gid.megabits).or_default().push(gid);
+            }
         }
-        let fastest = ports.iter().map(|port| port.megabits).max();
-        ports.retain(|port| Some(port.megabits) == fastest);
-        ports
+        by_speed.into_values().max_by_key(|ports| bandwidth(ports, offer)).unwrap_or_default()
     }
 
-    /// Gives a port to each of a host's `ranks`, which are a list and a zone each: the least loaded,
-    /// and then the nearest. A rank that the plan leaves out gets the best that it has.
+    /// Gives a port to each of a host's `ranks`, which are an offer's position and a zone each: the
+    /// least loaded, and then the nearest. With `has_islands`, a rank that the plan leaves out gets the
+    /// best that it has.
     pub fn assign(
         &self,
-        plan: Plan,
+        plan: Plan<'_>,
+        has_islands: bool,
         ranks: &[(usize, Option<usize>)],
         distance: impl Fn(usize, usize) -> u32,
     ) -> Vec<Option<&Candidate>> {
         let mut pairs = Vec::new();
-        for (rank, &(list, zone)) in ranks.iter().enumerate() {
-            let mut ports = self.ports(plan, list);
-            let best = self.lists[list].iter().min_by_key(|it| (Reverse(it.megabits), it.kind));
-            if let Some(&Candidate { kind, .. }) = best.filter(|_| ports.is_empty()) {
-                ports = self.ports(Plan { kind, scope: Scope::All }, list);
+        for (rank, &(offer, zone)) in ranks.iter().enumerate() {
+            let offer = &self.offers[offer];
+            let mut ports = self.ports(plan, offer);
+            let best = offer.candidates.iter().min_by_key(|it| (Reverse(it.megabits), it.kind));
+            if let Some(&Candidate { kind, .. }) = best.filter(|_| has_islands && ports.is_empty())
+            {
+                ports = self.ports(Plan { kind, scope: Scope::All }, offer);
             }
             let far = |port: &Candidate| zone.zip(port.zone).map(|(a, b)| distance(a, b));
             pairs.extend(ports.into_iter().map(|port| (far(port).unwrap_or(u32::MAX), rank, port)));
         }
         let (mut assigned, mut loads) = (vec![None; ranks.len()], BTreeMap::<_, usize>::new());
-        while let Some(&(_, rank, port)) = (pairs.iter())
-            .min_by_key(|(far, _, port)| (loads.get(&port.port_name()).copied(), *far))
+        while let Some(&(_, rank, port)) =
+            pairs.iter().min_by_key(|(far, _, port)| (loads.get(&port.port_name()).copied(), *far))
         {
             assigned[rank] = Some(port);
             *loads.entry(port.port_name()).or_default() += 1;
@@ -110,6 +136,11 @@ impl Planner {
         }
         assigned
     }
+}
+
+/// The Mb/s that an offer's ranks get from some of its ports. An unknown speed counts as the lowest.
+fn bandwidth(ports: &[&Candidate], offer: &Offer) -> usize {
+    ports.iter().take(offer.ranks).map(|port| port.megabits.max(1) as usize).sum()
 }
 
 /// The candidates of one kind, port by port.
@@ -123,18 +154,21 @@ mod tests {
     use super::super::select::tests::{infiniband, inventory, port};
     use super::*;
     use crate::config::Settings;
-    use crate::sys::verbs::Port;
+    use crate::sys::verbs::{Partition, Port};
 
+    /// The planner of hosts with eight ranks each.
     fn planner(hosts: Vec<Vec<Port>>) -> Planner {
-        let list = |ports| inventory(ports).candidates(&Settings::default(), true).unwrap();
-        Planner::new(hosts.into_iter().map(list).collect())
+        let candidates = |ports| inventory(ports).candidates(&Settings::default(), true).unwrap();
+        let offer = |ports| Offer { candidates: candidates(ports), ranks: 8 };
+        Planner::new(hosts.into_iter().map(offer).collect())
     }
 
     /// The device and GID of ranks in these zones of a host. Four zones make a socket.
     fn assigned(planner: &Planner, plan: usize, host: usize, zones: &[usize]) -> String {
         let distance = |a, b| u32::from(a != b) + u32::from(a / 4 != b / 4);
         let ranks = Vec::from_iter(zones.iter().map(|&zone| (host, Some(zone))));
-        let ports = planner.assign(planner.plans()[plan], &ranks, distance).into_iter().flatten();
+        let ports =
+            planner.assign(planner.plans(true)[plan], true, &ranks, distance).into_iter().flatten();
         Vec::from_iter(ports.map(|it| format!("{}{}", it.device, it.gid_index))).join(" ")
     }
 
@@ -188,5 +222,48 @@ mod tests {
             [0, with_fabric].map(|host| assigned(&planner, 0, host, &[0]))
         };
         assert_eq!([job(1), job(2)], [["slow0", "slow0"], ["fast0", "slow0"]]);
+
+        let both = vec![infiniband("fast", 200, 0), slow()];
+        let without_fallback = planner(vec![both.clone(), both, vec![slow()]]);
+        assert_eq!(without_fallback.plans(false)[0].kind, SubnetKind::RoceV2OverIpv4);
+    }
+
+    #[test]
+    fn many_ports_beat_one_faster_port_for_storage() {
+        let roce = |name, gigabits| port(name, gigabits, 0, &["::ffff:192.0.2.1"]);
+        for fabric in
+            [|name| infiniband(name, 200, 0), |name| port(name, 200, 0, &["::ffff:10.0.0.1"])]
+        {
+            let host = vec![fabric("a"), fabric("b"), fabric("c"), roce("storage", 400)];
+            assert_eq!(assigned(&planner(vec![host; 2]), 0, 0, &[0; 3]), "a0 b0 c0");
+        }
+    }
+
+    #[test]
+    fn a_rail_is_found_by_its_name_where_a_host_lacks_another() {
+        let [a, b] = ["a", "b"].map(|name| infiniband(name, 200, 0));
+        let planner = planner(vec![vec![a, b.clone()], vec![b]]);
+        assert_eq!(assigned(&planner, 2, 0, &[0, 0]), "b0 b0");
+    }
+
+    #[test]
+    fn the_first_partition_of_which_all_hosts_are_full_members_is_picked() {
+        let host = |keys: [u16; 2]| {
+            let partition = |(index, key)| Partition {
+                index,
+                number: key & 0x7fff,
+                is_full_member: key > 0x7fff,
+            };
+            vec![Port {
+                partitions: (0..).zip(keys).map(partition).collect(),
+                ..infiniband("a", 200, 0)
+            }]
+        };
+        for (keys, expected) in [([0xffff, 0x8001], 0x7fff), ([0x7fff, 0x8001], 1)] {
+            let kind = planner(vec![host([0xffff, 0x8001]), host(keys)]).plans(true)[0].kind;
+            assert!(
+                matches!(kind, SubnetKind::InfiniBand { partition, .. } if partition == expected)
+            );
+        }
     }
 }

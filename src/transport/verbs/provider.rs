@@ -52,11 +52,15 @@ impl Provider for VerbsProvider {
 /// Decides when the queue pairs are made, alike on all ranks. It fails if the job might run out of
 /// them, and has a fallback. Collective.
 fn choose_timing(setup: &Setup<'_>, adapter: Option<&Adapter<'_>>) -> Result<Timing> {
+    let is_small = || {
+        setup.bootstrap.ranks() <= MAX_RANKS_AT_START
+            && setup.bootstrap.sum([(!adapter.is_none_or(Adapter::fits_at_start)).into()]) == [0]
+    };
     match setup.settings.connect {
         Connect::Start => Ok(Timing::AtStart),
         Connect::FirstUse => Ok(Timing::OnFirstUse),
         Connect::Auto => match setup.bootstrap.agree(adapter.map_or(Ok(()), Adapter::check_room)) {
-            Ok(()) if setup.bootstrap.ranks() <= MAX_RANKS_AT_START => Ok(Timing::AtStart),
+            Ok(()) if is_small() => Ok(Timing::AtStart),
             Err(error) if setup.has_fallback => Err(error),
             _ => Ok(Timing::OnFirstUse),
         },

@@ -150,9 +150,10 @@ fn candidates_of(
     if !port.active {
         return Err(refuse("is down: check its cable, and its subnet manager or interface".into()));
     }
-    let partition = choose_partition(port, settings.pkey).map_err(refuse)?;
+    let partitions = usable_partitions(port, settings.pkey).map_err(refuse)?;
     let allowed = port.gids.iter().filter(|gid| settings.gid.is_none_or(|it| it == gid.index));
-    let candidates = Vec::from_iter(allowed.map(|gid| Candidate::new(port, gid, partition)));
+    let of_gid = |gid| partitions.iter().map(move |&it| Candidate::new(port, gid, it));
+    let candidates = Vec::from_iter(allowed.flat_map(of_gid));
     match (candidates.is_empty(), settings.gid) {
         (false, _) => Ok(candidates),
         (true, None) => Err(refuse("has no GID: give its interface an address".to_owned())),
@@ -163,19 +164,20 @@ fn candidates_of(
     }
 }
 
-/// Picks the first entry of the `wanted` partition, or of any, and prefers a full member.
-fn choose_partition(port: &Port, wanted: Option<u16>) -> Result<Partition, String> {
-    let allowed = port.partitions.iter().filter(|it| wanted.is_none_or(|key| key == it.number));
-    match (allowed.min_by_key(|partition| !partition.is_full_member), wanted) {
-        (Some(&partition), _) => Ok(partition),
-        (None, Some(key)) if !port.partitions.is_empty() => {
+/// The entries of the `wanted` partition, or of any. A limited member counts only if there is no full one.
+fn usable_partitions(port: &Port, wanted: Option<u16>) -> Result<Vec<Partition>, String> {
+    let mut usable = port.partitions.clone();
+    usable.retain(|partition| wanted.is_none_or(|key| key == partition.number));
+    let has_full_member = usable.iter().any(|partition| partition.is_full_member);
+    usable.retain(|partition| partition.is_full_member == has_full_member);
+    match wanted {
+        _ if port.partitions.is_empty() => Ok(vec![Partition::default()]),
+        Some(key) if usable.is_empty() => {
             let present = port.partitions.iter().map(|it| format!("{:#06x}", it.number));
-            Err(format!(
-                "is not in RANKWIRE_PKEY={key:#06x}, only in {}",
-                Vec::from_iter(present).join(", ")
-            ))
+            let present = Vec::from_iter(present).join(", ");
+            Err(format!("is not in RANKWIRE_PKEY={key:#06x}, only in {present}"))
         }
-        (None, _) => Ok(Partition::default()),
+        _ => Ok(usable),
     }
 }
 

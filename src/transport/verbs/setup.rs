@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::log::report;
 use crate::protocol::handshake::ConnectionId;
 use crate::sys::limits::locked_memory_limit;
-use crate::sys::verbs::{CompletionChannel, SharedReceiveQueue};
+use crate::sys::verbs::{CompletionChannel, CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::transport::net::Setup;
 
 /// When a job makes its queue pairs.
@@ -48,7 +48,23 @@ impl Adapter<'_> {
 
     /// Checks that the rank's share of the device, and its locked memory, hold all its queue pairs.
     pub fn check_room(&self) -> Result<()> {
-        self.sizes(Timing::AtStart).map(drop)
+        self.limits().check_room(&self.port.device.name, self.total())
+    }
+
+    /// Whether one completion queue for each poller can serve them too.
+    pub fn fits_at_start(&self) -> bool {
+        self.sizes(Timing::AtStart).is_ok()
+    }
+
+    fn limits(&self) -> Limits {
+        let device = &self.port.device;
+        Limits {
+            queue_pairs: device.max_queue_pairs / self.sharers,
+            sends: device.max_send_requests,
+            receives: device.max_receive_requests,
+            completions: device.max_completions,
+            locked_bytes: locked_memory_limit(),
+        }
     }
 
     /// Chooses the numbers of buffers, and the sizes of the queues.
@@ -63,13 +79,7 @@ impl Adapter<'_> {
             // Each completion queue needs room for all receives, in locked memory.
             CompletionQueues::PerQueuePair => (buffers::SMALL, 1),
         };
-        let limits = Limits {
-            queue_pairs: device.max_queue_pairs / self.sharers,
-            sends: device.max_send_requests,
-            receives: device.max_receive_requests,
-            completions: device.max_completions,
-            locked_bytes: locked_memory_limit(),
-        };
+        let limits = self.limits();
         let fit = match timing {
             Timing::AtStart => Depths::at_start,
             Timing::OnFirstUse => Depths::on_first_use,
@@ -77,7 +87,7 @@ impl Adapter<'_> {
         let fit = |receives| fit(&device.name, limits, receives, total, sharers);
         // The buffers get what the send queues leave of half the limit.
         let queues = fit(counts.receives)?.send_queue_bytes(total);
-        let limit = limits.locked_bytes.map(|limit| limit.saturating_sub(2 * queues));
+        let limit = limits.locked_bytes.map(|limit| limit - 2 * queues.min(limit / 4));
         let counts = counts.within(limit, pollers, buffers::count_zones(&self.setup.thread_pools));
         let depths = fit(counts.receives)?;
         Ok((BufferCounts { receives: depths.receive, ..counts }, depths))
@@ -101,6 +111,12 @@ impl Adapter<'_> {
         let shares: Vec<_> = shares.collect::<io::Result<_>>().map_err(failed)?;
         let scratch = Scratch::new(device).map_err(failed)?;
         let mut factory = ConnectionFactory::new(&shares, depths, scratch);
+        if timing == Timing::OnFirstUse {
+            // A device that refuses such queue pairs must show while the job can still fall back.
+            let completions =
+                CompletionQueue::new(&shares[0].channel, depths.send).map_err(failed)?;
+            QueuePair::new(&completions, &shares[0].receives, depths.send).map_err(failed)?;
+        }
         // The queue pairs come before the buffers, which shrink to the locked memory that is left.
         let mut made = Vec::new();
         for &peer in if timing == Timing::AtStart { self.peers } else { &[] } {
