@@ -69,8 +69,8 @@ pub fn in_lab(options: &str, body: impl FnOnce()) {
     std::sync::LazyLock::force(&strict::LIBRARY);
     let mut lab = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("launch/rdma-lab"));
     lab.args(options.split_whitespace()).arg("--").env(IN_LAB, "1");
-    // Many tests lose packets, and each loss costs this time.
-    lab.env("RANKWIRE_ACK_TIMEOUT", "500ms");
+    // Many tests lose packets or panic on purpose, and in the lab a backtrace takes seconds.
+    lab.env("RANKWIRE_ACK_TIMEOUT", "500ms").env("RUST_BACKTRACE", "0");
     rerun_in_lab(lab, "VERBS WERE NOT TESTED");
 }
 

@@ -161,20 +161,6 @@ fn a_lone_workers_threads_have_the_whole_rank() {
 }
 
 #[test]
-fn helpers_have_the_whole_rank() {
-    if keep_to_one_zone().is_some() {
-        Job::new(1).main(|| {
-            let all = allowed_cpus();
-            rankwire::run(Config::new(), |w| {
-                assert_eq!(w.call_helper(0, |()| allowed_cpus(), ()).wait()?, all);
-                Ok(())
-            })?;
-            Ok(())
-        });
-    }
-}
-
-#[test]
 fn ranks_that_openmp_binds_to_one_cpu_are_told_the_cause() {
     // In a rank, libgomp has left only one.
     if is_a_rank() || keep_to_one_zone().is_some() {

@@ -1,5 +1,6 @@
 //! Running cases that each start their own runtimes, and steering the strict layer from them.
 
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, process};
@@ -46,12 +47,14 @@ pub fn run_rows(job: Job, lists: &[&[Row]]) {
         return;
     }
     job.main(|| {
-        let _mpi = mpi::initialize_with_threading(Threading::Multiple);
+        // A rank that fails must not finalise MPI, which would wait for the others.
+        let universe = ManuallyDrop::new(mpi::initialize_with_threading(Threading::Multiple));
         for (name, case) in rows {
             let start = Instant::now();
             case().map_err(|error| format!("{name}: {error}"))?;
             on_first_rank(|| println!("{name} passed in {:.1?}", start.elapsed()));
         }
+        drop(ManuallyDrop::into_inner(universe));
         Ok(())
     });
 }

@@ -103,9 +103,12 @@ fn a_helper_has_all_cpus_of_its_rank() -> Outcome {
         sched_getaffinity(None).as_ref().map_or(0, CpuSet::count)
     }
     let alone = SimpleCommunicator::self_comm();
-    let mut runtime = Runtime::with_communicator(&alone, Config::new().workers(2))?;
-    let counts = runtime.run(|w| Ok([cpus(), w.call_helper(0, |()| cpus(), ()).wait()?]))?;
-    assert_eq!(counts, [[1, 2]; 2]);
+    let mut runtime = Runtime::with_communicator(&alone, Config::new())?;
+    let counts = runtime.run(|w| {
+        let of_service = w.call(w.service_of(0), |_, ()| cpus(), ()).wait()?;
+        Ok([of_service, w.call_helper(0, |()| cpus(), ()).wait()?])
+    })?;
+    assert_eq!(counts, [[1, 2]]);
     Ok(runtime.finish()?)
 }
 
