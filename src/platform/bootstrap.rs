@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::host::host_name;
+use super::random;
 use crate::error::{Error, Result, WireError};
 use crate::protocol::codec;
 use crate::sys::mapping::Mapping;
@@ -83,6 +84,11 @@ impl dyn Bootstrap + '_ {
         let mut sums = [0; N];
         self.sum_into(&mine, &mut sums);
         sums
+    }
+
+    /// Returns a new random number, the same on all ranks.
+    pub fn nonce(&self) -> u64 {
+        self.sum([if self.rank() == 0 { random::nonce() } else { 0 }])[0]
     }
 
     /// Returns `mine` if every rank succeeded. Otherwise all ranks return the error of the lowest that

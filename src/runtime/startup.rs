@@ -15,7 +15,7 @@ use crate::log::report;
 use crate::memory::{HeapLimits, HostBudget, HostMemory};
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
-use crate::platform::{clock, random, simulation};
+use crate::platform::{clock, simulation};
 use crate::protocol::hosts::Hosts;
 use crate::protocol::shape::Shape;
 use crate::sys::cgroup::{MemoryCgroup, Paging};
@@ -105,7 +105,7 @@ pub(super) fn connect(
     }
 
     let mux = connect::open(bootstrap, networks, &peers, &local, &settings, &placement)?;
-    let job = bootstrap.all_gather(random::nonce())[0];
+    let job = bootstrap.nonce();
     // The ranks leave that collective together, as nearly as they can without a common clock.
     let start = peers[0].timeline.then(clock::now);
     let stack_bytes = choose_stack(bootstrap, &settings);

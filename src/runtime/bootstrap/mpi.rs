@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::shared_memory;
 use crate::error::{Error, Result};
 use crate::platform::bootstrap::{Abort, Bootstrap};
-use crate::platform::random;
 use crate::sys::fd_passing::{FdReceiver, FdSender};
 use crate::sys::mapping::{Mapping, memory_file};
 use crate::sys::mpi::{self, Comm};
@@ -43,7 +42,7 @@ impl Bootstrap for MpiBootstrap {
     fn first_to_share_with(&self, on_host: &[usize]) -> usize {
         // Two ranks can share memory if one can connect to the other's socket, as `share_file` does.
         let all: &dyn Bootstrap = self;
-        let [nonce] = all.sum([if self.rank == 0 { random::nonce() } else { 0 }]);
+        let nonce = all.nonce();
         let _listening = FdSender::listen(&socket_name(nonce, self.rank));
         all.sum([0]);
         let mut earlier = on_host.iter().copied().take_while(|&rank| rank < self.rank);
@@ -115,7 +114,7 @@ fn share_file(
     neighbours: &[usize],
     bytes: usize,
 ) -> Result<Option<OwnedFd>> {
-    let (first, nonce) = (neighbours[0], bootstrap.all_gather(random::nonce())[0]);
+    let (first, nonce) = (neighbours[0], bootstrap.nonce());
     let (gives, takes) =
         (bootstrap.rank() == first && neighbours.len() > 1, bootstrap.rank() != first);
     let name = socket_name(nonce, first);

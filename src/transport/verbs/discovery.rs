@@ -10,7 +10,6 @@ use super::plans::{Offer, Planner};
 use super::port::LocalPort;
 use super::select::{Candidate, Inventory, SubnetKind};
 use crate::error::{Error, Result};
-use crate::platform::random;
 use crate::protocol::handshake::Identity;
 use crate::sys::{topology, verbs};
 use crate::transport::net::{NoPort, Setup};
@@ -49,8 +48,7 @@ pub(super) fn discover(setup: &Setup<'_>) -> Result<Discovery> {
     let (planner, on_host) = gather_candidates(setup, candidates.as_deref().unwrap_or_default());
 
     let (me, distances) = (bootstrap.rank(), topology::ZoneDistances::read());
-    let [job] = bootstrap.sum([if me == 0 { random::nonce() } else { 0 }]);
-    let identity = Identity { job, rank: me };
+    let identity = Identity { job: bootstrap.nonce(), rank: me };
     let mut failures: Vec<(Vec<Option<Choice>>, Error)> = Vec::new();
     for plan in planner.plans(setup.has_fallback) {
         // The hosts that a plan leaves out may be why the first has failed.
