@@ -119,7 +119,9 @@ fn messages_are_copied_while_a_thread_holds_all_spares(w: &Worker) -> Outcome {
     w.barrier()?;
     if w.id() == 1 {
         assert_eq!(w.stats().messages_copied, 0);
-        (0..4).filter(|&id| id != 1).for_each(|id| next.send(w, id, |_, next, ()| next[1] = 1, ()));
+        // Outside a borrow, a send may run the first calls that it has caused, and free their buffers.
+        let start = |id| next.send(w, id, |_, next, ()| next[1] = 1, ());
+        next.with(w, |_| [0, 2, 3].map(start));
         w.flush();
         compute_until(|| w.stats().messages_copied >= 3 * CALLS - SPARES - 32);
     } else {
