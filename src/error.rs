@@ -42,12 +42,14 @@ pub enum ErrorKind {
     Transport,
     /// A worker failed, so the job cannot go on.
     Failed,
-    /// A pool or a queue was closed.
+    /// A pool or a queue was closed, or the job of a [`Client`](crate::Client) has ended.
     Closed,
     /// There is no GPU driver or no such GPU, or the driver reported a failure.
     Gpu,
     /// A queue cannot be attached to, or is damaged.
     Queue,
+    /// A checkpoint cannot be written or read, is damaged, or lacks what was asked for.
+    Checkpoint,
 }
 
 /// An error, with its cause and, where there is one, its cure.
@@ -101,11 +103,16 @@ impl fmt::Debug for Error {
 
 /// Returns an error's message, followed by those of its causes that it does not quote itself.
 pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(error.source(), |cause| cause.source());
-    causes.fold(error.to_string(), |text, cause| match cause.to_string() {
-        cause if text.ends_with(&cause) => text,
-        cause => format!("{text}: {cause}"),
-    })
+    let text = error.to_string();
+    let Some(cause) = error.source() else { return text };
+    let rest = with_causes(cause);
+    if text.ends_with(&rest) {
+        return text;
+    }
+    match text.strip_suffix(&cause.to_string()) {
+        Some(before) => format!("{before}{rest}"),
+        None => format!("{text}: {rest}"),
+    }
 }
 
 impl std::error::Error for Error {
@@ -114,10 +121,35 @@ impl std::error::Error for Error {
     }
 }
 
-/// The form in which an error is sent to another thread or rank. Its causes become part of its
-/// message.
+/// The form in which an error is sent to another thread or rank.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct WireError(#[serde(with = "WireKind")] ErrorKind, String);
+pub(crate) struct WireError {
+    #[serde(with = "WireKind")]
+    kind: ErrorKind,
+    /// The message, with those of all causes.
+    message: String,
+    /// The message of each cause, the outermost first.
+    causes: Vec<String>,
+}
+
+/// A cause of an error that has come from another thread.
+#[derive(Debug)]
+struct SentCause {
+    message: String,
+    source: Option<BoxError>,
+}
+
+impl fmt::Display for SentCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for SentCause {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
 
 /// A private copy of [`ErrorKind`] for serde, so that the order of the variants is no public
 /// format.
@@ -140,17 +172,22 @@ enum WireKind {
     Closed,
     Gpu,
     Queue,
+    Checkpoint,
 }
 
 impl From<&Error> for WireError {
     fn from(error: &Error) -> Self {
-        Self(error.kind(), with_causes(error))
+        let causes =
+            std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+        let causes = causes.map(ToString::to_string).collect();
+        Self { kind: error.kind(), message: with_causes(error), causes }
     }
 }
 
 impl From<WireError> for Error {
-    fn from(WireError(kind, message): WireError) -> Self {
-        Self::new(kind, message)
+    fn from(WireError { kind, message, causes }: WireError) -> Self {
+        let link = |source, message| Some(Box::new(SentCause { message, source }) as BoxError);
+        Self(Arc::new(Details { kind, message, source: causes.into_iter().rfold(None, link) }))
     }
 }
 

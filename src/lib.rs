@@ -27,10 +27,12 @@
 //! collectives, or starts [`Nonblocking`] ones.
 //! A [`State`] names data that each worker owns, and a [`Reply`] is a result to come.
 //! A [`Buffer`] moves bulk data without a copy, and a [`Region`] gives one-sided access to one. A
-//! [`Group`] sends one large message to many ranks. The module `testing` runs a test as a job of
-//! several ranks, or as a simulated cluster.
+//! [`Group`] sends one large message to many ranks. Threads that are not workers, such as rayon's and
+//! tokio's, make calls through a [`Client`]. The module [`checkpoint`] saves [`containers`] for a later
+//! job, and [`testing`] runs a test as a job of several ranks, or as a simulated cluster.
 
 mod call;
+pub mod checkpoint;
 mod collective;
 mod config;
 pub mod containers;
@@ -52,6 +54,7 @@ mod protocol;
 pub mod queue;
 mod rma;
 mod runtime;
+mod self_describing;
 mod sync;
 mod sys;
 pub mod testing;
@@ -62,18 +65,23 @@ mod worker;
 
 /// For [`Pod`](bytemuck::Pod), the plain data that views and slices hold.
 pub use bytemuck;
-pub use call::{Arg, Countdown, Parcel, Payload, Ref, Reply, State, Targets, Value, View, Wire};
+pub use call::{
+    Arg, CapturesNothing, Client, ClientReply, Countdown, Parcel, Payload, Ref, Reply, State,
+    Targets, Value, View, Wire,
+};
 pub use collective::{Nonblocking, Team};
 pub use config::{CompletionQueues, Config, Connect, Idle, Routing, Transport};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use memory::Buffer;
+pub use metrics::timeline_layer;
 /// The MPI bindings that [`Runtime::with_communicator`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use multicast::{Group, GroupConfig};
 pub use protocol::multicast::Schedule;
 pub use rma::{Atomic, Exposed, Region};
-pub use runtime::{Runtime, run};
+pub use runtime::{Runtime, fallible, run};
+pub use self_describing::SelfDescribing;
 pub use worker::{Stats, Worker};
 
 /// Compiles and runs the README's program.

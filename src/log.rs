@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
-use tracing::{Dispatch, dispatcher};
+use tracing::{Dispatch, Metadata, Subscriber, dispatcher};
 use tracing_subscriber::fmt::format::{FmtSpan, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, uptime};
+use tracing_subscriber::layer::{Context, Layer};
 
 // The subscriber for a program that has none. It is never installed globally, since that would make
 // the program's own, later, installation fail.
@@ -47,13 +48,23 @@ pub(crate) fn for_simulation(level: LevelFilter, time: fn() -> Duration) -> Disp
     })
 }
 
+/// A layer that marks a subscriber as the runtime's own, which only records the program's spans.
+pub(crate) struct SpansOnly;
+
+impl<S: Subscriber> Layer<S> for SpansOnly {
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        metadata.is_span()
+    }
+}
+
 fn program_subscriber() -> Option<Dispatch> {
     dispatcher::get_default(|current| (!current.is::<NoSubscriber>()).then(|| current.clone()))
 }
 
 /// Runs `emit` under the program's subscriber, or under the fallback if there is none.
 pub(crate) fn with_subscriber(emit: impl FnOnce()) {
-    if dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
+    if dispatcher::get_default(|current| current.is::<NoSubscriber>() || current.is::<SpansOnly>())
+    {
         dispatcher::with_default(init(LevelFilter::WARN), emit);
     } else {
         emit();

@@ -7,7 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use super::arg::{Value, send_prelude};
 use super::codec_errors::cannot_encode;
 use super::trampoline::{Stateless, send_in};
-use crate::error::{Error, ErrorKind, Panic, Result, WireError, panic_message};
+use crate::error::{BoxError, Error, ErrorKind, Panic, Result, WireError, panic_message};
 use crate::lane::{Address, Handler};
 use crate::protocol::codec;
 use crate::protocol::frame::{self, Run, StateKey};
@@ -59,6 +59,15 @@ pub(super) fn send_error(w: &Worker, to: usize, token: u32, error: &Error) {
         answer,
         Backpressure::Reply,
     );
+}
+
+/// The reply's error for one that a handler has returned. One of this crate already says where it arose.
+#[cold]
+pub(super) fn handler_failed(w: &Worker, error: BoxError) -> Error {
+    let context = format_args!("the handler failed on {}", w.name());
+    error
+        .downcast()
+        .map_or_else(|error| Error::wrap(ErrorKind::Handler, context, error), |own| *own)
 }
 
 #[cold]

@@ -14,6 +14,7 @@ use crate::worker::{Backpressure, Worker};
 /// Fields and variants are told apart by position. So attributes that need their names (`flatten`,
 /// `untagged`, `tag`) give an error, as does a value that a `skip` attribute would shift, or that is
 /// nested too deeply for the stack. To check this, either end may call both traits, more than once.
+/// [`SelfDescribing`](crate::SelfDescribing) carries such types.
 pub trait Wire: Serialize + DeserializeOwned + 'static {}
 
 impl<T: Serialize + DeserializeOwned + 'static> Wire for T {}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::arg::{Parcel, Value};
+use super::capture::{CapturesNothing, refuse_captures};
 use super::reply::Reply;
 use super::state::State;
 use crate::platform::blocking_pool::run_blocking;
@@ -24,8 +25,9 @@ impl Worker {
     where
         A: Value + Send,
         R: Value + Send,
-        F: Fn(A) -> R + Copy + Send + Sync + 'static,
+        F: Fn(A) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         self.call_async(
             self.service_of(rank),
             async move |_, a| Ok(run_blocking(move || f(a)).await?),
@@ -42,8 +44,9 @@ impl<T: Send + Sync + 'static> State<Arc<T>> {
     where
         A: Value + Send,
         R: Value + Send,
-        F: Fn(&T, A) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&T, A) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         let pass_on = async move |w: &Worker, Parcel(state, a): Parcel<Self, A>| {
             let value = state.try_with(w, |value| value.clone())?;
             Ok(run_blocking(move || f(&value, a)).await?)

@@ -15,6 +15,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use super::arg::{Arg, Wire};
+use super::capture::{CapturesNothing, refuse_captures};
 use super::fan_out::{RelayedCall, count_spill, fan_out};
 use super::in_flight::{MAX_IN_FLIGHT_BYTES, within_limit};
 use super::reply::{Reply, decode_value};
@@ -71,8 +72,9 @@ impl Worker {
     pub fn send_all<A, F>(&self, targets: Targets, f: F, a: A)
     where
         A: Arg,
-        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         send_all_in::<Stateless, A, _>(self, targets, StateKey::NONE, move |w, _, a| f(w, a), a);
     }
 
@@ -91,8 +93,9 @@ impl Worker {
     where
         A: Arg,
         R: Wire,
-        F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A::Received<'_>) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         call_all_in::<Stateless, A, R, _>(self, targets, StateKey::NONE, move |w, _, a| f(w, a), a)
     }
 }
@@ -110,7 +113,7 @@ where
         w,
         targets,
         state,
-        move |w, data, a| w.run_guarded(Context::Handler, w.caller(), || f(w, data, a)),
+        move |w, data, a| w.run_guarded(Context::Handler, w.sender(), || f(w, data, a)),
         a,
     );
     reply.then(|w, result| result.err().into_iter().for_each(|error| w.defer(error)));
@@ -259,8 +262,9 @@ impl<T: 'static> State<T> {
     pub fn send_all<A, F>(self, w: &Worker, targets: Targets, f: F, a: A)
     where
         A: Arg,
-        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         send_all_in::<Self, A, F>(w, targets, self.key_in(w), f, a);
     }
 
@@ -270,8 +274,9 @@ impl<T: 'static> State<T> {
     where
         A: Arg,
         R: Wire,
-        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         call_all_in::<Self, A, R, F>(w, targets, self.key_in(w), f, a)
     }
 }

@@ -5,11 +5,14 @@
 mod answer;
 mod arg;
 mod blocking;
+mod capture;
+mod client;
 mod codec_errors;
 mod countdown;
 mod fan_out;
 mod in_flight;
 mod many;
+mod offload;
 mod reply;
 mod request;
 mod state;
@@ -20,6 +23,9 @@ mod zst;
 
 pub(crate) use answer::handler_for_results;
 pub use arg::{Arg, Parcel, Payload, Ref, Value, View, Wire};
+pub use capture::CapturesNothing;
+pub(crate) use capture::refuse_captures;
+pub use client::{Client, ClientReply};
 pub(crate) use codec_errors::{cannot_decode, cannot_encode};
 pub use countdown::Countdown;
 pub(crate) use in_flight::{bound_finished_accesses, within_limit};

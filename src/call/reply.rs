@@ -1,6 +1,5 @@
 //! The handle to a result that is still to come.
 
-use std::any::type_name;
 use std::fmt;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -8,6 +7,7 @@ use std::task::{self, Poll};
 use std::time::Duration;
 
 use super::arg::Value;
+use super::codec_errors::cannot_decode_reply;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Continuation, Outcome};
 use crate::lane::{Attachments, DecodeContext};
@@ -162,10 +162,7 @@ impl<R: 'static> Reply<R> {
     #[inline(always)]
     fn decode_with(&self, attachments: Option<&Attachments>) -> Result<R> {
         let context = self.replies.decode_context(attachments);
-        (self.decode)(&self.entry.bytes(), context).map_err(|error| {
-            let what = format_args!("cannot decode a reply, a {}", type_name::<R>());
-            Error::wrap(ErrorKind::Codec, what, error.into_inner())
-        })
+        (self.decode)(&self.entry.bytes(), context).map_err(cannot_decode_reply::<R>)
     }
 
     fn check_settled(&self) -> Result<()> {

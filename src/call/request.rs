@@ -7,13 +7,13 @@ use std::panic::AssertUnwindSafe;
 
 use futures_lite::FutureExt;
 
-use super::answer::{answer, handler_panicked, send_error, send_result};
+use super::answer::{answer, handler_failed, handler_panicked, send_error, send_result};
 use super::arg::{Arg, Value, View, send_prelude};
 use super::codec_errors::{cannot_decode, cannot_encode};
 use super::reply::{Decode, Reply, decode_value};
 use super::trampoline::Scope;
 use super::zst::zst_instance;
-use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::error::{BoxError, Result};
 use crate::lane::{Address, Encoder, Handler};
 use crate::protocol::codec::{self, CodecError};
 use crate::protocol::frame::{self, Run, StateKey};
@@ -49,15 +49,8 @@ pub(super) fn request<R>(
     w.check_id(address.to);
     let replies = w.replies();
     let reply = Reply::new(replies, Some(address.to), decode);
-    let (entry, token) = (&*reply.entry, reply.entry.token);
-    // If encoding panics, no answer is expected, and dropping the reply frees its entry.
-    let sent = w.append_record(address, backpressure, token, |out| {
-        encode(out)?;
-        entry.expect_answer();
-        Ok(())
-    });
-    if let Err(error) = sent {
-        replies.fail(token, cannot_encode(w, argument_type, error));
+    if let Err(error) = w.append_request(address, backpressure, &reply.entry, encode) {
+        replies.fail(reply.entry.token, cannot_encode(w, argument_type, error));
     }
     reply
 }
@@ -68,7 +61,7 @@ fn each_request(w: &Worker, run: &Run<'_>, mut f: impl FnMut(u32, &[u8])) -> Con
     w.note_replies();
     let mut records = run.calls;
     for left in (0..run.count).rev() {
-        if w.must_pause(w.caller()) {
+        if w.must_pause(w.sender()) {
             w.pause_at(run, left + 1, records);
             return ControlFlow::Break(());
         }
@@ -115,7 +108,7 @@ where
     }
 
     fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
-        let from = w.caller();
+        let from = w.sender();
         S::enter(w, run.state, |data| {
             let data = match data {
                 Ok(data) => data,
@@ -178,7 +171,7 @@ where
     }
 
     fn run(w: &Worker, run: &Run<'_>) -> ControlFlow<()> {
-        let from = w.caller();
+        let from = w.sender();
         each_request(w, run, |token, value| {
             answer(w, from, token, || {
                 let a = decode_value(value, w.decode_context())
@@ -189,17 +182,7 @@ where
                     let outcome = AssertUnwindSafe(async { f(w, a).await }).catch_unwind().await;
                     answer(w, from, token, || match outcome {
                         Ok(Ok(value)) => send_result(w, from, token, value),
-                        // An error of this crate already says where it arose.
-                        Ok(Err(error)) => Err(error.downcast::<Error>().map_or_else(
-                            |error| {
-                                Error::wrap(
-                                    ErrorKind::Handler,
-                                    format_args!("the handler failed on {}", w.name()),
-                                    error,
-                                )
-                            },
-                            |error| *error,
-                        )),
+                        Ok(Err(error)) => Err(handler_failed(w, error)),
                         Err(panic) => Err(handler_panicked(w, &panic)),
                     });
                 });

@@ -7,11 +7,13 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::answer::handler_failed;
 use super::arg::{Arg, Value, is_full_for};
+use super::capture::{CapturesNothing, refuse_captures};
 use super::reply::Reply;
 use super::request::call_in;
 use super::trampoline::{Scope, send_in};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::exec::JobTag;
 use crate::protocol::frame::StateKey;
 use crate::worker::{Backpressure, Context, Worker};
@@ -43,8 +45,9 @@ impl<T: 'static> State<T> {
     pub fn send<A, F>(self, w: &Worker, to: usize, f: F, a: A)
     where
         A: Arg,
-        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         // Worker 0 refuses a foreign handle, whose job may have had more workers. A mask costs a loop
         // of sends no branch.
         let to = to & usize::from(self.is_foreign(w)).wrapping_sub(1);
@@ -57,8 +60,9 @@ impl<T: 'static> State<T> {
     pub fn try_send<A, F>(self, w: &Worker, to: usize, f: F, a: A) -> Result<(), A>
     where
         A: Arg,
-        F: Fn(&Worker, &mut T, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut T, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         if self.is_foreign(w) {
             self.fail_send(w);
             return Ok(());
@@ -77,12 +81,36 @@ impl<T: 'static> State<T> {
     where
         A: Arg,
         R: Value,
-        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut T, A::Received<'_>) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         if self.is_foreign(w) {
             return self.fail_call(w);
         }
         call_in::<Self, A, R, _>(w, to, self.key, move |w, value, a| Ok(f(w, value, a)), a)
+    }
+
+    /// As [`Worker::call_fallible`], and the handler also gets the target's value.
+    #[inline]
+    #[track_caller]
+    pub fn call_fallible<A, R, E, F>(self, w: &Worker, to: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Arg,
+        R: Value,
+        E: Into<BoxError>,
+        F: Fn(&Worker, &mut T, A::Received<'_>) -> Result<R, E> + CapturesNothing,
+    {
+        refuse_captures!(F);
+        if self.is_foreign(w) {
+            return self.fail_call(w);
+        }
+        call_in::<Self, A, R, _>(
+            w,
+            to,
+            self.key,
+            move |w, value, a| f(w, value, a).map_err(|error| handler_failed(w, error.into())),
+            a,
+        )
     }
 
     /// Borrows this worker's own value. No handler runs meanwhile, so `f` may send but not wait.
@@ -95,7 +123,7 @@ impl<T: 'static> State<T> {
     pub fn with<R>(self, w: &Worker, f: impl FnOnce(&mut T) -> R) -> R {
         let context =
             if w.context() == Context::Handler { Context::Handler } else { Context::Borrow };
-        match self.try_with(w, |value| w.within(context, w.caller(), || f(value))) {
+        match self.try_with(w, |value| w.within(context, w.sender(), || f(value))) {
             Ok(result) => result,
             Err(error) => panic!("{error}"),
         }
@@ -138,6 +166,16 @@ impl<T: 'static> State<T> {
     #[inline(always)]
     pub(super) fn key_in(self, w: &Worker) -> StateKey {
         if self.is_foreign(w) { StateKey::NONE } else { self.key }
+    }
+
+    /// The key, for a client of `job`.
+    #[inline]
+    pub(super) fn key_of_job(self, job: JobTag) -> Result<StateKey> {
+        if self.job == job {
+            Ok(self.key)
+        } else {
+            Err(unusable("a Client", type_name::<T>(), OF_ANOTHER_JOB))
+        }
     }
 
     #[inline(always)]
@@ -196,12 +234,17 @@ impl<T: 'static> State<T> {
     }
 }
 
+const OF_ANOTHER_JOB: &str = "the handle is of another job. Save a state's or a container's values, not \
+                              its handle, and make it again in this job";
+
+#[cold]
+fn unusable(user: impl fmt::Display, type_name: &str, why: &str) -> Error {
+    Error::new(ErrorKind::State, format!("{user} cannot use this State<{type_name}>: {why}"))
+}
+
 fn state_error(w: &Worker, key: StateKey, type_name: &str, was_found: bool) -> Error {
     let why = match key {
-        StateKey::NONE => {
-            "the handle is of another job. Save a state's or a container's values, not its handle, \
-             and make it again in this job"
-        }
+        StateKey::NONE => OF_ANOTHER_JOB,
         _ if was_found => "it is already borrowed, by `with` or by its own handler",
         _ if w.states().contains(key) => "the state of that name has another type",
         _ if w.index() == w.workers() => {
@@ -209,7 +252,7 @@ fn state_error(w: &Worker, key: StateKey, type_name: &str, was_found: bool) -> E
         }
         _ => "it was taken by into_inner, or made on another thread or in another job",
     };
-    Error::new(ErrorKind::State, format!("{} cannot use this State<{type_name}>: {why}", w.name()))
+    unusable(w.name(), type_name, why)
 }
 
 impl<T: 'static> Scope for State<T> {

@@ -72,8 +72,8 @@ fn nack(w: &Worker, calls: u32, error: &Error) {
     let defer = |w: &Worker, _: &mut (), fault: WireError| w.defer(fault.into());
     send_in::<Stateless, WireError, _>(
         w,
-        w.caller(),
-        StateKey::NONE,
+        w.sender(),
+        StateKey::URGENT,
         defer,
         fault,
         Backpressure::Wait,

@@ -2,7 +2,9 @@
 
 use std::any::type_name;
 
+use super::answer::handler_failed;
 use super::arg::{Arg, Value, is_full_for, send_prelude};
+use super::capture::{CapturesNothing, refuse_captures};
 use super::reply::{self, Reply};
 use super::request::{call_in, handler_for_async, request};
 use super::trampoline::{Stateless, send_in};
@@ -29,8 +31,9 @@ impl Worker {
     pub fn send<A, F>(&self, to: usize, f: F, a: A)
     where
         A: Arg,
-        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         send_in::<Stateless, A, _>(
             self,
             to,
@@ -48,8 +51,9 @@ impl Worker {
     pub fn try_send<A, F>(&self, to: usize, f: F, a: A) -> Result<(), A>
     where
         A: Arg,
-        F: Fn(&Worker, A::Received<'_>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A::Received<'_>) + CapturesNothing,
     {
+        refuse_captures!(F);
         if is_full_for::<A>(self, to) {
             return Err(a);
         }
@@ -78,9 +82,42 @@ impl Worker {
     where
         A: Arg,
         R: Value,
-        F: Fn(&Worker, A::Received<'_>) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A::Received<'_>) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         call_in::<Stateless, A, R, _>(self, to, StateKey::NONE, move |w, _, a| Ok(f(w, a)), a)
+    }
+
+    /// As [`call`](Self::call), for a handler that returns a `Result` with any type of error, such as
+    /// `anyhow`'s. An `Err` is the reply's error, and has the messages of its causes as its
+    /// [`source`](std::error::Error::source)s.
+    ///
+    /// ```
+    /// use anyhow::Context;
+    ///
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let reply = w.call_fallible(0, |_, text: String| text.parse::<u8>().context("no port"), "x".to_owned());
+    /// let error = anyhow::Error::from(reply.wait().unwrap_err());
+    /// assert_eq!(error.root_cause().to_string(), "invalid digit found in string");
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn call_fallible<A, R, E, F>(&self, to: usize, f: F, a: A) -> Reply<R>
+    where
+        A: Arg,
+        R: Value,
+        E: Into<BoxError>,
+        F: Fn(&Worker, A::Received<'_>) -> Result<R, E> + CapturesNothing,
+    {
+        refuse_captures!(F);
+        call_in::<Stateless, A, R, _>(
+            self,
+            to,
+            StateKey::NONE,
+            move |w, _, a| f(w, a).map_err(|error| handler_failed(w, error.into())),
+            a,
+        )
     }
 
     /// As [`call`](Self::call), for a handler that awaits. It starts in its turn, and other
@@ -100,8 +137,9 @@ impl Worker {
     where
         A: Value,
         R: Value,
-        F: AsyncFn(&Worker, A) -> Result<R, BoxError> + Copy + Send + Sync + 'static,
+        F: AsyncFn(&Worker, A) -> Result<R, BoxError> + CapturesNothing,
     {
+        refuse_captures!(F);
         let address = Address::new(to, handler_for_async(f), StateKey::NONE, A::IS_PLAIN);
         let a = send_prelude(self, to, a, Backpressure::Wait);
         request(

@@ -8,6 +8,7 @@ use std::panic::Location;
 use std::time::Duration;
 
 use super::channel::Channel;
+use super::client_gate::ClientGate;
 use super::guard::{CollectiveGuard, check_deferred};
 use super::history::history;
 use super::operation::Operation;
@@ -27,7 +28,9 @@ const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 impl Worker {
     /// Returns when every worker has entered, and all calls, replies, callbacks, async handlers and
-    /// local tasks have finished, on service threads too, with all that they started in turn.
+    /// local tasks have finished, on service threads too, with all that they started in turn. That
+    /// includes each call through a [`Client`](crate::Client) that was made before the last worker of its
+    /// rank entered.
     ///
     /// As with every collective of the whole job, a call that is sent after it does not run on a
     /// worker that is still inside it. The end of a body is a barrier. No other collective implies one.
@@ -55,6 +58,8 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
     let (everyone, site) = (Team::everyone(w), Location::caller());
     everyone.check_entry(w)?;
     retire_abandoned_regions(w);
+    // It is dropped last, so that the calls that it lets go belong to the next epoch.
+    let mut gate = None;
     let _guard = CollectiveGuard::enter(w, || everyone.enter(operation, site));
     let (history, mut waiting_since) = (history(w), None);
     loop {
@@ -74,6 +79,9 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
         let mut detector = history.detector.get();
         let verdict = detector.judge(total);
         history.detector.set(detector);
+        if w.index() == 0 && w.shared().has_clients() {
+            gate.get_or_insert_with(|| ClientGate::new(w)).after_wave(verdict);
+        }
         match verdict {
             Verdict::Quiet => {
                 w.shared().local.memory.collect_remote_frees();

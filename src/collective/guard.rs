@@ -36,7 +36,9 @@ impl Drop for CollectiveGuard<'_> {
     fn drop(&mut self) {
         self.w.metrics().status.set_in_collective(false);
         if self.ends_epoch && !self.w.is_mailbox_closed() {
-            self.w.flags().set_epoch(self.w.flags().epoch() + 1);
+            let epoch = self.w.flags().epoch() + 1;
+            self.w.flags().set_epoch(epoch);
+            self.w.shared().raise_clients_epoch(epoch);
         }
     }
 }

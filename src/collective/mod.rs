@@ -27,6 +27,7 @@
 //! | `reduction`, `movement` | The collectives on values |
 //! | `slice_reduction`, `slice_movement` | Those on slices |
 //! | `wave` | Summing a barrier's counts host by host |
+//! | `client_gate` | Holding the calls of clients back during a barrier |
 //! | `barrier`, `split` | Those collectives |
 //! | `whole_job`, `whole_job_slices` | The collectives as methods of `Worker` |
 //! | `service` | Running nonblocking collectives |
@@ -37,6 +38,7 @@
 mod array;
 mod barrier;
 mod channel;
+mod client_gate;
 mod exchange;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -66,3 +68,4 @@ pub use nonblocking::Nonblocking;
 pub(crate) use operation::Operation;
 pub(crate) use service::serve_nonblocking;
 pub use team::Team;
+pub(crate) use whole_job::agree;

@@ -2,8 +2,15 @@
 
 use super::team::Team;
 use crate::call::Wire;
-use crate::error::Result;
+use crate::error::{Result, WireError};
 use crate::worker::Worker;
+
+/// Collective. Returns `own` if no worker has an error, and otherwise the lowest one's error.
+#[track_caller]
+pub(crate) fn agree<T>(w: &Worker, own: Result<T>) -> Result<T> {
+    let first = w.all_reduce(own.as_ref().err().map(WireError::from), Option::or)?;
+    first.map_or(own, |error| Err(error.into()))
+}
 
 /// # Collectives
 ///

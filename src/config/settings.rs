@@ -225,6 +225,12 @@ pub struct Setting {
 }
 
 impl Settings {
+    /// How long something must last before the job is examined for a stall, and the time between
+    /// examinations.
+    pub fn stall_period(&self) -> Duration {
+        self.stall_limit.map_or(self.stall_time, |limit| limit.min(self.stall_time))
+    }
+
     /// Reads the process's variables, and starts the log. `warn` is set on one rank only.
     pub fn load(config: &Config, warn: bool) -> Result<Self> {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();

@@ -10,7 +10,8 @@ use super::batched_get;
 use super::layout::{Distribution, Layout};
 use super::reduction::{self, barrier_and_check};
 use super::visit::repeat_with_back_pressure;
-use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
+use crate::call::{CapturesNothing, refuse_captures};
+use crate::{Error, ErrorKind, Payload, Reply, Result, State, Value, View, Wire, Worker};
 
 /// A fixed number of cells, spread over all workers by a [`Layout`].
 ///
@@ -34,13 +35,13 @@ use crate::{Error, ErrorKind, Reply, Result, State, Value, View, Wire, Worker};
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Array<T> {
-    state: State<Part<T>>,
+    pub(crate) state: State<Part<T>>,
     /// A copy of the parts' distribution, so that sending needs no lookup.
-    distribution: Distribution,
+    pub(crate) distribution: Distribution,
 }
 
 /// One worker's cells.
-struct Part<T> {
+pub(crate) struct Part<T> {
     cells: Vec<T>,
     owner: usize,
     distribution: Distribution,
@@ -103,6 +104,15 @@ impl<T: 'static> Array<T> {
         self.distribution.locate(index)
     }
 
+    /// As `locate`, which for a handle of another job could panic with that job's length. The call is
+    /// refused instead.
+    #[inline(always)]
+    #[track_caller]
+    fn locate_for(self, w: &Worker, index: usize) -> (usize, usize) {
+        let is_foreign_index = index >= self.len() && self.state.is_foreign(w);
+        if is_foreign_index { (0, 0) } else { self.locate(index) }
+    }
+
     /// Replaces a cell's value, with no reply.
     #[inline]
     #[track_caller]
@@ -119,12 +129,10 @@ impl<T: 'static> Array<T> {
     pub fn update<A, F>(self, w: &Worker, index: usize, f: F, a: A)
     where
         A: Wire,
-        F: Fn(&Worker, usize, &mut T, A) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, usize, &mut T, A) + CapturesNothing,
     {
-        // For a handle of another job, `locate` would panic with that job's length. Worker 0
-        // refuses the call instead.
-        let is_foreign_index = index >= self.len() && self.state.is_foreign(w);
-        let (owner, offset) = if is_foreign_index { (0, 0) } else { self.locate(index) };
+        refuse_captures!(F);
+        let (owner, offset) = self.locate_for(w, index);
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
             f(w, index, cell, a);
@@ -139,17 +147,69 @@ impl<T: 'static> Array<T> {
     where
         A: Wire,
         R: Value,
-        F: Fn(&Worker, usize, &mut T, A) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, usize, &mut T, A) -> R + CapturesNothing,
     {
-        if self.state.is_foreign(w) {
-            return self.state.fail_call(w);
-        }
-        let (owner, offset) = self.locate(index);
+        refuse_captures!(F);
+        let (owner, offset) = self.locate_for(w, index);
         let handler = move |w: &Worker, part: &mut Part<T>, (offset, a): (usize, A)| {
             let (index, cell) = part.cell(offset);
             f(w, index, cell, a)
         };
         self.state.call(w, owner, handler, (offset, a))
+    }
+
+    /// As [`update`](Self::update), with a [`View`] as the argument.
+    ///
+    /// ```
+    /// # use rankwire::{View, containers::{Array, Layout}};
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let rows = Array::new(w, 10, Layout::Block, |_| Vec::new())?;
+    /// rows.update_view(w, 3, |_, _, row, ((), more)| row.extend_from_slice(more), View((), &[1u32, 2][..]));
+    /// assert_eq!(rows.get(w, 3).wait()?, [1, 2]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn update_view<H, P, F>(self, w: &Worker, index: usize, f: F, view: View<'_, H, P>)
+    where
+        H: Wire,
+        P: Payload + ?Sized,
+        F: Fn(&Worker, usize, &mut T, (H, &P)) + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let (owner, offset) = self.locate_for(w, index);
+        let handler =
+            move |w: &Worker, part: &mut Part<T>, ((offset, head), payload): ((usize, H), &P)| {
+                let (index, cell) = part.cell(offset);
+                f(w, index, cell, (head, payload));
+            };
+        self.state.send(w, owner, handler, View((offset, view.0), view.1));
+    }
+
+    /// As [`call`](Self::call), with a [`View`] as the argument.
+    #[inline]
+    #[track_caller]
+    pub fn call_view<H, P, R, F>(
+        self,
+        w: &Worker,
+        index: usize,
+        f: F,
+        view: View<'_, H, P>,
+    ) -> Reply<R>
+    where
+        H: Wire,
+        P: Payload + ?Sized,
+        R: Value,
+        F: Fn(&Worker, usize, &mut T, (H, &P)) -> R + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let (owner, offset) = self.locate_for(w, index);
+        let handler =
+            move |w: &Worker, part: &mut Part<T>, ((offset, head), payload): ((usize, H), &P)| {
+                let (index, cell) = part.cell(offset);
+                f(w, index, cell, (head, payload))
+            };
+        self.state.call(w, owner, handler, View((offset, view.0), view.1))
     }
 
     /// Asks for a copy of a cell's value.
@@ -194,6 +254,15 @@ impl<T: 'static> Array<T> {
     #[track_caller]
     pub fn with_local<R>(self, w: &Worker, f: impl FnOnce(&mut [T]) -> R) -> R {
         self.state.with(w, |part| f(&mut part.cells))
+    }
+
+    /// As `with_local`, but it returns the error. `f` must not change the number of cells.
+    pub(crate) fn try_with_cells<R>(
+        self,
+        w: &Worker,
+        f: impl FnOnce(&mut Vec<T>) -> R,
+    ) -> Result<R> {
+        self.state.try_with(w, |part| f(&mut part.cells))
     }
 
     /// Calls `f(index, cell)` for this worker's own cells, in order. It is for a body only.

@@ -17,7 +17,7 @@ pub enum Layout {
 
 /// A layout, for one length and one number of workers.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Distribution {
+pub(crate) struct Distribution {
     pub len: usize,
     pub layout: Layout,
     /// The number of cells in a block, or of workers in a cycle.
@@ -64,6 +64,62 @@ impl Distribution {
             Layout::Cyclic => (first..self.len).step_by(period),
         }
     }
+
+    /// Returns the indices of `count` cells of an owner, from `offset` on.
+    pub fn stride_of(self, owner: usize, offset: usize, count: usize) -> Stride {
+        let step = if self.layout == Layout::Block { 1 } else { self.period.value };
+        Stride { first: self.index(owner, offset), step, count }
+    }
+
+    /// Divides some indices among their owners.
+    pub fn shares(self, indices: Stride) -> impl Iterator<Item = Share> {
+        let (period, is_block) = (self.period.value, self.layout == Layout::Block);
+        // After so many indices, the cyclic layout comes back to the same owner.
+        let cycle = || (1..period).find(|count| (count * indices.step).is_multiple_of(period));
+        let (step, end) = match is_block {
+            true => (1, indices.count),
+            false => cycle().map_or((period, period), |cycle| (cycle, cycle)),
+        };
+        let mut first = 0;
+        std::iter::from_fn(move || {
+            let left = indices.count.checked_sub(first).filter(|&left| left > 0 && first < end)?;
+            let (owner, offset) = self.locate(indices.first + first * indices.step);
+            let (count, offset_step) = match is_block {
+                true => (left.min((period - offset).div_ceil(indices.step)), indices.step),
+                false => (left.div_ceil(step), step * indices.step / period),
+            };
+            let positions = Stride { first, step, count };
+            first += if is_block { count } else { 1 };
+            Some(Share {
+                owner,
+                positions,
+                offsets: Stride { first: offset, step: offset_step, count },
+            })
+        })
+    }
+}
+
+/// So many evenly spaced numbers.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Stride {
+    pub first: usize,
+    pub step: usize,
+    pub count: usize,
+}
+
+impl Stride {
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..self.count).map(move |nth| self.first + nth * self.step)
+    }
+}
+
+/// Those of some indices that one worker owns.
+pub(crate) struct Share {
+    pub owner: usize,
+    /// Their positions among all the indices.
+    pub positions: Stride,
+    /// Their offsets among the owner's cells.
+    pub offsets: Stride,
 }
 
 #[cold]
@@ -115,6 +171,33 @@ mod tests {
             for number in multiples.into_iter().flat_map(|at| [0, at - 1, at, MAX]) {
                 assert_eq!(Divisor::new(value).divide(number), (number / value, number % value));
             }
+        }
+    }
+
+    #[test]
+    fn shares_take_each_cell_of_one_distribution_to_its_place_in_another() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..5000 {
+            let len = random.usize(..80);
+            let [(from, owners), (to, _)] = [(); 2].map(|()| {
+                let (layout, workers) =
+                    ([Layout::Block, Layout::Cyclic][random.usize(..2)], random.usize(1..13));
+                (Distribution::new(len, layout, workers), workers)
+            });
+            let owner = random.usize(..owners);
+            let offset = random.usize(..=from.indices_of(owner).len());
+            let count = random.usize(..=from.indices_of(owner).len() - offset);
+            let expected =
+                from.indices_of(owner).skip(offset).take(count).map(|index| Some(to.locate(index)));
+            let mut places = vec![None; count];
+            for Share { owner, positions, offsets } in
+                to.shares(from.stride_of(owner, offset, count))
+            {
+                for (position, offset) in positions.iter().zip(offsets.iter()) {
+                    assert_eq!(places[position].replace((owner, offset)), None);
+                }
+            }
+            assert_eq!(places, Vec::from_iter(expected));
         }
     }
 

@@ -1,4 +1,4 @@
-//! The distributed hash map, and its counting form.
+//! The distributed hash map.
 
 use std::any::type_name;
 use std::cmp::Ordering;
@@ -12,9 +12,8 @@ use super::batched_get;
 use super::reduction::{self, barrier_and_check};
 use super::table::{PREFETCH_KEYS, Table};
 use super::visit::repeat_with_back_pressure;
-use crate::{Ref, Reply, Result, State, Value, Wire, Worker};
-
-const KEYS_PER_CALL: usize = 4 * PREFETCH_KEYS;
+use crate::call::{CapturesNothing, refuse_captures};
+use crate::{Payload, Ref, Reply, Result, State, Value, View, Wire, Worker};
 
 /// A type that a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on
 /// an address or on anything else that differs between processes.
@@ -43,11 +42,8 @@ impl<K: Wire + Hash + Eq> Key for K {}
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Map<K, V> {
-    state: State<Table<K, V>>,
+    pub(crate) state: State<Table<K, V>>,
 }
-
-/// A [`Map`] that counts its keys.
-pub type Counter<K> = Map<K, u64>;
 
 impl<K: Key, V: 'static> Map<K, V> {
     /// Collective. Makes an empty map.
@@ -81,8 +77,9 @@ impl<K: Key, V: 'static> Map<K, V> {
     where
         V: Default,
         A: Wire,
-        F: Fn(&Worker, &K, &mut V, A) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &K, &mut V, A) + CapturesNothing,
     {
+        refuse_captures!(F);
         let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
             let (key, value) = table.get_or_insert_with(key, V::default);
             f(w, key, value, a);
@@ -97,13 +94,100 @@ impl<K: Key, V: 'static> Map<K, V> {
         V: Default,
         A: Wire,
         R: Value,
-        F: Fn(&Worker, &K, &mut V, A) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &K, &mut V, A) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
             let (key, value) = table.get_or_insert_with(key, V::default);
             f(w, key, value, a)
         };
         self.state.call(w, self.owner(w, &key), handler, (key, a))
+    }
+
+    /// As [`update`](Self::update), but for a key that is missing nothing happens.
+    ///
+    /// ```
+    /// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+    /// let stock = rankwire::containers::Map::new(w)?;
+    /// stock.insert(w, 'a', 5u32);
+    /// for item in ['a', 'b'] {
+    ///     stock.update_existing(w, item, |_, _, count, sold: u32| *count -= sold, 2);
+    /// }
+    /// assert_eq!(stock.get_many(w, ['a', 'b'])?, [Some(3), None]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[inline]
+    pub fn update_existing<A, F>(self, w: &Worker, key: K, f: F, a: A)
+    where
+        A: Wire,
+        F: Fn(&Worker, &K, &mut V, A) + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
+            if let Some(value) = table.get_mut(&key) {
+                f(w, &key, value, a);
+            }
+        };
+        self.state.send(w, self.owner(w, &key), handler, (key, a));
+    }
+
+    /// As [`call`](Self::call), but for a key that is missing the handler does not run, and the reply is
+    /// `None`.
+    #[inline]
+    pub fn call_existing<A, R, F>(self, w: &Worker, key: K, f: F, a: A) -> Reply<Option<R>>
+    where
+        A: Wire,
+        R: Wire,
+        F: Fn(&Worker, &K, &mut V, A) -> R + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let handler = move |w: &Worker, table: &mut Table<K, V>, (key, a): (K, A)| {
+            table.get_mut(&key).map(|value| f(w, &key, value, a))
+        };
+        self.state.call(w, self.owner(w, &key), handler, (key, a))
+    }
+
+    /// As [`update`](Self::update), with a [`View`] as the argument.
+    #[inline]
+    pub fn update_view<H, P, F>(self, w: &Worker, key: K, f: F, view: View<'_, H, P>)
+    where
+        V: Default,
+        H: Wire,
+        P: Payload + ?Sized,
+        F: Fn(&Worker, &K, &mut V, (H, &P)) + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let handler =
+            move |w: &Worker, table: &mut Table<K, V>, ((key, head), payload): ((K, H), &P)| {
+                let (key, value) = table.get_or_insert_with(key, V::default);
+                f(w, key, value, (head, payload));
+            };
+        self.state.send(w, self.owner(w, &key), handler, View((key, view.0), view.1));
+    }
+
+    /// As [`call`](Self::call), with a [`View`] as the argument.
+    #[inline]
+    pub fn call_view<H, P, R, F>(self, w: &Worker, key: K, f: F, view: View<'_, H, P>) -> Reply<R>
+    where
+        V: Default,
+        H: Wire,
+        P: Payload + ?Sized,
+        R: Value,
+        F: Fn(&Worker, &K, &mut V, (H, &P)) -> R + CapturesNothing,
+    {
+        refuse_captures!(F);
+        let handler =
+            move |w: &Worker, table: &mut Table<K, V>, ((key, head), payload): ((K, H), &P)| {
+                let (key, value) = table.get_or_insert_with(key, V::default);
+                f(w, key, value, (head, payload))
+            };
+        self.state.call(w, self.owner(w, &key), handler, View((key, view.0), view.1))
+    }
+
+    /// Asks whether a key is there.
+    #[inline]
+    pub fn contains(self, w: &Worker, key: &K) -> Reply<bool> {
+        self.state.call(w, self.owner(w, key), |_, table, key| table.get(&key).is_some(), Ref(key))
     }
 
     /// Asks for a copy of a key's value, if it has one.
@@ -218,73 +302,20 @@ impl<K: Key, V: 'static> Map<K, V> {
         reduction::top_k(w, own, k, compare)
     }
 
+    /// Collective. After a barrier, removes all entries and frees their memory. What any worker adds
+    /// after it has returned stays.
+    #[track_caller]
+    pub fn clear(self, w: &Worker) -> Result<()> {
+        barrier_and_check(w, self.state)?;
+        self.state.with(w, |table| *table = Table::new());
+        Ok(())
+    }
+
     /// Collective. After a barrier, ends the map and returns this worker's own entries. Without
     /// this, they are kept until the runtime finishes.
     #[track_caller]
     pub fn into_local(self, w: &Worker) -> Result<impl Iterator<Item = (K, V)> + use<K, V>> {
         Ok(self.state.into_inner(w)?.into_entries())
-    }
-}
-
-/// # As a [`Counter`]
-///
-/// Counts stop at `u64::MAX`.
-impl<K: Key> Map<K, u64> {
-    /// Counts a key once, with no reply. Only the key travels.
-    #[inline(always)]
-    pub fn increment(self, w: &Worker, key: K) {
-        self.update(w, key, |_, _, count, ()| *count = count.saturating_add(1), ());
-    }
-
-    /// Counts each key once, as [`increment`](Self::increment) does. With thousands of keys at
-    /// once, and a map that is larger than the cache, this is faster: the owners overlap their
-    /// lookups.
-    pub fn increment_many(self, w: &Worker, keys: impl IntoIterator<Item = K>) {
-        let count = |_: &Worker, table: &mut Table<K, u64>, keys: Vec<K>| {
-            let mut keys = keys.into_iter();
-            while keys.len() > 0 {
-                table.prefetch(&keys.as_slice()[..keys.len().min(PREFETCH_KEYS)]);
-                for key in keys.by_ref().take(PREFETCH_KEYS) {
-                    let (_, count) = table.get_or_insert_with(key, || 0);
-                    *count = count.saturating_add(1);
-                }
-            }
-        };
-        let send = |owner, group: &mut Vec<K>| {
-            self.state.send(w, owner, count, Ref(group));
-            group.clear();
-        };
-        let mut groups: Vec<Vec<K>> = (0..w.size()).map(|_| Vec::new()).collect();
-        for key in keys {
-            let owner = self.owner(w, &key);
-            groups[owner].push(key);
-            if groups[owner].len() == KEYS_PER_CALL {
-                send(owner, &mut groups[owner]);
-            }
-        }
-        let rest = groups.iter_mut().enumerate().filter(|(_, group)| !group.is_empty());
-        rest.for_each(|(owner, group)| send(owner, group));
-    }
-
-    /// Counts a key `n` times, with no reply.
-    #[inline(always)]
-    pub fn add(self, w: &Worker, key: K, n: u64) {
-        self.update(w, key, |_, _, count, n| *count = count.saturating_add(n), n);
-    }
-
-    /// Collective. After a barrier, returns the sum of all counts.
-    #[track_caller]
-    pub fn total(self, w: &Worker) -> Result<u64> {
-        Ok(self.reduce(w, |_, &count| count, u64::saturating_add)?.unwrap_or(0))
-    }
-
-    /// Collective. Returns the [`top_k`](Self::top_k) by count.
-    #[track_caller]
-    pub fn most_common(self, w: &Worker, k: usize) -> Result<Vec<(K, u64)>>
-    where
-        K: Ord + Clone,
-    {
-        self.top_k(w, k, u64::cmp)
     }
 }
 

@@ -2,16 +2,15 @@
 
 use std::cmp::Ordering;
 
-use crate::error::WireError;
+use crate::collective::agree;
 use crate::{Result, State, Wire, Worker};
 
 /// Collective. Runs a barrier, and then fails on all workers if one does not have its part of
 /// `state`.
 #[track_caller]
-pub(super) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
+pub(crate) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
     w.barrier()?;
-    let own = state.check(w).err().as_ref().map(WireError::from);
-    w.all_reduce(own, Option::or)?.map_or(Ok(()), |fault| Err(fault.into()))
+    agree(w, state.check(w))
 }
 
 /// Collective. Combines the values of the workers that have one.

@@ -22,7 +22,7 @@ fn shard_of(hash: u64) -> usize {
     (x * (2 * 256 + x) * SHARDS / (3 * 256 * 256)) % SHARDS
 }
 
-pub(super) struct Table<K, V> {
+pub(crate) struct Table<K, V> {
     shards: [HashTable<(K, V)>; SHARDS],
     /// The entries that were added during a visit. They wait here, so that no entry moves under the
     /// cursor. A removal only marks its bucket.
@@ -34,7 +34,7 @@ pub(super) struct Table<K, V> {
 
 /// The position of a visit in the table.
 #[derive(Default)]
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     shard: usize,
     bucket: usize,
 }
@@ -87,6 +87,13 @@ impl<K: Hash + Eq, V> Table<K, V> {
         let (hash, has_key) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
         let found = self.shards[shard_of(hash)].find(hash, has_key);
         found.or_else(|| self.deferred.as_ref()?.find(hash, has_key)).map(|(_, value)| value)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        let (hash, has_key) = (self.hasher.hash_one(key), |entry: &(K, V)| entry.0 == *key);
+        let found = self.shards[shard_of(hash)].find_mut(hash, has_key);
+        found.or_else(|| self.deferred.as_mut()?.find_mut(hash, has_key)).map(|(_, value)| value)
     }
 
     #[inline(always)]

@@ -201,6 +201,11 @@ impl<C, A> ReplyTable<C, A> {
         self.entries.borrow().get(token as usize).is_some_and(|entry| entry.is_expected.get())
     }
 
+    /// Some thread whose answer has yet to come.
+    pub fn some_source(&self) -> Option<usize> {
+        self.entries.borrow().iter().find(|entry| entry.is_expected.get())?.source()
+    }
+
     /// Takes an encoded answer. Returns false if no entry expects it, as in a damaged frame.
     #[inline(always)]
     #[must_use]

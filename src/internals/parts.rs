@@ -49,7 +49,7 @@ impl Ring {
     /// Makes the two rings between two threads. The first has the first turn at their fast box.
     #[inline]
     pub fn pair(capacity: usize) -> std::io::Result<[Self; 2]> {
-        let layout = SegmentLayout::new(2, Some(capacity));
+        let layout = SegmentLayout::new(2, capacity);
         let segment = Segment::new(Mapping::private(layout.bytes())?, layout);
         Ok([(0, 1), (1, 0)].map(|(from, to)| Self {
             writer: segment.writer(from, to),

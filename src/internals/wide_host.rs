@@ -164,7 +164,7 @@ impl WideHost {
             let pools = vec![pool; shape.threads_per_rank()];
             let names = (0..hosts).map(|host| format!("host{host}")).collect();
             let demux =
-                Demux::new(local.clone(), Window::new(None, shape.threads()), &pools, 0, names);
+                Demux::new(local.clone(), Window::new(None, shape.callers()), &pools, 0, names);
             let driver = (Box::new(Mirror(host.sent.clone())) as _, (ranks..shape.ranks).collect());
             let mux = Mux::new(demux.clone(), vec![driver], true, MESSAGE_BYTES);
             let fabric = Fabric::new(local, Some(mux));

@@ -60,7 +60,7 @@ impl ThreadFlags {
     }
 
     /// The number of collectives of the whole job that a worker has left. A service thread has the
-    /// highest epoch that has reached it.
+    /// highest epoch that has reached it. A shared worker also follows its rank's workers.
     #[inline]
     pub fn epoch(&self) -> u64 {
         self.epoch.load(Ordering::Relaxed)
@@ -69,6 +69,11 @@ impl ThreadFlags {
     #[inline]
     pub fn set_epoch(&self, epoch: u64) {
         self.epoch.store(epoch, Ordering::Relaxed);
+    }
+
+    /// As `set_epoch`, unless the epoch is higher already. Several threads may call it.
+    pub fn raise_epoch(&self, epoch: u64) {
+        self.epoch.fetch_max(epoch, Ordering::Relaxed);
     }
 
     /// Whether the outbox may hold anything.

@@ -16,7 +16,7 @@ use crate::protocol::frame::{self, RUN_HEADER_BYTES, StateKey};
 use crate::protocol::packet::Flags;
 use crate::transport::{Fabric, Port};
 
-/// The most threads that a job may have for a lane to keep its frame's memory while it is empty.
+/// The most callers that a job may have for a lane to keep its frame's memory while it is empty.
 const MAX_KEPT_FRAMES: usize = 32;
 
 /// One thread's frames.
@@ -28,6 +28,8 @@ pub(super) struct Frames {
     backlogs: Backlogs,
     /// The number of threads in the job.
     threads: usize,
+    /// True if an empty lane keeps its frame's memory.
+    keeps_frames: bool,
     /// The most frames that a lane had sent when it was removed. A new one counts on from there, so
     /// that old marks stay passed.
     removed_frames: u64,
@@ -55,6 +57,7 @@ impl Frames {
             listed: Vec::new(),
             backlogs: Backlogs::new(flags.clone(), metrics.clone()),
             threads: fabric.local.shape.threads(),
+            keeps_frames: fabric.local.shape.callers() <= MAX_KEPT_FRAMES,
             removed_frames: 0,
             allocator: fabric.local.allocator(index),
             fabric,
@@ -205,7 +208,7 @@ impl Frames {
         let sender = lane.sender.as_deref_mut().expect("`open_run` made it");
         sender.send(&mut lane.frame, Flags::default(), limit, &mut self.backlogs);
         (lane.tag, lane.full_at) = (NO_RUN, sender.first_stage());
-        if self.threads > MAX_KEPT_FRAMES || lane.frame.capacity() > 2 * BATCH_BYTES {
+        if !self.keeps_frames || lane.frame.capacity() > 2 * BATCH_BYTES {
             self.backlogs.pool.give(mem::take(&mut lane.frame));
         }
     }

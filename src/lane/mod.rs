@@ -29,7 +29,7 @@ pub(crate) use handler_ref::{Handler, HandlerEntry, HandlerTable, build_identity
 pub(crate) use mailbox::Mailbox;
 pub(crate) use outbox::{FlusherHandle, Outbox};
 pub(crate) use paused::{HeldFrame, PausedLanes};
-pub(crate) use payload::{Attachments, PreludeItems};
+pub(crate) use payload::{Attachments, Blocks, PreludeItems};
 pub use payload::{DecodeContext, Encoder};
 pub(crate) use pool::VecPool;
 pub(crate) use reassembly::Reassembly;

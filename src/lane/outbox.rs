@@ -29,6 +29,8 @@ pub(crate) struct Outbox {
     batches: Option<Box<Batches>>,
     /// The number of threads that this one can call.
     lane_count: usize,
+    /// The number of threads that may wait for this one's replies.
+    callers: usize,
     flusher: FlusherHandle,
 }
 
@@ -42,8 +44,15 @@ impl Outbox {
     ) -> Self {
         let new_batches = |router| Batches::new(router, index, flags.clone(), metrics.clone());
         let batches = fabric.router_of(index).map(new_batches);
-        let lane_count = fabric.local.shape.lane_count(index);
-        Self { frames: Frames::new(fabric, index, flags, metrics), batches, lane_count, flusher }
+        let shape = fabric.local.shape;
+        let (lane_count, callers) = (shape.lane_count(index), shape.callers());
+        Self {
+            frames: Frames::new(fabric, index, flags, metrics),
+            batches,
+            lane_count,
+            callers,
+            flusher,
+        }
     }
 
     #[inline]
@@ -122,6 +131,10 @@ impl Outbox {
         match self.host_of(to) {
             Some(host) => Ok(self.routed().expect("it has batches").open_call(host, address)),
             None if to < self.lane_count => Ok(self.frames.open_call(address)),
+            // A shared worker must run none of the program's handlers, and those never have this key.
+            None if to < self.callers && state == StateKey::URGENT => {
+                Ok(self.frames.open_call(address))
+            }
             None => Err(CodecError::new("there is no such thread")),
         }
     }

@@ -116,16 +116,28 @@ impl<'a> Encoder<'a> {
 /// sent the prelude knows the type.
 pub(crate) type PreludeItems = VecDeque<Box<dyn Any>>;
 
+/// The blocks of a frame or a reply, with their indices. An error stands for one that there was no
+/// memory for.
+pub(crate) type Blocks = VecDeque<(u32, Result<Block>)>;
+
 /// What came beside the bytes of a frame or a reply.
 #[derive(Default)]
 pub(crate) struct Attachments {
-    /// The blocks, with their indices. An error stands for one that there was no memory for.
-    blocks: RefCell<VecDeque<(u32, Result<Block>)>>,
+    blocks: RefCell<Blocks>,
     /// The prelude's items, which are for the frame's first call alone.
     pub prelude: RefCell<PreludeItems>,
 }
 
 impl Attachments {
+    pub fn from_blocks(blocks: Blocks) -> Self {
+        Self { blocks: blocks.into(), prelude: RefCell::default() }
+    }
+
+    /// Returns the blocks, which unlike a prelude's items can go to another thread.
+    pub fn into_blocks(self) -> Blocks {
+        self.blocks.into_inner()
+    }
+
     pub fn set(&self, blocks: Vec<Result<Block>>, prelude: PreludeItems) {
         *self.blocks.borrow_mut() = (0..).zip(blocks).collect();
         self.prelude.replace(prelude);

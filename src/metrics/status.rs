@@ -31,6 +31,8 @@ pub(crate) enum Awaited {
     Time(Instant),
     /// The service thread's next call, which may rightly never come.
     Calls,
+    /// The closure of `offload`, which may rightly compute for any time.
+    Offload,
 }
 
 /// A wait that has lasted long enough to be published.

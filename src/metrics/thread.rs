@@ -31,7 +31,7 @@ pub(crate) struct ThreadMetrics {
     pub keepalives: RelaxedCounter,
     /// Collectives entered.
     pub collectives: RelaxedCounter,
-    /// Pieces of large collectives that it has done its part in.
+    /// Pieces of large collectives that it has done its part in, and chunks of checkpoints.
     pub pieces: RelaxedCounter,
     pub timeline: Arc<Timeline>,
 }

@@ -12,7 +12,7 @@ use crate::platform::clock;
 use crate::sys::sync::lock;
 
 /// The most events that one thread keeps. They take about 50 MB of memory, and twice that in the file.
-const MAX_EVENTS: usize = 1 << 20;
+pub(super) const MAX_EVENTS: usize = 1 << 20;
 
 /// What a thread did during a span.
 #[derive(Clone, Copy)]

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use super::config::GroupSpec;
 use super::member;
 use super::table::{self, Subscriber};
+use crate::call::{CapturesNothing, refuse_captures};
 use crate::call::{Parcel, Reply, State, Value};
 use crate::error::{BoxError, Error, ErrorKind, Result, WireError};
 use crate::memory::Buffer;
@@ -117,8 +118,9 @@ impl<T: Pod> Group<T> {
     pub fn subscribe<S, F>(&self, w: &Worker, state: State<S>, f: F) -> Reply<()>
     where
         S: 'static,
-        F: Fn(&Worker, &mut S, Result<Buffer<T>>) + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, &mut S, Result<Buffer<T>>) + CapturesNothing,
     {
+        refuse_captures!(F);
         if let Err(error) = state.check(w) {
             return Reply::ready(w, Err(error));
         }

@@ -110,7 +110,17 @@ impl BlockingPool {
         Entered(CURRENT.try_with(|current| current.replace(Some(self.clone()))).ok().flatten())
     }
 
-    fn current() -> Arc<Self> {
+    /// The helpers' CPUs, which are all of the rank's. Empty if threads are not pinned.
+    pub fn cpus(&self) -> &[usize] {
+        &self.cpus
+    }
+
+    pub fn stack_bytes(&self) -> usize {
+        self.stack_bytes
+    }
+
+    /// The pool that takes the calling thread's work.
+    pub fn current() -> Arc<Self> {
         static SHARED: LazyLock<Arc<BlockingPool>> =
             LazyLock::new(|| BlockingPool::new(Vec::new(), stack::min_bytes()));
         let entered = CURRENT.try_with(|current| current.borrow().clone());

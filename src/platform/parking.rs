@@ -1,7 +1,9 @@
 //! The ways in which a thread gives up its CPU, or in a simulation its turn.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -44,6 +46,24 @@ pub(crate) fn park_timeout(limit: Duration) {
 
 pub(crate) fn unpark(thread: &Thread) {
     simulation::current().map_or_else(|| thread.unpark(), |me| me.unpark(thread));
+}
+
+/// Parks the calling thread until `future` is ready.
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unparker(Thread);
+    impl Wake for Unparker {
+        fn wake(self: Arc<Self>) {
+            unpark(&self.0);
+        }
+    }
+
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unparker(thread::current()))));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => park(),
+        }
+    }
 }
 
 pub(crate) fn sleep(time: Duration) {

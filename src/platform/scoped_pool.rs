@@ -68,17 +68,22 @@ impl ScopedPool {
 
     /// Runs `work(index)` on every member, and returns when all have finished.
     pub fn run(&mut self, work: Work<'_>) {
+        self.run_beside(work, || work(0));
+    }
+
+    /// As `run`, but the calling thread runs `own` in place of `work(0)`.
+    pub fn run_beside<R>(&mut self, work: Work<'_>, own: impl FnOnce() -> R) -> R {
         // SAFETY: each member stays busy until after its last use of the work, and this function
         // neither returns nor unwinds while one is. No other run can be under way.
         let erased = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
         let own = panic::catch_unwind(AssertUnwindSafe(|| {
             self.members.iter().for_each(|(member, _)| member.set(Some(Order::Run(erased))));
-            work(0);
+            own()
         }));
         for (member, _) in &self.members {
             member.changed.wait_for(&member.state, |state| (!state.is_busy).then_some(()));
         }
-        own.unwrap_or_else(|panic| panic::resume_unwind(panic));
+        own.unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 }
 

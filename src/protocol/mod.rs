@@ -8,6 +8,7 @@ pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod hierarchy;
 pub(crate) mod hosts;
+pub(crate) mod message_pack;
 pub(crate) mod multicast;
 pub(crate) mod packet;
 pub(crate) mod pieces;

@@ -10,6 +10,7 @@ use super::direct::Direct;
 use super::lease::{self, LeasedTarget, lease_table};
 use super::region::Region;
 use super::table::region_table;
+use crate::call::{CapturesNothing, refuse_captures};
 use crate::call::{
     Reply, Stateless, Value, View, Wire, bound_finished_accesses, call_in, spawn_fallible,
     within_limit,
@@ -149,8 +150,9 @@ impl<T: Pod> Region<T> {
     where
         A: Wire,
         R: Value,
-        F: Fn(&Worker, A) -> R + Copy + Send + Sync + 'static,
+        F: Fn(&Worker, A) -> R + CapturesNothing,
     {
+        refuse_captures!(F);
         let bytes = bytemuck::cast_slice(items);
         let put = || {
             let (at, access) = (self.byte_offset(offset, items.len())?, self.shared_access(w)?);

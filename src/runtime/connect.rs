@@ -149,7 +149,7 @@ fn prepare<'a>(
     };
     let thread_pools: Vec<_> = placement.by_thread_index().map(&mut pool).collect();
     let poller = |binding: &'a Binding| PollerSetup { cpus: &binding.cpus, pool: pool(binding) };
-    let window = Window::new(settings.lane_bytes, local.shape.threads());
+    let window = Window::new(settings.lane_bytes, local.shape.callers());
     let name_of = |host| peers[local.hosts.ranks_of(host)[0] as usize].host_name.clone();
     let host_names = (0..local.hosts.count()).map(name_of).collect();
     let max_lenders = networks * placement.pollers.len();

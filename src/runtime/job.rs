@@ -33,7 +33,7 @@ use crate::sys::mpi::Comm;
 use crate::sys::sched::BorrowedThread;
 use crate::sys::sync::lock;
 use crate::transport::Fabric;
-use crate::worker::{Rank, StateCleanup, Worker, WorkerSlot};
+use crate::worker::{Rank, SharedWorker, StateCleanup, Worker, WorkerSlot};
 
 /// Starts the job, runs `body` on every worker of this rank, and ends the job. Returns the
 /// workers' results, by index.
@@ -47,6 +47,26 @@ pub fn run<T: Send>(
     let results = runtime.run(body)?;
     runtime.finish()?;
     Ok(results)
+}
+
+/// Makes a body of a function with another type of error, such as one that uses `anyhow::bail!`. A body
+/// that only uses `?` does not need it.
+///
+/// ```
+/// use rankwire::{Config, Worker, fallible};
+///
+/// fn body(w: &Worker) -> anyhow::Result<()> {
+///     anyhow::ensure!(w.size() > 1, "it takes two");
+///     Ok(w.barrier()?)
+/// }
+///
+/// let error = rankwire::run(Config::new().standalone(), fallible(body)).unwrap_err();
+/// assert!(error.to_string().ends_with("it takes two"));
+/// ```
+pub fn fallible<T, E: Into<BoxError>>(
+    body: impl Fn(&Worker) -> Result<T, E>,
+) -> impl Fn(&Worker) -> Result<T, BoxError> {
+    move |w| body(w).map_err(Into::into)
 }
 
 /// One rank's part in a job.
@@ -295,6 +315,7 @@ impl RunningJob {
     }
 
     fn finish(self) -> Result<()> {
+        SharedWorker::of(&self.rank).refuse_calls();
         // Finishing is a collective of the workers, so that a rank that leaves early is noticed and
         // named.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match self.rank.local.failure() {

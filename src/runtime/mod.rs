@@ -15,6 +15,6 @@ mod threads;
 #[cfg(feature = "mpi")]
 mod watchdog;
 
-pub use job::{Runtime, run};
+pub use job::{Runtime, fallible, run};
 pub(crate) use placement::Binding;
 pub(crate) use simulation::{Faults, Scenario};

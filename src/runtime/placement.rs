@@ -18,7 +18,7 @@ pub(crate) struct Binding {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub workers: Vec<Binding>,
-    /// The binding of each poller. The service thread, the watcher and the flusher share the first.
+    /// The binding of each poller. The other background threads share the first.
     pub pollers: Vec<Binding>,
     /// The CPUs of the helper threads: all of the rank's. Empty if they are not pinned.
     pub helpers: Vec<usize>,
@@ -118,7 +118,7 @@ impl Placement {
 
     /// The bindings of the threads that have lanes, by index.
     pub fn by_thread_index(&self) -> impl Iterator<Item = &Binding> {
-        self.workers.iter().chain([&self.pollers[0]; 2])
+        self.workers.iter().chain([&self.pollers[0]; 3])
     }
 }
 

@@ -13,6 +13,7 @@ use crate::config::{Config, Idle, Settings, Transport};
 use crate::error::{Error, Result};
 use crate::log::report;
 use crate::memory::{HeapLimits, HostBudget, HostMemory};
+use crate::metrics::ProgramSpans;
 use crate::platform::blocking_pool::{BlockingPool, MAX_HELPERS};
 use crate::platform::bootstrap::Bootstrap;
 use crate::platform::{clock, simulation};
@@ -108,6 +109,12 @@ pub(super) fn connect(
     let job = bootstrap.nonce();
     // The ranks leave that collective together, as nearly as they can without a common clock.
     let start = peers[0].timeline.then(clock::now);
+    if timeline.is_some() && ProgramSpans::are_hidden() {
+        report!(
+            warn,
+            "the timeline will lack the program's own spans: add rankwire::timeline_layer() to its subscriber"
+        );
+    }
     let stack_bytes = choose_stack(bootstrap, &settings);
     let helpers = BlockingPool::new(placement.helpers.clone(), stack_bytes);
     let fabric = Fabric::new(local, mux);

@@ -1,5 +1,5 @@
-//! A rank's background threads: the service thread, the watcher, the flusher, and in a routed job
-//! the router thread.
+//! A rank's background threads: the service thread, the watcher, the flusher, the clients' thread,
+//! and in a routed job the router thread.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +12,15 @@ use crate::platform::thread::{self, StopFlag, ThreadGroup};
 use crate::sys::stack;
 use crate::transport::run_router_thread;
 use crate::watch::{self, GRACE_AFTER_FAILURE};
-use crate::worker::{Flusher, Rank, StateCleanup, Worker, WorkerSlot};
+use crate::worker::{
+    Flusher, Rank, SharedSettings, SharedWorker, StateCleanup, Worker, WorkerSlot,
+};
 use crate::{collective, multicast};
 
 /// The running background threads. Dropping this stops them.
 pub(super) struct BackgroundThreads {
     rank: Arc<Rank>,
-    /// All but the flusher.
+    /// All but the flusher and the clients' thread.
     group: ThreadGroup,
     _flusher: Flusher,
 }
@@ -40,14 +42,26 @@ impl BackgroundThreads {
         let spin_time = if placement.pollers_have_own_cpus { spin_time } else { Duration::ZERO };
         let service =
             WorkerSlot::new(rank, workers, IdlePolicy::new(spin_time, true), &mut flusher);
+        let shape = rank.local.shape;
+        let shared = WorkerSlot::new(
+            rank,
+            shape.shared_index(),
+            IdlePolicy::new(spin_time, true),
+            &mut flusher,
+        );
         let idle_policy = IdlePolicy::new(Duration::ZERO, true);
-        let watcher =
-            WorkerSlot::new(rank, rank.local.shape.watcher_index(), idle_policy, &mut flusher);
+        let watcher = WorkerSlot::new(rank, shape.watcher_index(), idle_policy, &mut flusher);
 
         let cpus = &placement.pollers[0].cpus;
         flusher.start(rank, cpus, fail_job(rank))?;
         let mut threads =
             Self { rank: rank.clone(), group: ThreadGroup::default(), _flusher: flusher };
+        let settings = SharedSettings {
+            cpus: cpus.clone(),
+            thread_spin_time: spin_time,
+            is_oversubscribed: placement.oversubscribed,
+        };
+        SharedWorker::install(rank, shared, settings);
         let (helpers, cleanup) = (helpers.clone(), cleanup.clone());
         let serving = threads.main_function(service, serve);
         threads.spawn("rankwire-serve", cpus, *stack_bytes, move || {
@@ -109,6 +123,7 @@ fn serve(w: &Worker, stop: &StopFlag) -> Result<()> {
 
 impl Drop for BackgroundThreads {
     fn drop(&mut self) {
+        SharedWorker::of(&self.rank).stop();
         self.group.stop(|| self.rank.local.wake_all());
     }
 }

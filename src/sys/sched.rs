@@ -52,12 +52,15 @@ impl BorrowedThread {
     /// Keeps the thread to those of `cpus` that the program allows it. If there are none, it stays
     /// where it is.
     pub fn pin(cpus: &[usize]) -> Self {
-        let mut original = allowed_cpus().unwrap_or_default();
-        let common: Vec<_> = cpus.iter().copied().filter(|cpu| original.contains(cpu)).collect();
-        if common.is_empty() {
-            original.clear();
-        }
-        pin(&common);
+        let allowed = allowed_cpus().unwrap_or_default();
+        Self::move_to(&Vec::from_iter(cpus.iter().copied().filter(|cpu| allowed.contains(cpu))))
+    }
+
+    /// Puts the thread on `cpus`, whichever it had. An empty list changes nothing.
+    pub fn move_to(cpus: &[usize]) -> Self {
+        let original =
+            if cpus.is_empty() { Vec::new() } else { allowed_cpus().unwrap_or_default() };
+        pin(cpus);
         Self { original }
     }
 }

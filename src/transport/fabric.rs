@@ -47,9 +47,9 @@ impl Fabric {
         Arc::new(Self { router: Router::new(&local, mux.clone()), local, mux, ids })
     }
 
-    /// The router, if the thread `index` has routed lanes. A watcher has none.
+    /// The router, if the thread `index` has routed lanes. Only workers and service threads do.
     pub fn router_of(&self, index: usize) -> Option<&Arc<Router>> {
-        self.router.as_ref().filter(|_| index != self.local.shape.watcher_index())
+        self.router.as_ref().filter(|_| index <= self.local.shape.workers)
     }
 
     /// Opens the routed lane from this rank's thread `index`, whose port is `port`, to the thread `to`.

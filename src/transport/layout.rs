@@ -26,9 +26,11 @@ impl HostLayout {
             let queues = QueueLayout::new(&topology, host as u16, lane_bytes);
             (topology, queues)
         });
-        let layout =
-            if routing.is_some() { SegmentLayout::beside_queues } else { SegmentLayout::new };
-        let segment = layout(hosts.ranks_of(host).len() * shape.threads_per_rank(), lane_bytes);
+        let ranks = hosts.ranks_of(host).len();
+        let ring_bytes = lane_bytes.unwrap_or_else(|| {
+            SegmentLayout::default_ring_bytes(ranks * shape.callers_per_rank(), routing.is_some())
+        });
+        let segment = SegmentLayout::new(ranks * shape.threads_per_rank(), ring_bytes);
         Self { segment, routing, rank, lane_bytes }
     }
 

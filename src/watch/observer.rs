@@ -87,14 +87,9 @@ struct StallDetector {
     last_request: Option<Instant>,
 }
 
-/// How long something must last before the job is examined, and the time between examinations.
-pub(super) fn period(settings: &Settings) -> Duration {
-    settings.stall_limit.map_or(settings.stall_time, |limit| limit.min(settings.stall_time))
-}
-
 /// The time between two samples.
 pub(super) fn interval(settings: &Settings) -> Duration {
-    period(settings) / SAMPLES_PER_PERIOD
+    settings.stall_period() / SAMPLES_PER_PERIOD
 }
 
 fn observer(w: &Worker) -> &RefCell<StallDetector> {
@@ -109,7 +104,7 @@ pub(super) fn last(w: &Worker) -> Observation {
 /// Samples the rank. Returns true if something has lasted a period, and no stall query was requested
 /// within the last one.
 pub(super) fn needs_stall_query(w: &Worker) -> bool {
-    let (now, period) = (clock::now(), period(&w.shared().settings));
+    let (now, period) = (clock::now(), w.shared().settings.stall_period());
     let mut observer = observer(w).borrow_mut();
     observer.sample(w, now);
     let is_recent = |request: Instant| now - request < period;
@@ -123,7 +118,7 @@ pub(super) fn needs_stall_query(w: &Worker) -> bool {
 
 impl StallDetector {
     fn sample(&mut self, w: &Worker, now: Instant) {
-        let all_metrics = &w.shared().metrics[..=w.workers()];
+        let all_metrics = &w.shared().metrics[..w.shape().callers_per_rank()];
         self.threads.resize_with(all_metrics.len(), ThreadHistory::default);
         let threads = self.threads.iter_mut().zip(all_metrics).zip(&w.shared().flags);
         let threads = threads
@@ -140,8 +135,8 @@ impl ThreadHistory {
         let finished = flags.tally().finished.wrapping_add(metrics.steps.get());
         let running = metrics.status.running().map(|running| (running, finished));
         let collective = metrics.status.is_in_collective().then(|| metrics.collectives.get());
-        let waiting =
-            lock(&metrics.status.waiting).filter(|wait| !matches!(wait.awaited, Awaited::Calls));
+        let waiting = lock(&metrics.status.waiting)
+            .filter(|wait| !matches!(wait.awaited, Awaited::Calls | Awaited::Offload));
         let has_polled = std::mem::replace(&mut self.polls, metrics.polls.get()) != self.polls;
         let traffic = || progress(metrics).wrapping_add(metrics.batches.get());
         Ages {

@@ -75,12 +75,12 @@ pub(super) fn take(w: &Worker) -> RankSnapshot {
         let total = traffic.entry(shape.locate(peer).0).or_default();
         (total.sent, total.run) = (total.sent + counts.sent, total.run + counts.run);
     }
-    let callable = || w.shared().metrics[..=shape.workers].iter();
+    let callers = || w.shared().metrics[..shape.callers_per_rank()].iter();
     let unread = |index| (shape.id(w.rank(), index), w.shared().local.unread_bytes(index));
     RankSnapshot {
         routed: CallCounts {
-            sent: callable().map(|metrics| metrics.sent.others.get()).sum(),
-            run: callable().map(|metrics| metrics.run.others.get()).sum(),
+            sent: callers().map(|metrics| metrics.sent.others.get()).sum(),
+            run: callers().map(|metrics| metrics.run.others.get()).sum(),
         },
         unread: (0..=shape.workers).map(unread).filter(|&(_, bytes)| bytes > 0).collect(),
         host: host_name(),
@@ -112,17 +112,19 @@ pub(super) fn lanes(w: &Worker) -> impl Iterator<Item = ((usize, usize), CallCou
     let shape = w.shape();
     let of_thread = move |index: usize| {
         let metrics = &w.shared().metrics[index];
-        (0..shape.callable().min(metrics.sent.by_thread.len())).map(move |peer| {
+        (0..shape.callers().min(metrics.sent.by_thread.len())).map(move |peer| {
             let counts =
                 CallCounts { sent: metrics.sent[peer].get(), run: metrics.run[peer].get() };
             ((shape.id(w.rank(), index), peer), counts)
         })
     };
-    (0..=shape.workers).flat_map(of_thread).filter(|(_, counts)| *counts != CallCounts::default())
+    (0..shape.callers_per_rank())
+        .flat_map(of_thread)
+        .filter(|(_, counts)| *counts != CallCounts::default())
 }
 
-/// Describes the thread `index`, or returns `None` for a service thread with nothing to do. `teams`
-/// holds the teams whose members the snapshot has listed so far.
+/// Describes the thread `index`, or returns `None` for a background thread with nothing to do.
+/// `teams` holds the teams whose members the snapshot has listed so far.
 fn thread_snapshot(
     w: &Worker,
     index: usize,
@@ -164,7 +166,7 @@ fn thread_snapshot(
             let (what, handler) = describe_wait(w, waiting)?;
             (format!("waiting {what}"), handler, ages.wait)
         }
-        (None, None, None) if index == shape.workers => return None,
+        (None, None, None) if index >= shape.workers => return None,
         (None, None, None) if !metrics.status.is_entered() => {
             ("not in Runtime::run or attach".to_owned(), None, None)
         }
@@ -215,6 +217,7 @@ fn describe_wait(w: &Worker, waiting: Waiting) -> Option<(String, Option<usize>)
         Awaited::Reply { from: Some(from), .. } => format!("for a reply from {}", name(from)),
         Awaited::Reply { from: None, .. } => "for a local task or a countdown".to_owned(),
         Awaited::Time(_) => "for a reply, in another executor".to_owned(),
+        Awaited::Offload => "for the closure of offload".to_owned(),
         Awaited::Condition => "for the condition of wait_until".to_owned(),
         Awaited::Future { .. } => "for the future of block_on".to_owned(),
         Awaited::Lane(to) => format!("for room on the lane to {}", name(to)),

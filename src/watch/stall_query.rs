@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::observer;
 use super::snapshot::{self, CallCounts, RankSnapshot};
 use super::stall_report::{self, JobSnapshot, MAX_LINES};
 use crate::call::Reply;
@@ -68,7 +67,7 @@ impl Coordinator {
     pub fn run_query(&mut self, w: &Worker, stop: &dyn Fn() -> bool) -> Result<Option<String>> {
         let settings = &w.shared().settings;
         // Waits that stall together share one query.
-        if self.last_query.is_some_and(|time| clock::since(time) < observer::period(settings) / 2) {
+        if self.last_query.is_some_and(|time| clock::since(time) < settings.stall_period() / 2) {
             return Ok(None);
         }
         let ask = |rank| w.call(watcher_of(w, rank), |w, ()| snapshot::take(w), ());
@@ -80,7 +79,7 @@ impl Coordinator {
         let quiet = answered().map(|snapshot| snapshot.quiet).min().unwrap_or_default();
         let limit = answered().filter_map(|snapshot| snapshot.stall_limit).min();
         let must_abort = limit.is_some_and(|limit| longest.min(quiet) >= limit);
-        let calls_flow = quiet < observer::period(settings) / 2;
+        let calls_flow = quiet < settings.stall_period() / 2;
         if !must_abort && !self.is_due(longest, calls_flow, settings.stall_time) {
             return Ok(None);
         }

@@ -104,21 +104,25 @@ fn absent_member_lines(shape: Shape, threads: &[&ThreadSnapshot]) -> Vec<String>
 fn thread_lines(shape: Shape, job: &JobSnapshot, threads: &[&ThreadSnapshot]) -> Vec<String> {
     let mut groups = BTreeMap::<_, Vec<&ThreadSnapshot>>::new();
     for thread in threads {
-        groups.entry((thread.id >= shape.size(), &thread.description)).or_default().push(thread);
+        // Workers are of the kind 0, and each later index is a kind of its own.
+        let kind = shape.locate(thread.id).1.saturating_sub(shape.workers - 1);
+        groups.entry((kind, &thread.description)).or_default().push(thread);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     let only_waits = |thread: &ThreadSnapshot| thread.waited.is_some() && thread.handler.is_none();
     groups.sort_by_key(|(_, group)| (group.len(), only_waits(group[0]), group[0].id));
-    let line = |((are_services, description), group): ((bool, &String), Vec<&ThreadSnapshot>)| {
+    let line = |((_, description), group): ((usize, &String), Vec<&ThreadSnapshot>)| {
         let rank_of = |thread: &&ThreadSnapshot| shape.locate(thread.id).0;
         let who = match &group[..] {
             [only] => {
                 let host = job.ranks[rank_of(only)].as_ref().map_or("", |snapshot| &snapshot.host);
                 format!("{} on {host}", shape.name(only.id))
             }
-            _ if are_services => {
+            [first, ..] if first.id >= shape.size() => {
                 let ranks: Vec<_> = group.iter().map(rank_of).collect();
-                format!("the service threads of {}", list("rank", &ranks))
+                let who =
+                    if first.id < shape.callable() { "the service threads" } else { "clients" };
+                format!("{who} of {}", list("rank", &ranks))
             }
             _ => list("worker", &group.iter().map(|thread| thread.id).collect::<Vec<_>>()),
         };

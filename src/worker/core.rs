@@ -212,10 +212,12 @@ impl Worker {
         self.core.rank.hosts.of_rank(self.rank_of(id))
     }
 
-    /// In a handler, the id of the thread that made the call. In a body, this worker's own.
+    /// In a handler, the id of the thread that made the call. In a body, this worker's own. For a
+    /// call through a [`Client`](crate::Client), it is the id of that rank's service thread.
     #[inline]
     pub fn caller(&self) -> usize {
-        self.core.caller.get()
+        let sender = self.sender();
+        if sender < self.lane_count() { sender } else { self.shape().caller_of(sender) }
     }
 
     /// The rank of the worker or service thread with this id.
@@ -229,8 +231,7 @@ impl Worker {
     /// or sit in MPI. Its handlers reach data through [`rank_state`](Self::rank_state).
     #[track_caller]
     pub fn service_of(&self, rank: usize) -> usize {
-        assert!(rank < self.ranks(), "there is no rank {rank}: the job has {}", self.ranks());
-        self.size() + rank
+        self.shape().service_of(rank)
     }
 }
 
@@ -257,6 +258,12 @@ impl Worker {
     #[inline]
     pub(crate) fn shape(&self) -> Shape {
         self.core.slot.shape
+    }
+
+    /// As `caller`, but for a client's call it is the shared worker, to which the reply goes.
+    #[inline]
+    pub(crate) fn sender(&self) -> usize {
+        self.core.caller.get()
     }
 
     /// The thread's name in messages.
@@ -333,15 +340,7 @@ impl Worker {
     #[inline]
     #[track_caller]
     pub(crate) fn check_id(&self, id: usize) {
-        if id >= self.lane_count() {
-            self.no_such_id(id);
-        }
-    }
-
-    #[cold]
-    #[track_caller]
-    fn no_such_id(&self, id: usize) -> ! {
-        panic!("there is no worker {id}: the job has {} workers", self.size())
+        self.core.slot.shape.check_id(id, self.lane_count());
     }
 
     /// Runs `f` on the outbox. Inside a `Serialize`, it gives the default instead.

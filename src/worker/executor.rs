@@ -30,7 +30,7 @@ impl Worker {
         future: impl Future<Output = ()> + 'static,
     ) -> usize {
         self.flags().start_work();
-        self.core.tasks.add(Box::pin(future), self.caller(), handler)
+        self.core.tasks.add(Box::pin(future), self.sender(), handler)
     }
 
     pub(super) fn poll_task(&self, key: usize) {

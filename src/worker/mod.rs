@@ -20,6 +20,9 @@
 //! | `p2p` | The messages of collectives |
 //! | `stats` | The public counters |
 //! | `slot` | Making a thread a worker |
+//! | `shared` | The worker that a rank's clients take turns at |
+//! | `shared_progress` | Who serves that worker, and how a client waits |
+//! | `shared_calls` | A client's calls, with back-pressure |
 
 mod core;
 mod deferred;
@@ -32,6 +35,9 @@ mod rank;
 mod receive;
 mod registry;
 mod send;
+mod shared;
+mod shared_calls;
+mod shared_progress;
 mod slot;
 mod stats;
 mod thread_states;
@@ -46,5 +52,7 @@ pub(crate) use rank::{Rank, exit_with};
 pub(crate) use receive::DamagedFrames;
 pub(crate) use registry::{Trampoline, handler_of};
 pub(crate) use send::Backpressure;
+pub(crate) use shared::{SharedSettings, SharedWorker};
+pub(crate) use shared_calls::Answer;
 pub use stats::Stats;
 pub(crate) use thread_states::StateCleanup;

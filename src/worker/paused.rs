@@ -45,7 +45,7 @@ impl Worker {
     /// Leaves for later the last `calls` of the run that is being run, whose bytes are `records`.
     #[cold]
     pub(crate) fn pause_at(&self, run: &Run<'_>, calls: u32, records: &[u8]) {
-        self.metrics().run[self.caller()].add((run.count - calls).into());
+        self.metrics().run[self.sender()].add((run.count - calls).into());
         self.core.paused.set_remainder(run, calls, records);
     }
 

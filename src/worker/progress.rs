@@ -148,7 +148,7 @@ impl Worker {
 
     /// Does one round: a bounded share of all pending work. Returns true if there was any.
     #[inline]
-    fn serve(&self) -> bool {
+    pub(super) fn serve(&self) -> bool {
         let core = &*self.core;
         let mut busy = self.poll_inbox();
         if core.slot.flags.is_blocked() {
@@ -199,7 +199,7 @@ impl Worker {
 
     /// Flushes every lane. Returns true if it sent anything.
     #[inline]
-    fn flush_all(&self) -> bool {
+    pub(super) fn flush_all(&self) -> bool {
         self.flags().has_unsent() && self.with_outbox(Outbox::flush)
     }
 

@@ -1,6 +1,6 @@
 //! What the threads of one rank share, and what happens when one of them fails.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -9,7 +9,7 @@ use crate::error::{BoxError, Error, ErrorKind, Panic, panic_message};
 use crate::exec::RankExtensions;
 use crate::lane::ThreadFlags;
 use crate::log::report;
-use crate::metrics::ThreadMetrics;
+use crate::metrics::{ProgramSpans, ThreadMetrics};
 use crate::platform::bootstrap::Abort;
 use crate::protocol::hosts::Hosts;
 use crate::protocol::quiescence::Tally;
@@ -31,10 +31,15 @@ pub(crate) struct Rank {
     pub flags: Vec<Arc<ThreadFlags>>,
     /// Each thread's metrics, by its index.
     pub metrics: Vec<Arc<ThreadMetrics>>,
+    /// True once a worker has made a client. Relaxed: a body sets it, and the others need to see it
+    /// only after their next collective with that worker.
+    pub(super) has_clients: AtomicBool,
     /// The state of the layers above.
     pub extensions: RankExtensions,
     /// The timeline's zero, if one is kept. It is about the same moment on all ranks.
     pub timeline_start: Option<Instant>,
+    /// The program's own spans, if a timeline is kept.
+    pub program_spans: Option<Arc<ProgramSpans>>,
     /// `None` in a job of one rank, which returns its failure instead.
     abort: Option<Abort>,
     /// The panic that failed the job.
@@ -61,8 +66,10 @@ impl Rank {
         Arc::new(Self {
             flags: indices.clone().map(|_| Arc::new(ThreadFlags::new())).collect(),
             metrics: indices.map(|_| ThreadMetrics::new(local.dense_lanes())).collect(),
+            has_clients: AtomicBool::new(false),
             extensions: RankExtensions::default(),
             timeline_start,
+            program_spans: timeline_start.map(|_| ProgramSpans::start()),
             serial: Self::next_serial(),
             job,
             local,
@@ -74,10 +81,25 @@ impl Rank {
         })
     }
 
-    /// The counts that the worker `index` adds to a wave. Worker 0 adds the service thread's.
+    /// The counts that the worker `index` adds to a wave. Worker 0 adds those of the service thread
+    /// and of the shared worker.
     pub fn tally(&self, index: usize) -> Tally {
-        let own = self.flags[index].tally();
-        if index == 0 { own.plus(self.flags[self.local.shape.workers].tally()) } else { own }
+        let (own, shape) = (self.flags[index].tally(), self.local.shape);
+        let others = &self.flags[shape.workers..=shape.shared_index()];
+        if index == 0 { others.iter().fold(own, |sum, flags| sum.plus(flags.tally())) } else { own }
+    }
+
+    #[inline]
+    pub fn has_clients(&self) -> bool {
+        self.has_clients.load(Ordering::Relaxed)
+    }
+
+    /// Makes the later calls of clients belong to an epoch that a worker has reached.
+    #[inline]
+    pub fn raise_clients_epoch(&self, epoch: u64) {
+        if self.has_clients() {
+            self.flags[self.local.shape.shared_index()].raise_epoch(epoch);
+        }
     }
 
     /// Ends the job because the thread `id` met an error that nobody can handle.

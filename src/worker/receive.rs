@@ -77,7 +77,7 @@ impl RoutedSink for Worker {
         }
         let is_worker = self.index() < self.workers();
         if !is_worker {
-            self.flags().set_epoch(epoch);
+            self.flags().raise_epoch(epoch);
         }
         !is_worker || self.core.mailbox.borrow().failure().is_some()
     }
@@ -298,7 +298,7 @@ impl Worker {
         if let Some(DamagedFrames(count)) = self.run_extensions().get() {
             return count.update(|count| count + 1);
         }
-        let sender = self.shape().name(self.caller());
+        let sender = self.shape().name(self.sender());
         let message = format!(
             "a frame from {sender} is damaged. Unsafe code in the program, or a fault of the memory \
              or the network, has overwritten it."

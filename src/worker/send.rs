@@ -1,6 +1,6 @@
 //! Sending: appending a call to its lane, and the back-pressure when the lane is full.
 
-use super::core::Worker;
+use super::core::{Worker, WorkerReplyEntry};
 use crate::error::{BoxError, Result};
 use crate::lane::{Address, BacklogLimit, Encoder, Outbox};
 use crate::metrics::{Awaited, SpanKind};
@@ -17,8 +17,8 @@ pub enum Backpressure {
     Queue,
     /// The call is a reply. It is queued, and too many such pause the caller's lane.
     Reply,
-    /// The call is a step of a call to many. It is queued, since its origin's in-flight limit
-    /// bounds it.
+    /// The call is queued, since its origin has waited for room: a call to many under its in-flight
+    /// limit, or a client for the lane.
     Relay,
 }
 
@@ -88,6 +88,23 @@ impl Worker {
             let start = frame::open_record(out.bytes);
             encode(out)?;
             frame::close_record(out.bytes, start, token);
+            Ok(())
+        })
+    }
+
+    /// As `append_record`, for a call whose reply is `entry`. If encoding fails or panics, no answer is
+    /// expected, and releasing the entry frees it.
+    #[inline(always)]
+    pub(crate) fn append_request(
+        &self,
+        address: Address,
+        backpressure: Backpressure,
+        entry: &WorkerReplyEntry,
+        encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
+    ) -> Result<(), CodecError> {
+        self.append_record(address, backpressure, entry.token, |out| {
+            encode(out)?;
+            entry.expect_answer();
             Ok(())
         })
     }

@@ -12,10 +12,10 @@ use super::progress::waits_per_turn;
 use super::rank::Rank;
 use super::thread_states;
 use crate::error::{BoxError, Result};
-use crate::exec::{IdlePolicy, ReplyTable, StateIds, Tasks};
+use crate::exec::{IdlePolicy, ReplyTable, StateIds, StateTable, Tasks};
 use crate::lane::{FastPath, Handler, HandlerTable, Outbox};
 use crate::log;
-use crate::metrics::Tracer;
+use crate::metrics::{ProgramSpans, Tracer};
 use crate::platform::simulation::{self, Preemption};
 use crate::sync::biased_lock;
 
@@ -60,7 +60,12 @@ impl WorkerSlot {
             let metrics = self.metrics.clone();
             Preemption::enable(move || metrics.status.running().is_none())
         });
-        let worker = self.into_worker(rank, id);
+        let timeline = rank.timeline_start.map(|_| self.metrics.timeline.clone());
+        let tracer = || Tracer::new(rank.local.rank, id, timeline, Handler::name);
+        let tracer = (!self.is_watcher()).then(tracer).flatten();
+        let _spans = rank.program_spans.as_ref().map(ProgramSpans::subscribe);
+        let states = thread_states::table_for(rank, self.index);
+        let worker = self.into_worker(rank, states, tracer);
         worker.metrics().status.set_entered(true);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             worker.allocator().with_cache(|| body(&worker))
@@ -86,17 +91,21 @@ impl WorkerSlot {
         self.index == self.shape.watcher_index()
     }
 
-    fn into_worker(self, rank: &Arc<Rank>, id: usize) -> Worker {
+    pub(super) fn into_worker(
+        self,
+        rank: &Arc<Rank>,
+        states: Rc<StateTable>,
+        tracer: Option<Box<Tracer>>,
+    ) -> Worker {
+        let id = self.shape.id(rank.local.rank, self.index);
         let lane_count = self.shape.lane_count(self.index);
-        let timeline = rank.timeline_start.map(|_| self.metrics.timeline.clone());
-        let tracer = || Tracer::new(rank.local.rank, id, timeline, Handler::name);
         Worker::from_core(Rc::new_cyclic(|core| Core {
-            // SAFETY: the core owns the outbox and stays on this thread. The only copies of the
-            // fast path are in `Worker`s, which keep the core alive.
+            // SAFETY: the core owns the outbox, and one thread at a time has the core. The only
+            // copies of the fast path are in `Worker`s, which keep the core alive.
             fast_path: unsafe { FastPath::new(&self.outbox, lane_count) },
             lane_count,
             handlers: HandlerTable::get(),
-            tracer: (!self.is_watcher()).then(tracer).flatten(),
+            tracer,
             rank: rank.clone(),
             id,
             context: Cell::new(Context::Body),
@@ -108,7 +117,7 @@ impl WorkerSlot {
                 no_attachments: Default::default(),
             }),
             tasks: Tasks::new(rank.local.waker(self.index)),
-            states: thread_states::table_for(rank, self.index),
+            states,
             slot: self,
             has_replied: Default::default(),
             reassembly: Default::default(),

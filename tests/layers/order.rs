@@ -6,7 +6,7 @@ const LAYERS: &[&[&str]] = &[
     &["config"],
     &["sys"],
     &["protocol"],
-    &["platform", "pod_vec"],
+    &["platform", "pod_vec", "self_describing"],
     &["sync"],
     &["memory"],
     &["gpu"],
@@ -18,6 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["multicast", "gpu_transfer"],
     &["collective"],
     &["containers", "watch"],
+    &["checkpoint"],
     &["runtime"],
     &["testing", "internals"],
 ];

@@ -75,8 +75,8 @@ const FAULTS: &[Fault] = &[
     Fault {
         name: "a barrier leaves out the service threads' work",
         file: "worker/rank.rs",
-        original: "if index == 0 { own.plus(",
-        planted: "if index == 0 && !ON { own.plus(",
+        original: "if index == 0 { others",
+        planted: "if index == 0 && !ON { others",
         test: MIX,
     },
     Fault {

@@ -57,20 +57,24 @@ fn may_switch() -> bool {
     MAY_SWITCH.with_borrow(|test| test.as_ref().is_some_and(|test| test()))
 }
 
-/// A guard that makes a thread's switch points count, until it is dropped.
-pub(crate) struct Preemption(());
+/// A guard that decides whether a thread's switch points count, until it is dropped.
+pub(crate) struct Preemption(Option<Box<dyn Fn() -> bool>>);
 
 impl Preemption {
     /// Lets a simulated thread lose its turn at each switch point at which `may_switch` is true.
     pub fn enable(may_switch: impl Fn() -> bool + 'static) -> Self {
-        MAY_SWITCH.set(Some(Box::new(may_switch)));
-        Self(())
+        Self(MAY_SWITCH.replace(Some(Box::new(may_switch))))
+    }
+
+    /// Lets a simulated thread keep its turn, as it must while it holds a lock.
+    pub fn disable() -> Self {
+        Self(MAY_SWITCH.take())
     }
 }
 
 impl Drop for Preemption {
     fn drop(&mut self) {
-        MAY_SWITCH.set(None);
+        MAY_SWITCH.set(self.0.take());
     }
 }
 

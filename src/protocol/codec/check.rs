@@ -151,7 +151,7 @@ where
 fn left_out(field: &str) -> CodecError {
     CodecError::new(format_args!(
         "the field `{field}` was left out, but fields are told apart by position: remove its \
-         `skip_serializing_if`"
+         `skip_serializing_if`, or wrap the value in rankwire::SelfDescribing"
     ))
 }
 

@@ -165,7 +165,7 @@ impl<'de, O: Observer, const HASH: bool> de::Deserializer<'de> for Deserializer<
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Decoded<V::Value> {
         Err(CodecError::new(
             "the type needs a self-describing format, as serde's `untagged`, `tag` and `flatten` \
-             do: use a plain struct or enum, or send it as a string",
+             do: wrap it in rankwire::SelfDescribing",
         ))
     }
 

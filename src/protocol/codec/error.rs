@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The start of the message for a value that would overflow the stack.
-pub(super) const TOO_DEEP: &str = "it is nested too deeply for this thread's stack";
+pub(crate) const TOO_DEEP: &str = "it is nested too deeply";
 
 /// An error of encoding or decoding. It is one word wide, so that results travel in registers.
 #[derive(Debug)]

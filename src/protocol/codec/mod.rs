@@ -27,4 +27,5 @@ mod trace;
 pub(crate) use api::{decode, discard, encode, encode_checked, encode_owned, from_bytes, to_bytes};
 pub(crate) use bytes::Bytes;
 pub use error::CodecError;
+pub(crate) use error::TOO_DEEP;
 pub(crate) use input::{expect_end, take, take_array};

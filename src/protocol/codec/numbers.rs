@@ -34,6 +34,21 @@ pub(crate) fn item_bytes<T: 'static>() -> Option<usize> {
     None
 }
 
+/// Returns the name of the items' type, if `T` is a vector of numbers. Checkpoints store it, so `usize`
+/// has that of its width.
+pub(crate) fn item_name<T: 'static>() -> Option<&'static str> {
+    macro_rules! name_if {
+        ($($number:ty => $name:literal),*) => {
+            None$(.or((TypeId::of::<T>() == TypeId::of::<Vec<$number>>()).then_some($name)))*
+        };
+    }
+    item_bytes::<T>()?;
+    name_if!(
+        u8 => "u8", u16 => "u16", u32 => "u32", u64 => "u64", usize => "u64", u128 => "u128", f32 => "f32",
+        i8 => "i8", i16 => "i16", i32 => "i32", i64 => "i64", isize => "i64", i128 => "i128", f64 => "f64"
+    )
+}
+
 /// Returns the bytes of the items, if `value` is a vector of numbers.
 #[inline]
 pub(crate) fn bytes_of<T: 'static>(value: &T) -> Option<&[u8]> {

@@ -48,7 +48,7 @@ fn check(depth: u32) -> Result<(), CodecError> {
 #[inline(never)]
 fn too_deep(depth: u32, stack_bytes: usize) -> CodecError {
     CodecError::new(format_args!(
-        "{TOO_DEEP}, whose {} KiB run low after {depth} levels: send its nodes in a Vec",
+        "{TOO_DEEP} for this thread's stack, whose {} KiB run low after {depth} levels: send its nodes in a Vec",
         stack_bytes >> 10
     ))
 }

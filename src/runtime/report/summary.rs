@@ -8,7 +8,7 @@ use crate::worker::{Rank, Stats};
 /// A row's name, and the function that reads its counter.
 type Row = (&'static str, fn(&Stats) -> u64);
 
-/// The rows that add up the workers and the service thread.
+/// The rows that add up the workers, the service thread and the clients.
 const THREAD_ROWS: &[Row] = &[
     ("calls sent", |stats| stats.calls_sent),
     ("calls run", |stats| stats.calls_run),
@@ -37,8 +37,9 @@ const RANK_ROWS: &[Row] = &[
 /// Gathers the counters of all ranks, and prints the table to rank 0's standard error. Collective.
 pub(crate) fn print(bootstrap: &dyn Bootstrap, rank: &Rank) {
     let workers = rank.settings.workers;
-    let threads: Vec<_> = (0..=workers).map(|index| rank.stats(index)).collect();
-    let rows = [(THREAD_ROWS, workers + 1), (WORKER_ROWS, workers), (RANK_ROWS, 1)]
+    let threads: Vec<_> =
+        (0..rank.local.shape.callers_per_rank()).map(|index| rank.stats(index)).collect();
+    let rows = [(THREAD_ROWS, threads.len()), (WORKER_ROWS, workers), (RANK_ROWS, 1)]
         .into_iter()
         .flat_map(|(rows, summed)| rows.iter().map(move |row| (row, summed)));
     let mine = rows.clone().map(|((_, read), summed)| threads[..summed].iter().map(read).sum());

@@ -67,7 +67,8 @@ pub(crate) struct NetworkSource {
     contender: Contender,
     /// The service thread also serves the direct accesses that pollers receive.
     is_service_thread: bool,
-    is_watcher: bool,
+    /// False for a thread that has no routed lanes even in a routed job.
+    is_routable: bool,
 }
 
 /// The part of a source that handles one item at a time.
@@ -93,7 +94,7 @@ impl NetworkSource {
             held: HashMap::default(),
             contender,
             is_service_thread,
-            is_watcher: index == local.shape.watcher_index(),
+            is_routable: index <= local.shape.workers,
         }
     }
 }
@@ -140,7 +141,7 @@ impl NetworkSource {
     /// Any other thread passes on the routed messages that its polls have found.
     #[inline]
     fn hand_over_routed(&self) {
-        if self.is_watcher {
+        if !self.is_routable {
             self.state.mux.demux.hand_over_routed();
         }
     }

@@ -41,17 +41,14 @@ pub(crate) struct SegmentLayout {
 }
 
 impl SegmentLayout {
-    /// Lays out a segment. By default, the rings into one thread share 4 MiB, within limits.
-    pub fn new(threads: usize, lane_bytes: Option<usize>) -> Self {
-        Self::with_rings(threads, lane_bytes.unwrap_or(share(4 << 20, threads)))
+    /// The default size of a ring on a host with so many callers. The rings into one thread share
+    /// 4 MiB, or 1 MiB in a routed job, within limits.
+    pub fn default_ring_bytes(callers: usize, is_routed: bool) -> usize {
+        let bytes = if is_routed { 1 << 20 } else { 4 << 20 };
+        (bytes / callers).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES)
     }
 
-    /// As `new`, for a routed job, where the rings share 1 MiB.
-    pub fn beside_queues(threads: usize, lane_bytes: Option<usize>) -> Self {
-        Self::with_rings(threads, lane_bytes.unwrap_or(share(1 << 20, threads)))
-    }
-
-    fn with_rings(threads: usize, ring_bytes: usize) -> Self {
+    pub fn new(threads: usize, ring_bytes: usize) -> Self {
         let (page, ring_bytes) = (rustix::param::page_size(), ring_bytes / LINE_PAIR * LINE_PAIR);
         let turns = (LINE_PAIR + 8 * threads.div_ceil(64)).next_multiple_of(LINE_PAIR);
         let fastboxes = (turns + 4 * threads).next_multiple_of(LINE_PAIR);
@@ -64,11 +61,6 @@ impl SegmentLayout {
     pub fn bytes(self) -> usize {
         self.threads.saturating_mul(self.inbox_bytes)
     }
-}
-
-/// The size of each of so many rings that share `bytes`.
-fn share(bytes: usize, rings: usize) -> usize {
-    (bytes / rings).clamp(8 << 10, MAX_DEFAULT_LANE_BYTES)
 }
 
 /// What the lanes of a host keep in shared memory. It is a [`Segment`], except in loom's models.
@@ -267,7 +259,7 @@ mod tests {
     /// The payloads are made of would-be headers, for the very packets that later start on their lines.
     #[test]
     fn old_payload_never_passes_for_a_header() {
-        let layout = SegmentLayout::new(1, Some(4096));
+        let layout = SegmentLayout::new(1, 4096);
         let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
         let (mut writer, mut reader) = (segment.writer(0, 0), segment.reader(0, 0));
         let mut random = fastrand::Rng::with_seed(1);
@@ -291,7 +283,7 @@ mod tests {
     /// any length.
     #[test]
     fn two_threads_lanes_keep_their_order_whichever_way_each_packet_takes() {
-        let layout = SegmentLayout::new(2, Some(4096));
+        let layout = SegmentLayout::new(2, 4096);
         let segment = Segment::new(Mapping::private(layout.bytes()).unwrap(), layout);
         let mut lanes = [(0, 1), (1, 0)]
             .map(|(from, to)| (segment.writer(from, to), segment.reader(from, to), 0u32, 0u32));
