@@ -72,20 +72,21 @@ pub(crate) fn with_subscriber(emit: impl FnOnce()) {
 }
 
 /// The rank and the worker that the calling thread's events come from.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Origin {
     pub rank: Option<usize>,
     pub worker: Option<usize>,
 }
 
 thread_local! {
-    static ORIGIN: Cell<Origin> = Cell::default();
+    static ORIGIN: Cell<Origin> = const { Cell::new(Origin { rank: None, worker: None }) };
 }
 
 /// A guard that restores the thread's earlier origin when dropped.
 pub(crate) struct OriginGuard(Origin);
 
 impl Origin {
+    #[inline]
     pub fn current() -> Self {
         ORIGIN.get()
     }

@@ -7,8 +7,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use futures_channel::oneshot;
-
 use super::answer::handler_failed;
 use super::arg::{Arg, Value, sealed};
 use super::capture::{CapturesNothing, refuse_captures};
@@ -303,7 +301,7 @@ impl<T: 'static> State<T> {
 pub struct ClientReply<R> {
     shared: Arc<SharedWorker>,
     /// Where the answer comes, or why the call was not made.
-    answer: Result<oneshot::Receiver<Result<Answer>>>,
+    answer: Result<oneshot::AsyncReceiver<Result<Answer>>>,
     _type: PhantomData<fn() -> R>,
 }
 

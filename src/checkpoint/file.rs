@@ -12,6 +12,7 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
+use rustix::fs::Advice;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,6 +23,9 @@ use crate::protocol::message_pack;
 const VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: u64 = 12;
 const TRAILER_BYTES: u64 = 16;
+/// The bytes after which a writer has the disk start on them. So the disk works while the next are
+/// written, and a save does not fill the page cache.
+const WRITEBACK_BYTES: usize = 8 << 20;
 
 /// A kind of file: its first bytes, and its name in messages.
 #[derive(Clone, Copy)]
@@ -34,18 +38,27 @@ pub(super) const PART: FileKind = FileKind(*b"RWCKPRT\n", "a part");
 pub(super) struct NewFile {
     file: File,
     path: PathBuf,
+    /// The bytes that have been written since the last writeback began.
+    fresh_bytes: usize,
 }
 
 impl NewFile {
     pub fn create(path: PathBuf, FileKind(magic, _): FileKind) -> Result<Self> {
         let file = File::create_new(&path).map_err(cannot("create", &path))?;
-        let mut file = Self { file, path };
+        let mut file = Self { file, path, fresh_bytes: 0 };
         file.write(&[&magic[..], &VERSION.to_le_bytes()].concat())?;
         Ok(file)
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(cannot("write", &self.path))
+        self.file.write_all(bytes).map_err(cannot("write", &self.path))?;
+        self.fresh_bytes += bytes.len();
+        if self.fresh_bytes >= WRITEBACK_BYTES {
+            self.fresh_bytes = 0;
+            // This starts to write the dirty pages, and drops the clean ones. It is only advice.
+            let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        }
+        Ok(())
     }
 
     /// Writes the table and the trailer, and waits until all is on the disk.

@@ -14,6 +14,7 @@ use super::{load_array, load_map};
 use crate::collective::agree;
 use crate::containers::{Array, Distribution, Key, Map, Set, barrier_and_check};
 use crate::error::{Error, Result};
+use crate::protocol::codec::numbers;
 use crate::worker::Worker;
 
 /// A checkpoint that [`save`](super::save) has written, ready to be loaded by a job of any size.
@@ -69,7 +70,13 @@ impl Checkpoint {
         T: DeserializeOwned + Default + 'static,
     {
         let (entry, saved) = self.find_array::<T>(w, name)?;
-        let array = Array::new(w, saved.len, saved.layout, |_| T::default())?;
+        let array = Array::from_cells(w, saved.len, saved.layout, |cells, indices| {
+            // The pages of zeroed memory are first touched as they are filled, while the disk reads on.
+            match numbers::zeroed(indices.len() * size_of::<T>()) {
+                Some(zeros) => *cells = zeros,
+                None => cells.resize_with(indices.len(), T::default),
+            }
+        })?;
         let filled = load_array::fill(w, self.files(), entry, saved, array);
         filled.map(|()| array).or_else(|error| array.into_local(w).and(Err(error)))
     }

@@ -3,6 +3,8 @@
 use std::any::type_name;
 use std::cmp::Ordering;
 use std::fmt;
+use std::iter::StepBy;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +73,17 @@ impl<T: 'static> Array<T> {
         layout: Layout,
         make: impl FnMut(usize) -> T,
     ) -> Result<Self> {
+        Self::from_cells(w, len, layout, |cells, indices| cells.extend(indices.map(make)))
+    }
+
+    /// As `new`. `fill` gets an empty vector with room for this worker's cells, and their indices.
+    #[track_caller]
+    pub(crate) fn from_cells(
+        w: &Worker,
+        len: usize,
+        layout: Layout,
+        fill: impl FnOnce(&mut Vec<T>, StepBy<Range<usize>>),
+    ) -> Result<Self> {
         let distribution = agree(w, len, layout)?;
         let (indices, mut cells) = (distribution.indices_of(w.id()), Vec::new());
         let refused = cells.try_reserve_exact(indices.len()).err().map(|_| (w.id(), indices.len()));
@@ -82,7 +95,7 @@ impl<T: 'static> Array<T> {
             );
             return Err(Error::new(ErrorKind::Memory, message));
         }
-        cells.extend(indices.map(make));
+        fill(&mut cells, indices);
         Ok(Self { state: w.state(Part { cells, owner: w.id(), distribution })?, distribution })
     }
 

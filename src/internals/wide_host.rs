@@ -177,7 +177,7 @@ impl WideHost {
                     Outbox::new(fabric.clone(), index, flags, metrics.clone(), Arc::default());
                 let (outbox, _) = biased_lock::new(outbox);
                 // SAFETY: it stays beside its outbox, and a `WideHost` is not `Send`.
-                let fast_path = unsafe { FastPath::new(&outbox, shape.callable()) };
+                let fast_path = unsafe { FastPath::new(&outbox) };
                 let inbox = fabric.inbox(index);
                 let worker = ModelWorker { outbox, fast_path, inbox, counter, _metrics: metrics };
                 host.workers

@@ -18,23 +18,22 @@ use crate::sync::biased_lock::{Owner, OwnerPtr, Signal};
 #[derive(Clone, Copy)]
 pub(crate) struct FastPath {
     outbox: OwnerPtr<Outbox>,
-    /// The lanes to the threads that this one may call, or none in a routed job. An outbox never
+    /// The lanes to the threads that this one may send to, or none in a routed job. An outbox never
     /// replaces them. The lane behind the last never has a run open.
     lanes: NonNull<[Lane]>,
 }
 
 impl FastPath {
-    /// Makes a fast path for a thread that calls only the first `lane_count` threads.
+    /// Makes the fast path into an outbox.
     ///
     /// # Safety
     /// The result and its copies are used only while `outbox` lives, by the thread that has it.
-    pub unsafe fn new(outbox: &Owner<Outbox>, lane_count: usize) -> Self {
-        let lanes = outbox.enter(false, |outbox, _| outbox.frames.lanes.dense());
-        let lanes = lanes.expect("nobody is inside");
-        Self {
-            outbox: outbox.as_ptr(),
-            lanes: NonNull::slice_from_raw_parts(lanes.cast(), lane_count.min(lanes.len())),
-        }
+    pub unsafe fn new(outbox: &Owner<Outbox>) -> Self {
+        let lanes = outbox.enter(false, |outbox, _| {
+            let dense = outbox.frames.lanes.dense();
+            NonNull::slice_from_raw_parts(dense.cast(), outbox.target_count().min(dense.len()))
+        });
+        Self { outbox: outbox.as_ptr(), lanes: lanes.expect("nobody is inside") }
     }
 
     /// Whether the lane to `to` is on the fast path.
@@ -64,7 +63,7 @@ impl FastPath {
             if unsafe { lane.as_ref() }.tag != address.tag() {
                 // Even where it is common, the loop of sends is what needs the registers.
                 std::hint::cold_path();
-                if self.reaches(to) {
+                if self.reaches(to) && outbox.may_call(to, state) {
                     outbox.frames.open_run(to, handler, state, site);
                 } else {
                     let open = match is_plain {

@@ -77,6 +77,19 @@ impl Outbox {
         if self.host_of(to).is_some() { self.frames.second_key(to) } else { to }
     }
 
+    /// The number of threads that this one may send anything to. Their ids are the lowest.
+    #[inline(always)]
+    pub(super) fn target_count(&self) -> usize {
+        self.lane_count.max(self.callers)
+    }
+
+    /// Whether a call with this key may go to `to`. A shared worker must run none of the program's
+    /// handlers, so it gets only answers, whose key no `State` has.
+    #[inline(always)]
+    pub(super) fn may_call(&self, to: usize, state: StateKey) -> bool {
+        to < if state == StateKey::URGENT { self.target_count() } else { self.lane_count }
+    }
+
     /// Does what the flusher has asked for: flushes in its place, or wakes it since there is work.
     #[inline]
     pub fn on_flush_signal(&mut self, signal: Signal) {
@@ -130,11 +143,7 @@ impl Outbox {
         let address = Address { to, handler, state, site, is_plain };
         match self.host_of(to) {
             Some(host) => Ok(self.routed().expect("it has batches").open_call(host, address)),
-            None if to < self.lane_count => Ok(self.frames.open_call(address)),
-            // A shared worker must run none of the program's handlers, and those never have this key.
-            None if to < self.callers && state == StateKey::URGENT => {
-                Ok(self.frames.open_call(address))
-            }
+            None if self.may_call(to, state) => Ok(self.frames.open_call(address)),
             None => Err(CodecError::new("there is no such thread")),
         }
     }

@@ -10,17 +10,15 @@
 use std::cell::Cell;
 use std::mem;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::Thread;
 use std::time::Duration;
-
-use futures_channel::oneshot;
 
 use super::core::{Worker, WorkerSlot};
 use super::rank::Rank;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::parking;
-use crate::platform::simulation::{self, Preemption};
+use crate::platform::simulation::{self, KeepsTurn};
 use crate::platform::thread::ThreadGroup;
 use crate::sys::sync::lock;
 
@@ -77,7 +75,7 @@ thread_local! {
 /// The lock of a shared worker that has not gone.
 pub(super) struct SharedGuard<'a> {
     pub(super) state: MutexGuard<'a, SharedState>,
-    _keeps_turn: Option<Preemption>,
+    _keeps_turn: Option<KeepsTurn>,
 }
 
 impl SharedWorker {
@@ -106,25 +104,25 @@ impl SharedWorker {
     }
 
     /// Takes the lock. Fails if the job has ended or failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> Result<SharedGuard<'_>> {
         self.check_thread()?;
         self.guard(lock(&self.state))
     }
 
     /// As `lock`, but gives `None` if another thread has it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_lock(&self) -> Result<Option<SharedGuard<'_>>> {
         self.check_thread()?;
         let state = match self.state.try_lock() {
             Ok(state) => state,
-            Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(std::sync::TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return Ok(None),
         };
         self.guard(state).map(Some)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_thread(&self) -> Result<()> {
         let why = if IS_INSIDE.get() {
             "the Serialize or the Drop of an argument, or a waker, cannot use a Client. Do it before \
@@ -138,7 +136,7 @@ impl SharedWorker {
         Err(Error::new(ErrorKind::Usage, why))
     }
 
-    #[inline]
+    #[inline(always)]
     fn guard<'a>(&self, mut state: MutexGuard<'a, SharedState>) -> Result<SharedGuard<'a>> {
         let Movable(w) = state.worker.as_ref().map_err(Error::clone)?;
         if let Some(failure) = w.shared().local.failure().cloned() {
@@ -146,7 +144,7 @@ impl SharedWorker {
             return Err(failure);
         }
         IS_INSIDE.set(true);
-        Ok(SharedGuard { state, _keeps_turn: self.is_simulated.then(Preemption::disable) })
+        Ok(SharedGuard { state, _keeps_turn: self.is_simulated.then(KeepsTurn::new) })
     }
 
     /// Makes every later call fail. The earlier ones go on.
@@ -206,13 +204,13 @@ impl SharedGuard<'_> {
     fn signal_waiters(&mut self) {
         let mut waiters = mem::take(&mut self.state.waiters);
         let is_full = |to| self.worker().with_outbox(|outbox| outbox.is_full(to));
-        waiters.retain(|(to, signal)| is_full(*to) && !signal.is_canceled());
+        waiters.retain(|(to, signal)| is_full(*to) && !signal.is_closed());
         self.state.waiters = waiters;
     }
 }
 
 impl Drop for SharedGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.state.waiters.is_empty() && !self.state.is_held {
             self.signal_waiters();

@@ -1,6 +1,8 @@
 //! The calls of a client: waiting for room, appending, and passing the answer to whoever wants it.
 
-use futures_channel::oneshot;
+use std::mem;
+use std::rc::Rc;
+
 use smallvec::SmallVec;
 
 use super::core::{Worker, WorkerReplyEntry};
@@ -21,6 +23,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
+    #[inline]
     fn take(w: &Worker, entry: &WorkerReplyEntry) -> Result<Self> {
         let blocks = match entry.take() {
             Some(Outcome::Failed(error)) => return Err(error),
@@ -31,6 +34,7 @@ impl Answer {
         Ok(Self { bytes, blocks, allocator })
     }
 
+    #[inline]
     pub fn decode<R>(self, decode: impl FnOnce(&[u8], DecodeContext<'_>) -> R) -> R {
         let attachments = &Attachments::from_blocks(self.blocks);
         decode(&self.bytes, DecodeContext { allocator: &self.allocator, attachments })
@@ -39,6 +43,7 @@ impl Answer {
 
 impl SharedWorker {
     /// Whether the calling thread has calls of its own to run, which a client's wait would hold up.
+    #[inline]
     pub fn is_on_worker_thread() -> bool {
         Origin::current().worker.is_some()
     }
@@ -60,9 +65,9 @@ impl SharedWorker {
         &self,
         address: Address,
         encode: impl FnOnce(&mut Encoder<'_>) -> Result<(), CodecError>,
-    ) -> Result<Result<oneshot::Receiver<Result<Answer>>, CodecError>> {
+    ) -> Result<Result<oneshot::AsyncReceiver<Result<Answer>>, CodecError>> {
         /// Frees an entry of the reply table, even if `encode` panics.
-        struct Release<'a>(&'a Worker, &'a std::rc::Rc<WorkerReplyEntry>);
+        struct Release<'a>(&'a Worker, &'a Rc<WorkerReplyEntry>);
         impl Drop for Release<'_> {
             fn drop(&mut self) {
                 self.0.replies().release(self.1);
@@ -76,7 +81,7 @@ impl SharedWorker {
         if let Err(error) = w.append_request(address, backpressure, &entry, encode) {
             return Ok(Err(error));
         }
-        std::mem::forget(unsent);
+        mem::forget(unsent);
         let ((sender, receiver), own) = (oneshot::channel(), entry.clone());
         let pass_on = move |w: &Worker| {
             let _answered = Release(w, &own);
@@ -84,7 +89,7 @@ impl SharedWorker {
             let _ = sender.send(Answer::take(w, &own));
         };
         w.add_callback(&entry, Box::new(pass_on));
-        Ok(Ok(receiver))
+        Ok(Ok(receiver.into_future()))
     }
 
     /// Completes when a call to `to` need not wait.
@@ -104,7 +109,7 @@ impl SharedWorker {
 
     /// Takes the lock once a call to `to` may be appended. A worker's thread does not wait for that,
     /// and its calls queue as a handler's do.
-    #[inline]
+    #[inline(always)]
     fn lock_with_room(&self, to: usize) -> Result<(SharedGuard<'_>, Backpressure)> {
         loop {
             let mut guard = self.lock()?;
@@ -123,17 +128,20 @@ impl SharedWorker {
 impl SharedGuard<'_> {
     /// Returns `None` if a call to `to` may be appended now. Otherwise it returns a signal, whose sender
     /// is dropped when that may have changed.
-    #[inline]
-    fn signal_unless_room(&mut self, to: usize) -> Result<Option<oneshot::Receiver<()>>> {
+    #[inline(always)]
+    fn signal_unless_room(&mut self, to: usize) -> Result<Option<oneshot::AsyncReceiver<()>>> {
         if self.state.refuses_calls {
             return Err(job_ended());
         }
         let is_full = self.worker().is_full(to);
-        Ok((is_full || self.state.is_held).then(|| {
-            self.worker().metrics().lane_waits.add(is_full.into());
-            let (sender, receiver) = oneshot::channel();
-            self.state.waiters.push((to, sender));
-            receiver
-        }))
+        Ok((is_full || self.state.is_held).then(|| self.add_waiter(to, is_full)))
+    }
+
+    #[cold]
+    fn add_waiter(&mut self, to: usize, is_full: bool) -> oneshot::AsyncReceiver<()> {
+        self.worker().metrics().lane_waits.add(is_full.into());
+        let (sender, receiver) = oneshot::channel();
+        self.state.waiters.push((to, sender));
+        receiver.into_future()
     }
 }

@@ -9,11 +9,11 @@
 //! once. So the thread always looks again, and makes the ring idle before it sleeps on the doorbell.
 
 use std::mem;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
-
-use futures_channel::oneshot;
 
 use super::core::Worker;
 use super::rank::Rank;
@@ -93,27 +93,31 @@ impl SharedWorker {
 
     /// Blocks until `receiver` has its value, or gives `None` if its sender is dropped. The calling
     /// thread serves the worker for the spin time, and then sleeps.
-    pub fn wait<T>(&self, receiver: &mut oneshot::Receiver<T>) -> Result<Option<T>> {
+    pub fn wait<T>(&self, receiver: &mut oneshot::AsyncReceiver<T>) -> Result<Option<T>> {
         let policy = IdlePolicy::new(self.spin_time, self.settings.is_oversubscribed);
         let (mut idle, mut is_flushed) = (IdleBackoff::default(), false);
-        while !idle.is_sleepy {
-            match receiver.try_recv() {
-                Ok(None) => {}
-                outcome => return Ok(outcome.ok().flatten()),
+        while !receiver.has_message() && !receiver.is_closed() {
+            if idle.is_sleepy {
+                self.hand_over()?;
+                return Ok(parking::block_on(receiver).ok());
             }
             let has_worked = self.try_lock()?.is_some_and(|mut guard| {
                 guard.state.is_polled = true;
                 let w = guard.worker();
-                !mem::replace(&mut is_flushed, true) && w.flush_all()
-                    || w.serve()
-                    || w.poll_networks_idly(&mut idle)
+                if !mem::replace(&mut is_flushed, true) {
+                    w.flush_all();
+                }
+                // Taking the lock costs more than a round.
+                (0..idle.add_polls(&policy)).any(|_| w.serve()) || w.poll_networks_idly(&mut idle)
             });
             if !has_worked {
                 idle.pause(&policy);
             }
         }
-        self.hand_over()?;
-        Ok(parking::block_on(receiver).ok())
+        match Pin::new(receiver).poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(outcome) => Ok(outcome.ok()),
+            Poll::Pending => unreachable!("its sender has finished"),
+        }
     }
 
     /// The background thread's main function. It returns once the worker has gone.

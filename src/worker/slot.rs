@@ -102,7 +102,7 @@ impl WorkerSlot {
         Worker::from_core(Rc::new_cyclic(|core| Core {
             // SAFETY: the core owns the outbox, and one thread at a time has the core. The only
             // copies of the fast path are in `Worker`s, which keep the core alive.
-            fast_path: unsafe { FastPath::new(&self.outbox, lane_count) },
+            fast_path: unsafe { FastPath::new(&self.outbox) },
             lane_count,
             handlers: HandlerTable::get(),
             tracer,

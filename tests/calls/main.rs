@@ -2,6 +2,7 @@
 
 mod all_forms;
 mod bounds;
+mod clients;
 mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
@@ -33,6 +34,7 @@ const ALL: &[&[Case]] = &[
     nonblocking::CASES,
     epochs::CASES,
     waits::CASES,
+    clients::CASES,
 ];
 
 #[test]

@@ -8,13 +8,14 @@ mod common;
 mod examples;
 mod foreign;
 mod map;
+mod set;
 mod visits;
 
 use common::suite::{Case, run_cases};
 use common::with_time_limit;
 use rankwire::Config;
 
-const ALL: &[&[Case]] = &[array::CASES, map::CASES, visits::CASES];
+const ALL: &[&[Case]] = &[array::CASES, map::CASES, set::CASES, visits::CASES];
 
 fn config() -> Config {
     Config::new().spill_limit(visits::SPILL_LIMIT)

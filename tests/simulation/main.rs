@@ -3,6 +3,7 @@
 //! `RANKWIRE_SEED=0..5000 cargo test --test simulation protocols::` tries more seeds.
 
 mod arrays;
+mod clients;
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;

@@ -80,6 +80,20 @@ const FAULTS: &[Fault] = &[
         test: MIX,
     },
     Fault {
+        name: "a barrier leaves out the clients' work",
+        file: "worker/rank.rs",
+        original: "..=shape.shared_index()];",
+        planted: "..=shape.shared_index() - usize::from(ON)];",
+        test: "clients::a_barrier_covers_the_calls_of_clients_in_order",
+    },
+    Fault {
+        name: "clients stay in an old epoch",
+        file: "worker/rank.rs",
+        original: "if self.has_clients() {",
+        planted: "if self.has_clients() && !ON {",
+        test: "clients::a_clients_call_never_runs_inside_the_collective_before_it",
+    },
+    Fault {
         name: "a wave does not notice a butterfly",
         file: "worker/p2p.rs",
         original: "found.is_some() || mailbox",

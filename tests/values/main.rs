@@ -9,12 +9,14 @@ mod deep;
 mod generated;
 mod paths;
 mod refused;
+mod self_describing;
 
 use common::suite::{Case, run_cases};
 use common::with_time_limit;
 use rankwire::Config;
 
-const CALLS: &[&[Case]] = &[accepted::CASES, refused::CASES, paths::CASES, deep::CASES];
+const CALLS: &[&[Case]] =
+    &[accepted::CASES, refused::CASES, paths::CASES, deep::CASES, self_describing::CASES];
 
 fn run_standalone(cases: &'static [&[Case]]) {
     with_time_limit(|| run_cases(Config::new().standalone().workers(3), cases));

@@ -13,6 +13,8 @@ thread_local! {
     static CURRENT: RefCell<Option<Rc<SimulatedThread>>> = const { RefCell::new(None) };
     /// Tells whether the thread may lose its turn at a switch point now. Without one, it never does.
     static MAY_SWITCH: RefCell<Option<Box<dyn Fn() -> bool>>> = const { RefCell::new(None) };
+    /// True while the thread has a `KeepsTurn`.
+    static KEEPS_TURN: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Returns true if the calling thread is simulated.
@@ -54,27 +56,40 @@ pub(crate) fn switch_point() {
 }
 
 fn may_switch() -> bool {
-    MAY_SWITCH.with_borrow(|test| test.as_ref().is_some_and(|test| test()))
+    !KEEPS_TURN.get() && MAY_SWITCH.with_borrow(|test| test.as_ref().is_some_and(|test| test()))
 }
 
-/// A guard that decides whether a thread's switch points count, until it is dropped.
-pub(crate) struct Preemption(Option<Box<dyn Fn() -> bool>>);
+/// A guard that makes a thread's switch points count, until it is dropped.
+pub(crate) struct Preemption(());
 
 impl Preemption {
     /// Lets a simulated thread lose its turn at each switch point at which `may_switch` is true.
     pub fn enable(may_switch: impl Fn() -> bool + 'static) -> Self {
-        Self(MAY_SWITCH.replace(Some(Box::new(may_switch))))
-    }
-
-    /// Lets a simulated thread keep its turn, as it must while it holds a lock.
-    pub fn disable() -> Self {
-        Self(MAY_SWITCH.take())
+        MAY_SWITCH.set(Some(Box::new(may_switch)));
+        Self(())
     }
 }
 
 impl Drop for Preemption {
     fn drop(&mut self) {
-        MAY_SWITCH.set(self.0.take());
+        MAY_SWITCH.set(None);
+    }
+}
+
+/// A guard that lets a thread keep its turn at switch points, as it must while it holds a lock. A thread
+/// has one at a time.
+pub(crate) struct KeepsTurn(());
+
+impl KeepsTurn {
+    pub fn new() -> Self {
+        KEEPS_TURN.set(true);
+        Self(())
+    }
+}
+
+impl Drop for KeepsTurn {
+    fn drop(&mut self) {
+        KEEPS_TURN.set(false);
     }
 }
 

@@ -21,7 +21,7 @@ mod run_queue;
 mod scheduler;
 mod supervisor;
 
-pub(crate) use current::{Preemption, current, is_active, refuse, switch_point};
+pub(crate) use current::{KeepsTurn, Preemption, current, is_active, refuse, switch_point};
 pub(crate) use delays::rare_delay;
 pub(crate) use run_queue::{Event, Process, Trace};
 pub(crate) use scheduler::SimulatedThread;

@@ -4,6 +4,7 @@ mod bfs;
 mod hex;
 mod input;
 mod kmers;
+mod pagerank;
 
 use std::io::Write;
 use std::path::Path;
@@ -82,7 +83,7 @@ pub fn run_small_inputs_over_verbs() {
 
 #[test]
 fn each_example_has_help_and_refuses_a_bad_option() {
-    for name in ["bfs", "kmers", "hex", "parameter_server"] {
+    for name in ["bfs", "kmers", "hex", "pagerank", "parameter_server"] {
         let help = ONE_RANK.run(name, &["--help"], b"");
         assert!(
             help.status.success() && text_of(&help).contains(&format!("mpirun -n RANKS {name}"))

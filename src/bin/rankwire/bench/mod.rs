@@ -2,6 +2,7 @@
 
 mod bulk;
 mod calls;
+mod client;
 mod collectives;
 mod echo;
 mod gpu;
@@ -120,6 +121,8 @@ enum Workload {
     Linger,
     /// Memory and the cost of an idle poll with 64 workers in one process, beside 2
     Scale,
+    /// Round trips and one-way calls through a Client, beside a worker's own
+    Client,
 }
 
 impl Workload {
@@ -158,6 +161,7 @@ impl Workload {
             Self::Gpu => gpu::gpu(bench, !options.workloads.is_empty()),
             Self::Idle => waiting::idle(bench),
             Self::Linger => waiting::linger(bench),
+            Self::Client => client::client(bench),
             Self::Scale => scale::scale(bench),
         }
     }

@@ -79,7 +79,7 @@ fn every_workload_passes_its_own_check_and_is_plotted() {
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
     let compared = "roundtrip rate alternation histogram gather barrier many-to-one all-to-all \
-                    sweep bandwidth echo put get atomic allocate multicast collectives queue scale";
+                    sweep bandwidth echo put get atomic allocate multicast collectives queue scale client";
     for workload in compared.split(' ') {
         let is_compared = |line: &&Value| line["workload"] == workload && line["peer"].is_object();
         let line = lines.iter().find(is_compared).expect(workload);
