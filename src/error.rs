@@ -7,12 +7,36 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 /// Any error: what a body or an async handler may return.
+///
+/// ```
+/// fn body(w: &rankwire::Worker) -> Result<u32, rankwire::BoxError> {
+///     Ok(w.all_reduce("7".parse::<u32>()?, |a, b| a + b)?)
+/// }
+/// assert_eq!(rankwire::run(rankwire::Config::new().standalone(), body)?, [7]);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// A result whose error is [`Error`] unless another is named.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// fn total(w: &rankwire::Worker, own: u64) -> rankwire::Result<u64> {
+///     w.all_reduce(own, |a, b| a + b)
+/// }
+/// assert_eq!(total(w, 2)?, 6);
+/// # Ok(()) }).unwrap();
+/// ```
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to match on. The message has the details.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// let reply = w.call_fallible(0, |_, ()| "x".parse::<u8>(), ());
+/// assert_eq!(reply.wait().unwrap_err().kind(), rankwire::ErrorKind::Handler);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -53,6 +77,11 @@ pub enum ErrorKind {
 }
 
 /// An error, with its cause and, where there is one, its cure.
+///
+/// ```
+/// let outcome = rankwire::run(rankwire::Config::new().standalone(), |_| Err::<(), _>("no input".into()));
+/// assert_eq!(outcome.unwrap_err().to_string(), "worker 0 (rank 0) failed: no input");
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

@@ -25,7 +25,8 @@ use crate::protocol::message_pack;
 /// ```
 ///
 /// It is an error if the value has more than 500 levels, or a `Some` directly around `None`, `()` or a
-/// JSON null. A text format, such as JSON, gets the value as if it were not wrapped.
+/// JSON null. serde cannot decode a 128-bit integer inside a `tag`, `untagged` or `flatten` type, nor here
+/// a unit struct inside an `untagged` one. A text format, such as JSON, gets the value as if it were not wrapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SelfDescribing<T>(pub T);
 

@@ -38,6 +38,15 @@ fn misuse_does_not_compile() {
             "a handler must capture nothing",
         ),
         (
+            "let n = 1u8; containers::Counter::new(w)?.update(w, 0u8, move |_, _, count, ()| *count = n.into(), ())",
+            "pass the values as its argument",
+        ),
+        (
+            "w.send(0, |_, ()| println!(\"{}\", w.id()), ())",
+            "name the handler's first parameter `w`",
+        ),
+        ("w.send(0, |_, text| println!(\"{text}\"), \"hi\")", "Deserialize` is not general enough"),
+        (
             "let kept = w.state(Vec::<&[u8]>::new())?; \
              kept.send(w, 0, |_, kept, ((), bytes)| kept.push(bytes), View((), &b\"x\"[..]))",
             "borrowed data escapes",
@@ -65,12 +74,30 @@ fn misuse_does_not_compile() {
     assert!(control.status.success(), "{}", text_of(&control));
     for (body, complaint) in cases {
         let output = build(body);
-        assert!(
-            !output.status.success() && text_of(&output).contains(complaint),
-            "{body}\n{}",
-            text_of(&output)
-        );
+        let text = text_of(&output);
+        assert!(!output.status.success() && text.contains(complaint), "{body}\n{text}");
+        let first_error = text.split("\nerror").nth(1).unwrap();
+        let points_at_the_program = first_error.contains("--> src/main.rs:3");
+        assert!(points_at_the_program || complaint == "need a size", "{body}\n{text}");
     }
+}
+
+#[test]
+fn every_method_that_takes_a_handler_refuses_captures() {
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let files =
+        ["call", "containers", "multicast", "rma"].map(|it| sources.join(it).read_dir().unwrap());
+    let texts =
+        files.into_iter().flatten().map(|file| std::fs::read_to_string(file.unwrap().path()));
+    let mut count = 0;
+    for method in texts.collect::<Result<String, _>>().unwrap().split("\n    pub fn ").skip(1) {
+        let (signature, body) = method.split_once('{').unwrap();
+        if signature.contains("CapturesNothing") || signature.contains("Copy + Send") {
+            assert!(body.trim_start().starts_with("refuse_captures!(F);"), "{signature}");
+            count += 1;
+        }
+    }
+    assert!(count > 30, "only {count} methods were found");
 }
 
 const CALLS: &str = "

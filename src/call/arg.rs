@@ -15,11 +15,31 @@ use crate::worker::{Backpressure, Worker};
 /// `untagged`, `tag`) give an error, as does a value that a `skip` attribute would shift, or that is
 /// nested too deeply for the stack. To check this, either end may call both traits, more than once.
 /// [`SelfDescribing`](crate::SelfDescribing) carries such types.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+/// struct Edge { from: u64, to: u64 }
+///
+/// let reversed = w.call(0, |_, e: Edge| Edge { from: e.to, to: e.from }, Edge { from: 1, to: 2 });
+/// assert_eq!(reversed.wait()?, Edge { from: 2, to: 1 });
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Wire: Serialize + DeserializeOwned + 'static {}
 
 impl<T: Serialize + DeserializeOwned + 'static> Wire for T {}
 
 /// The argument of a call: a [`Value`], a [`View`] or a [`Ref`]. It is sealed.
+///
+/// A `&str` is none of those, and the compiler then says that `Deserialize` is "not general enough". Send
+/// a `String`, or a view:
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// assert_eq!(w.call(0, |_, text: String| text.len(), "wire".to_owned()).wait()?, 4);
+/// assert_eq!(w.call(0, |_, ((), text)| text.len(), rankwire::View((), "wire")).wait()?, 4);
+/// # Ok(()) }).unwrap();
+/// ```
 #[diagnostic::on_unimplemented(
     note = "an argument is an owned serde value, `Ref(&value)`, `View(head, &vector[..])`, a `Buffer`, or `Parcel(head, buffer)`"
 )]
@@ -41,6 +61,18 @@ pub trait Arg: sealed::Arg {
 
 /// What is owned and arrives as itself, and so can be a reply too: a [`Wire`] value, a [`Buffer`],
 /// a buffer of a GPU pool, or a [`Parcel`]. It is sealed.
+///
+/// ```
+/// use rankwire::{Reply, Value, Worker};
+///
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// fn echo<T: Value>(w: &Worker, value: T) -> Reply<T> {
+///     w.call_async(0, async |_, value| Ok(value), value)
+/// }
+/// assert_eq!(echo(w, 7u8).wait()?, 7);
+/// assert_eq!(*echo(w, w.buffer_from(&[1u8, 2])?).wait()?, [1, 2]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[diagnostic::on_unimplemented(
     note = "a reply is an owned serde value, a `Buffer`, or `Parcel(head, buffer)`"
 )]
@@ -72,6 +104,14 @@ pub trait Value: sealed::Arg + Sized + 'static {
 pub struct View<'a, Head, P: ?Sized>(pub Head, pub &'a P);
 
 /// An argument that is encoded from a reference, and arrives as an owned `T`.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// let names = vec!["Oslo".to_owned(), "Lima".to_owned()];
+/// let count = w.call(0, |_, names: Vec<String>| names.len(), rankwire::Ref(&names));
+/// assert_eq!(count.wait()?, names.len());
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Debug)]
 pub struct Ref<'a, T>(pub &'a T);
 
@@ -89,6 +129,17 @@ pub struct Ref<'a, T>(pub &'a T);
 pub struct Parcel<A, B>(pub A, pub B);
 
 /// What a [`View`] can borrow: `str`, or a slice of [`Pod`] values. It is sealed.
+///
+/// ```
+/// use rankwire::{Payload, Reply, View, Worker};
+///
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// fn size_at<P: Payload + ?Sized>(w: &Worker, to: usize, payload: &P) -> Reply<usize> {
+///     w.call(to, |_, ((), payload)| size_of_val(payload), View((), payload))
+/// }
+/// assert_eq!((size_at(w, 0, "wire").wait()?, size_at(w, 0, &[0u32; 3][..]).wait()?), (4, 12));
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Payload: sealed::Payload + 'static {}
 
 impl Payload for str {}

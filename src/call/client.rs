@@ -42,7 +42,8 @@ use crate::worker::{Answer, SharedWorker, Worker};
 ///
 /// A call blocks its thread while its lane is full, and while a barrier is ending. Async code awaits
 /// [`ready`](Self::ready) first. On a worker's own thread a call never blocks, but queues as a handler's
-/// does. Once the job has finished or failed, every call is an error.
+/// does. A handler must not block on another thread that uses a client, since a barrier would then wait
+/// for both. Once the job has finished or failed, every call is an error.
 ///
 /// # Panics
 ///

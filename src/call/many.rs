@@ -37,6 +37,13 @@ const OVERHEAD_BYTES: usize = 2 << 10;
 const UNKNOWN_RESULT_BYTES: usize = 256 << 10;
 
 /// The threads that a call to many goes to. The sender is not left out.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+/// let ids = w.call_all(rankwire::Targets::Services, |w, ()| w.id(), ());
+/// assert_eq!(ids.wait()?, [w.service_of(0)]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Targets {

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::metrics::Awaited;
 use crate::platform::blocking_pool::BlockingPool;
 use crate::platform::scoped_pool::ScopedPool;
-use crate::sys::sched::BorrowedThread;
+use crate::sys::sched::{self, BorrowedThread};
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
@@ -22,7 +22,7 @@ impl Worker {
     /// error at once.
     ///
     /// Use it around anything that keeps the thread for long, such as a parallel iterator or tokio's
-    /// `block_on`. `f` may borrow, has this worker's CPUs, and makes calls through a
+    /// `block_on`. `f` may borrow, has this thread's CPUs, and makes calls through a
     /// [`Client`](crate::Client). Its panic continues here. If the job fails, `offload` still waits for
     /// `f`, and then returns the error.
     ///
@@ -45,7 +45,10 @@ impl Worker {
         };
         let (f, outcome) = (Mutex::new(Some(f)), Mutex::new(None));
         let doorbell = self.shared().local.doorbell(self.index());
+        let cpus = sched::allowed_cpus().unwrap_or_default();
         let work = |_| {
+            // Where pinning is forbidden, start-up has said so.
+            let _ = sched::try_pin(&cpus);
             let f = lock(&f).take().expect("the pool has one thread");
             let result = panic::catch_unwind(AssertUnwindSafe(f));
             *lock(&outcome) = Some(result);

@@ -32,6 +32,15 @@ pub(crate) fn decode_value<R: Value>(
 ///
 /// [`wait`](Self::wait) for it in a body, `.await` it in async code, or give it a callback with
 /// [`then`](Self::then). Dropping it cancels nothing: the call runs, and its result is discarded.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+/// let square = |n: u64| w.call(1, |_, n: u64| n * n, n);
+/// assert_eq!(square(2).wait()?, 4);
+/// assert_eq!(w.block_on(async { square(3).await })??, 9);
+/// square(4).then(|_, result| assert_eq!(result.unwrap(), 16));
+/// # Ok(()) }).unwrap();
+/// ```
 #[must_use = "the call runs anyway; use `send` if its result is not needed"]
 pub struct Reply<R> {
     replies: Rc<Replies>,

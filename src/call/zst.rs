@@ -5,13 +5,9 @@
 /// trampoline's entry comes from a `handler_for_*` function, which takes an `F`.
 #[inline(always)]
 pub(super) fn zst_instance<F: Copy + Send + Sync + 'static>() -> F {
-    const {
-        assert!(
-            size_of::<F>() == 0,
-            "a handler must capture nothing and cannot be a function pointer, since it runs in \
-             another process: pass the values as its argument, or keep them in a State"
-        );
-    }
+    // The public methods refuse such a handler when they are compiled. A constant here would repeat their
+    // error, for a line of this crate.
+    assert!(size_of::<F>() == 0, "a handler has a size");
     // SAFETY: `F` has no bytes. Its trampoline is called only after a thread of this same build
     // held an `F`, and that value may be copied, sent to any thread and kept for ever.
     unsafe { std::ptr::dangling::<F>().read() }

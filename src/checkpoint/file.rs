@@ -17,8 +17,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::errors::{cannot, damaged, error};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::message_pack;
+use crate::units::Size;
 
 const VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: u64 = 12;
@@ -120,12 +121,22 @@ impl SavedFile {
             return Err(damaged(&file.path, "it is cut off, or its end has been changed"));
         }
         file.data_bytes = room - table_bytes;
-        let mut table = vec![0; table_bytes as usize];
+        let mut table = Vec::new();
+        file.make_room(&mut table, table_bytes)?;
+        table.resize(table_bytes as usize, 0);
         file.read_checked(HEADER_BYTES + file.data_bytes, &mut table, table_crc)?;
         let table = message_pack::from_bytes(&table).map_err(|cause| {
             damaged(&file.path, format_args!("its table cannot be read: {cause}"))
         })?;
         Ok((file, table))
+    }
+
+    /// Fails unless `bytes` can grow to `len`, which has been read from this file.
+    pub fn make_room(&self, bytes: &mut Vec<u8>, len: u64) -> Result<()> {
+        bytes.try_reserve_exact((len as usize).saturating_sub(bytes.len())).map_err(|_| {
+            let (size, path) = (Size(len as usize), self.path.display());
+            Error::new(ErrorKind::Memory, format!("cannot allocate {size} to read {path}"))
+        })
     }
 
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {

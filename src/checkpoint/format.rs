@@ -46,11 +46,37 @@ pub(super) struct Entry {
 pub(super) enum Content {
     Array {
         len: u64,
-        layout: Layout,
+        layout: StoredLayout,
     },
     /// A map, or a set, whose values are nil.
     Map,
     Value,
+}
+
+/// A [`Layout`], under names that no change to that type can alter.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum StoredLayout {
+    Block,
+    Cyclic,
+}
+
+impl From<Layout> for StoredLayout {
+    fn from(layout: Layout) -> Self {
+        match layout {
+            Layout::Block => Self::Block,
+            Layout::Cyclic => Self::Cyclic,
+        }
+    }
+}
+
+impl From<StoredLayout> for Layout {
+    fn from(layout: StoredLayout) -> Self {
+        match layout {
+            StoredLayout::Block => Self::Block,
+            StoredLayout::Cyclic => Self::Cyclic,
+        }
+    }
 }
 
 /// One worker's share of an entry.

@@ -9,10 +9,10 @@ use super::errors::error;
 use super::folder::read_manifest;
 use super::format::{Content, Entry, Manifest, list};
 use super::reader::{Part, check_numbers};
-use super::redistribute::parts_of;
+use super::redistribute::{clean_up, parts_of};
 use super::{load_array, load_map};
-use crate::collective::agree;
-use crate::containers::{Array, Distribution, Key, Map, Set, barrier_and_check};
+use crate::collective::{agree, agree_after_barrier};
+use crate::containers::{Array, Distribution, Key, Map, Set};
 use crate::error::{Error, Result};
 use crate::protocol::codec::numbers;
 use crate::worker::Worker;
@@ -78,7 +78,7 @@ impl Checkpoint {
             }
         })?;
         let filled = load_array::fill(w, self.files(), entry, saved, array);
-        filled.map(|()| array).or_else(|error| array.into_local(w).and(Err(error)))
+        filled.map(|()| array).inspect_err(|_| clean_up(w, array.into_local(w)))
     }
 
     /// Collective. After a barrier, replaces the cells of an array that has the saved length, and any
@@ -88,7 +88,7 @@ impl Checkpoint {
     where
         T: DeserializeOwned + 'static,
     {
-        barrier_and_check(w, array.state)?;
+        agree_after_barrier(w, || array.state.check(w))?;
         let (entry, saved) = self.find_array::<T>(w, name)?;
         if saved.len != array.len() {
             let (folder, len) = (self.folder.display(), array.len());
@@ -110,7 +110,7 @@ impl Checkpoint {
         agree(w, found.ok_or_else(|| self.lacks("map or set", name)))?;
         let map = Map::new(w)?;
         let filled = load_map::fill(w, self.files(), name, map);
-        filled.map(|()| map).or_else(|error| map.into_local(w).and(Err(error)))
+        filled.map(|()| map).inspect_err(|_| clean_up(w, map.into_local(w)))
     }
 
     /// Collective. Makes a set with the saved keys.
@@ -150,7 +150,7 @@ impl Checkpoint {
     fn find_array<T: 'static>(&self, w: &Worker, name: &str) -> Result<(&Entry, Distribution)> {
         let found = match self.find(name) {
             Some(entry @ &Entry { content: Content::Array { len, layout }, .. }) => {
-                let saved = Distribution::new(len as usize, layout, self.size());
+                let saved = Distribution::new(len as usize, layout.into(), self.size());
                 check_numbers::<Vec<T>>(entry, &self.folder, type_name::<T>())
                     .map(|()| (entry, saved))
             }

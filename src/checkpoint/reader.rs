@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::errors::{damaged, error};
 use super::file::{HEADER_BYTES, PART, SavedFile};
 use super::folder::part_path;
-use super::format::{Chunk, Content, Entry, Manifest, PartTable, Section};
+use super::format::{CHUNK_BYTES, Chunk, Content, Entry, Manifest, PartTable, Section};
 use crate::containers::Distribution;
 use crate::error::{Error, Result};
 use crate::protocol::codec::numbers;
@@ -108,13 +108,19 @@ fn has_right_counts(section: &Section, manifest: &Manifest, worker: usize) -> bo
     };
     let has_all = match *content {
         Content::Array { len, layout } => {
-            let saved = Distribution::new(len as usize, layout, manifest.workers as usize);
+            let saved = Distribution::new(len as usize, layout.into(), manifest.workers as usize);
             saved.indices_of(worker).len() as u64 == total(section, |chunk| chunk.items)
         }
         Content::Map => true,
         Content::Value => manifest.containers.iter().all(|container| container.name != *name),
     };
-    has_all && section.chunks.iter().all(|chunk| chunk.items <= chunk.bytes && fits(chunk))
+    let is_cut_anywhere = numbers.is_some() || *content == Content::Value;
+    let most = if is_cut_anywhere { CHUNK_BYTES as u64 } else { u64::MAX };
+    has_all
+        && section
+            .chunks
+            .iter()
+            .all(|chunk| (chunk.items..=most).contains(&chunk.bytes) && fits(chunk))
 }
 
 /// Fails if `entry` holds numbers as they are, and `V` is not a `Vec` of those.
@@ -145,6 +151,7 @@ impl<'a> SectionReader<'a> {
 
     /// Replaces what `bytes` holds by a chunk.
     pub fn read(self, placed: PlacedChunk, bytes: &mut Vec<u8>) -> Result<()> {
+        self.file.make_room(bytes, placed.chunk.bytes)?;
         bytes.resize(placed.chunk.bytes as usize, 0);
         self.file.read_checked(placed.offset, bytes, placed.chunk.crc)
     }
@@ -179,8 +186,9 @@ impl<'a> SectionReader<'a> {
 
     /// Reads a `Vec` of numbers, straight into its memory.
     fn numbers<T: 'static>(self) -> Result<T> {
-        let bytes = total(self.section, |chunk| chunk.bytes) as usize;
-        let mut numbers = numbers::zeroed(bytes).expect("its type has been checked");
+        let bytes = total(self.section, |chunk| chunk.bytes);
+        self.file.make_room(&mut Vec::new(), bytes)?;
+        let mut numbers = numbers::zeroed(bytes as usize).expect("its type has been checked");
         let all = numbers::bytes_of_mut(&mut numbers).expect("its type has been checked");
         for PlacedChunk { offset, chunk, .. } in self.chunks() {
             let place = &mut all[(offset - self.offset) as usize..][..chunk.bytes as usize];

@@ -61,7 +61,13 @@ pub(super) fn each_chunk(
         wait(earlier)
     });
     // After an error, some calls may still be under way.
-    agree(w, own).or_else(|error| w.barrier().and(Err(error)))
+    agree(w, own).inspect_err(|_| clean_up(w, w.barrier()))
+}
+
+/// Takes the result of a barrier that follows an error which all workers have. The barrier's own error is
+/// that of one worker's send, and is kept for its next wait.
+pub(super) fn clean_up<T>(w: &Worker, outcome: Result<T>) {
+    outcome.err().into_iter().for_each(|error| w.defer(error));
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::folder::{Draft, part_path};
 use super::format::{Content, Entry, list};
 use super::writer::PartWriter;
-use crate::collective::agree;
+use crate::collective::{agree, agree_after_barrier};
 use crate::containers::{Array, Key, Map, Set};
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::protocol::codec::numbers;
@@ -30,13 +30,7 @@ pub fn save(
     write: impl FnOnce(&mut Saver<'_>) -> Result<(), BoxError>,
 ) -> Result<()> {
     let folder = folder.as_ref();
-    // Only this worker may get the error of one of its sends, whose effect the checkpoint would lack.
-    let entered = match w.barrier() {
-        Err(error) if error.kind() == ErrorKind::Mismatch => return Err(error),
-        entered => entered,
-    };
-    let begin = |()| (w.id() == 0).then(|| Draft::begin(folder)).transpose();
-    let draft = agree(w, entered.and_then(begin))?;
+    let draft = agree_after_barrier(w, || (w.id() == 0).then(|| Draft::begin(folder)).transpose())?;
     let id = w.broadcast(0, draft.as_ref().map(|draft| draft.id))?;
 
     let written = write_part(w, folder, id, write).map_err(|cause| {
@@ -81,7 +75,7 @@ fn check_same(w: &Worker, own: &[Entry], first: &[Entry]) -> Result<()> {
 /// One worker's part of a checkpoint, inside [`save`]. Each name may be used once.
 ///
 /// Items may be of any serde type, those that need [`SelfDescribing`](crate::SelfDescribing) included,
-/// and have its limits. After an error the save fails, even if the error is ignored.
+/// and have its limits. Nothing checks that a type can read what it writes. After an error the save fails, even if the error is ignored.
 ///
 /// ```
 /// # use rankwire::containers::Counter;
@@ -103,7 +97,8 @@ pub struct Saver<'a> {
 impl<'a> Saver<'a> {
     /// Saves an array.
     pub fn array<T: Serialize + 'static>(&mut self, name: &str, array: Array<T>) -> Result<()> {
-        let content = Content::Array { len: array.len() as u64, layout: array.distribution.layout };
+        let content =
+            Content::Array { len: array.len() as u64, layout: array.distribution.layout.into() };
         let w = self.w;
         self.add(Entry::new::<Vec<T>>(name, content), |part| {
             array.try_with_cells(w, |cells| match numbers::bytes_of(cells) {

@@ -25,6 +25,8 @@ use crate::worker::Worker;
 
 /// The longest pause between two waves.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// The pause for a worker's own tasks is at least that after a wait of this time, since most end soon.
+const TASKS_HEAD_START: Duration = Duration::from_millis(8);
 
 impl Worker {
     /// Returns when every worker has entered, and all calls, replies, callbacks, async handlers and
@@ -61,11 +63,15 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
     // It is dropped last, so that the calls that it lets go belong to the next epoch.
     let mut gate = None;
     let _guard = CollectiveGuard::enter(w, || everyone.enter(operation, site));
-    let (history, mut waiting_since) = (history(w), None);
+    let (history, mut waiting_since, mut has_tasks_since) = (history(w), None, None);
     loop {
-        // A wave is pointless while this worker still has work.
         w.serve_arrived();
-        w.wait(Awaited::Tasks, || !w.has_tasks())?;
+        // A wave cannot end the barrier while this worker has tasks. But it moves the clients' gates, and
+        // the tasks may come from a client, or wait for one.
+        if w.has_tasks() {
+            let waited = clock::since(*has_tasks_since.get_or_insert_with(clock::now));
+            pause(w, waited.max(TASKS_HEAD_START), || !w.has_tasks())?;
+        }
         let own = w.shared().tally(w.index());
         let total = if history.has_waves_by_host {
             sum_by_host(w, operation, detail, own)?
@@ -89,14 +95,14 @@ pub(crate) fn quiesce(w: &Worker, operation: Operation, detail: u64) -> Result<(
             }
             Verdict::Moving => waiting_since = None,
             Verdict::Waiting => {
-                pause(w, clock::since(*waiting_since.get_or_insert_with(clock::now)))?
+                pause(w, clock::since(*waiting_since.get_or_insert_with(clock::now)), || false)?
             }
         }
     }
 }
 
-/// Slows the waves down while some long handler runs.
-fn pause(w: &Worker, waited: Duration) -> Result<()> {
+/// Slows the waves down while some long handler or task runs, unless `done` returns true.
+fn pause(w: &Worker, waited: Duration, done: impl Fn() -> bool) -> Result<()> {
     let until = clock::now() + backoff::proportional(waited, Duration::ZERO..=MAX_PAUSE);
-    w.wait(Awaited::Time(until), || clock::now() >= until)
+    w.wait(Awaited::Time(until), || done() || clock::now() >= until)
 }

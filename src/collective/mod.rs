@@ -68,4 +68,4 @@ pub use nonblocking::Nonblocking;
 pub(crate) use operation::Operation;
 pub(crate) use service::serve_nonblocking;
 pub use team::Team;
-pub(crate) use whole_job::agree;
+pub(crate) use whole_job::{agree, agree_after_barrier};

@@ -1,5 +1,7 @@
 //! The collectives on values among all workers: those of the team that has everyone.
 
+use super::barrier::quiesce;
+use super::operation::Operation;
 use super::team::Team;
 use crate::call::Wire;
 use crate::error::{Result, WireError};
@@ -10,6 +12,14 @@ use crate::worker::Worker;
 pub(crate) fn agree<T>(w: &Worker, own: Result<T>) -> Result<T> {
     let first = w.all_reduce(own.as_ref().err().map(WireError::from), Option::or)?;
     first.map_or(own, |error| Err(error.into()))
+}
+
+/// Collective. Enters a barrier, and then does as [`agree`] with the result of `own`. The error of a send,
+/// which a barrier gives only to its sender, goes to all workers here.
+#[track_caller]
+pub(crate) fn agree_after_barrier<T>(w: &Worker, own: impl FnOnce() -> Result<T>) -> Result<T> {
+    quiesce(w, Operation::Barrier, 0)?;
+    agree(w, w.take_deferred().and_then(|()| own()))
 }
 
 /// # Collectives

@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 /// What carries the calls between ranks.
+///
+/// ```
+/// let config = rankwire::Config::new().transport(rankwire::Transport::Mpi);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
@@ -17,6 +21,10 @@ pub enum Transport {
 }
 
 /// How queue pairs are given completion queues.
+///
+/// ```
+/// let config = rankwire::Config::new().completion_queues(rankwire::CompletionQueues::PerQueuePair);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CompletionQueues {
@@ -28,6 +36,10 @@ pub enum CompletionQueues {
 
 /// What a poller, one of the [`service_threads`](crate::Config::service_threads), does when its
 /// completion queues are empty.
+///
+/// ```
+/// let config = rankwire::Config::new().idle(rankwire::Idle::Spin);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Idle {
@@ -40,6 +52,10 @@ pub enum Idle {
 }
 
 /// Which calls are batched for each host, and not for each pair of threads.
+///
+/// ```
+/// let config = rankwire::Config::new().routing(rankwire::Routing::On);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Routing {
@@ -54,6 +70,10 @@ pub enum Routing {
 }
 
 /// When a rank makes its queue pairs to another.
+///
+/// ```
+/// let config = rankwire::Config::new().connect(rankwire::Connect::FirstUse);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Connect {

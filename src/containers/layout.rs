@@ -6,6 +6,15 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 /// How an [`Array`](super::Array) deals its cells out to the workers.
+///
+/// ```
+/// use rankwire::containers::{Array, Layout};
+///
+/// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+/// let owner_of_1 = |layout| Array::new(w, 10, layout, |_| ()).map(|array| array.locate(1).0);
+/// assert_eq!((owner_of_1(Layout::Block)?, owner_of_1(Layout::Cyclic)?), (0, 1));
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Layout {

@@ -17,6 +17,17 @@ use crate::{Payload, Ref, Reply, Result, State, Value, View, Wire, Worker};
 
 /// A type that a [`Map`] can be indexed by. Its `Hash` must depend on its value alone, and not on
 /// an address or on anything else that differs between processes.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+/// #[derive(PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+/// struct Square { row: u8, column: u8 }
+///
+/// let visits = rankwire::containers::Counter::new(w)?;
+/// visits.increment(w, Square { row: 1, column: 2 });
+/// assert_eq!((visits.len(w)?, visits.total(w)?), (1, 2));
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Key: Wire + Hash + Eq {}
 
 impl<K: Wire + Hash + Eq> Key for K {}

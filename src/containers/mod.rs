@@ -32,5 +32,4 @@ pub use counter::Counter;
 pub use layout::Layout;
 pub(crate) use layout::{Distribution, Share, Stride};
 pub use map::{Key, Map};
-pub(crate) use reduction::barrier_and_check;
 pub use set::Set;

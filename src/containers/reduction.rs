@@ -8,7 +8,7 @@ use crate::{Result, State, Wire, Worker};
 /// Collective. Runs a barrier, and then fails on all workers if one does not have its part of
 /// `state`.
 #[track_caller]
-pub(crate) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
+pub(super) fn barrier_and_check<T: 'static>(w: &Worker, state: State<T>) -> Result<()> {
     w.barrier()?;
     agree(w, state.check(w))
 }

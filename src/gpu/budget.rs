@@ -11,6 +11,13 @@ use crate::sys::sync::lock;
 use crate::units::Size;
 
 /// How much of a device's memory may be used.
+///
+/// ```
+/// let budget = rankwire::gpu::Budget::new("the scratch disk", 1000);
+/// budget.set_limit(rankwire::gpu::Limit::Bytes(300))?;
+/// assert!(budget.reserve(301).is_err());
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Limit {
@@ -59,6 +66,14 @@ struct BudgetState {
 }
 
 /// The figures of a [`Budget`] at one instant, in bytes.
+///
+/// ```
+/// let budget = rankwire::gpu::Budget::new("the scratch disk", 1000);
+/// let _held = (budget.reserve(10)?, budget.reserve(20)?.commit());
+/// let usage = budget.usage();
+/// assert_eq!((usage.reserved, usage.allocated, usage.peak), (10, 20, 30));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Usage {
@@ -75,6 +90,14 @@ pub struct Usage {
 }
 
 /// The bytes that one thread reserved and that are still held, by whichever thread.
+///
+/// ```
+/// let budget = rankwire::gpu::Budget::new("the scratch disk", 1000);
+/// let _held = budget.reserve(10)?;
+/// let largest = &budget.usage().shares[0];
+/// assert_eq!((largest.thread.id(), largest.bytes), (std::thread::current().id(), 10));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Share {
@@ -184,11 +207,27 @@ impl fmt::Debug for Budget {
 }
 
 /// Bytes of a [`Budget`] that are set aside. They return on drop.
+///
+/// ```
+/// let budget = rankwire::gpu::Budget::new("the scratch disk", 1000);
+/// let room = budget.reserve(10)?;
+/// assert_eq!(budget.usage().reserved, 10);
+/// drop(room);     // as when the allocation itself fails
+/// assert_eq!(budget.usage().reserved, 0);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping it returns the bytes"]
 pub struct Reservation(Holding);
 
 /// Bytes of a [`Budget`] that are in use. They return on drop.
+///
+/// ```
+/// let budget = rankwire::gpu::Budget::new("the scratch disk", 1000);
+/// let _in_use = budget.reserve(10)?.commit();
+/// assert_eq!(budget.usage().allocated, 10);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping it returns the bytes"]
 pub struct Allocation {

@@ -23,6 +23,15 @@ const HAS_GUARD: &str = "only a call that owns the buffer takes its guard";
 /// or gone.
 ///
 /// To share it, put it in an [`Arc`]: reading needs only `&self`.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let pool = DevicePool::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?;
+/// let mut buffer = pool.take()?;
+/// buffer.set_len(4096)?;
+/// assert_eq!((buffer.len(), buffer.capacity()), (4096, 1 << 20));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub struct PoolBuffer<K> {
     /// The buffer's memory. It is `None` once a call has taken it for sending.
     pub(crate) guard: Option<PoolGuard>,
@@ -30,9 +39,25 @@ pub struct PoolBuffer<K> {
 }
 
 /// A buffer in a GPU's memory.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let mut buffer: DeviceBuffer = DevicePool::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?.take()?;
+/// buffer.upload(&[1u32, 2, 3])?;
+/// assert_eq!(buffer.download::<u32>()?, [1, 2, 3]);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub type DeviceBuffer = PoolBuffer<Device>;
 
 /// A buffer in pinned host memory.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let mut buffer: PinnedBuffer = PinnedPool::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?.take()?;
+/// buffer.set_len(8)?;
+/// buffer.as_mut_slice::<f32>()?.copy_from_slice(&[1.0, 2.0]);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub type PinnedBuffer = PoolBuffer<Pinned>;
 
 impl<K: Kind> PoolBuffer<K> {

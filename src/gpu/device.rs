@@ -18,6 +18,15 @@ use crate::units::Size;
 
 /// A GPU. Its primary context, which the CUDA runtime and other libraries use too, is kept from
 /// the first use until the process ends.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// for ordinal in 0..Gpu::count()? {
+///     let gpu = Gpu::new(ordinal)?;
+///     println!("{} has {} bytes", gpu.name(), gpu.total_bytes());
+/// }
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Gpu(&'static GpuInner);
 

@@ -3,14 +3,33 @@
 use serde::{Deserialize, Serialize};
 
 /// Where a pool's buffers lie: [`Device`] or [`Pinned`]. It is sealed.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// fn in_use<K: Kind>(pool: &Pool<K>) -> usize {
+///     pool.stats().lent * pool.buffer_bytes()
+/// }
+/// ```
 pub trait Kind: sealed::Kind + Send + Sync + 'static {}
 
 /// The kind of buffers that lie in a GPU's memory.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let pool = Pool::<Device>::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?;
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Debug)]
 pub enum Device {}
 
 /// The kind of buffers that lie in page-locked host memory, which every GPU can copy to and from
 /// while the host goes on.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let pool = Pool::<Pinned>::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?;
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Debug)]
 pub enum Pinned {}
 

@@ -22,6 +22,10 @@ use crate::platform::simulation;
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The size and number of a pool's buffers.
+///
+/// ```
+/// let two_to_eight_mebibytes = rankwire::gpu::PoolConfig::new(1 << 20).initial(2).most(8);
+/// ```
 #[derive(Clone, Debug)]
 pub struct PoolConfig {
     buffer_bytes: usize,
@@ -58,15 +62,39 @@ impl PoolConfig {
 ///
 /// The memory is freed by [`trim`](Self::trim) and [`close`](Self::close), or when the pool's last
 /// handle and last buffer are gone.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let pool = DevicePool::new(Gpu::new(0)?, PoolConfig::new(1 << 20).most(1))?;
+/// let only = pool.take()?;
+/// assert!(pool.try_take()?.is_none());
+/// drop(only);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub struct Pool<K> {
     pub(crate) inner: Arc<PoolInner>,
     _kind: PhantomData<K>,
 }
 
 /// A pool in a GPU's memory, which draws on [`Gpu::budget`].
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let gpu = Gpu::new(0)?;
+/// gpu.budget().set_limit(Limit::Fraction(0.25))?;
+/// let pool = DevicePool::new(gpu, PoolConfig::new(1 << 20))?;
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub type DevicePool = Pool<Device>;
 
 /// A pool in pinned host memory, which draws on [`pinned_budget`](super::pinned_budget).
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// pinned_budget().set_limit(Limit::Bytes(1 << 30))?;
+/// let pool = PinnedPool::new(Gpu::new(0)?, PoolConfig::new(1 << 20))?;
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub type PinnedPool = Pool<Pinned>;
 
 impl<K: Kind> Pool<K> {

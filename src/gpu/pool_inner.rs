@@ -15,6 +15,14 @@ use crate::sys::cuda::Memory;
 use crate::units::Size;
 
 /// The counts of a pool's buffers at one instant.
+///
+/// ```no_run
+/// # use rankwire::gpu::*;
+/// let pool = DevicePool::new(Gpu::new(0)?, PoolConfig::new(1 << 20).initial(3))?;
+/// let _taken = pool.take()?;
+/// assert_eq!((pool.stats().free, pool.stats().lent), (2, 1));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {

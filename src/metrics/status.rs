@@ -26,8 +26,6 @@ pub(crate) enum Awaited {
     InFlight,
     /// The named collective, and in it the message of this worker.
     Collective(&'static str, Option<usize>),
-    /// The end of the thread's tasks.
-    Tasks,
     Time(Instant),
     /// The service thread's next call, which may rightly never come.
     Calls,

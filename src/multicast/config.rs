@@ -11,6 +11,13 @@ const DEFAULT_BLOCK_BYTES: usize = 1 << 20;
 const UNRELAYED_BLOCK_BYTES: usize = 16 << 20;
 
 /// What [`Worker::group`](crate::Worker::group) makes a group from.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// let even_ranks = rankwire::GroupConfig::new((0..w.ranks()).step_by(2)).root(0).block_bytes(1 << 20);
+/// let group = w.group::<f32>(even_ranks)?;
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct GroupConfig {

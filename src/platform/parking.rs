@@ -72,7 +72,7 @@ pub(crate) fn sleep(time: Duration) {
 }
 
 pub(crate) fn yield_now() {
-    simulation::current().map_or_else(thread::yield_now, |me| me.idle());
+    simulation::current().map_or_else(thread::yield_now, |me| me.yield_now());
 }
 
 /// A condition variable that works in a simulation too.

@@ -23,6 +23,14 @@ use crate::sys::copy::copy_for_another_reader;
 /// A call that waits blocks its thread, so a [`Worker`](crate::Worker) runs no handlers meanwhile.
 /// A child made by `fork` must attach for itself, and neither use nor drop an inherited handle.
 ///
+/// ```
+/// # use rankwire::queue::{Queue, QueueConfig};
+/// let queue = Queue::create(QueueConfig::new(1 << 20))?;
+/// Queue::attach(queue.token())?.send(b"hello")?;     // in any process of this user
+/// assert_eq!(*queue.receive()?, *b"hello");
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+///
 /// # Errors
 /// Besides the errors that it names, a method fails with [`ErrorKind::Queue`] if a stray write has
 /// damaged the queue.

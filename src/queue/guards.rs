@@ -13,6 +13,16 @@ use super::ring::Claim;
 ///
 /// Its place in the order is already fixed, so readers wait for it. If it is dropped without
 /// [`commit`](Self::commit), as in a panic, they skip it.
+///
+/// ```
+/// # use rankwire::queue::{Queue, QueueConfig};
+/// let queue = Queue::create(QueueConfig::new(1 << 20))?;
+/// let mut room = queue.reserve(3)?;
+/// room.fill(7);
+/// room.commit();
+/// assert_eq!(*queue.receive()?, [7, 7, 7]);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[must_use = "the message is sent only by `commit`"]
 pub struct Reservation<'a> {
     pub(super) handle: &'a Handle,
@@ -56,6 +66,15 @@ impl Drop for Reservation<'_> {
 /// A received message, read in place. It dereferences to the bytes, and dropping it releases them.
 ///
 /// Messages may be dropped in any order, but room returns to the writers oldest first.
+///
+/// ```
+/// # use rankwire::queue::{Queue, QueueConfig};
+/// let queue = Queue::create(QueueConfig::new(1 << 20))?;
+/// queue.send(&[1, 2, 3])?;
+/// let message = queue.receive()?;
+/// assert_eq!(message.iter().sum::<u8>(), 6);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 pub struct Message<'a> {
     pub(super) handle: &'a Handle,
     pub(super) claim: Claim,

@@ -10,6 +10,13 @@ use crate::sys::cuda::Memory;
 
 /// Keeps a queue's memory pinned for CUDA in this process, until it is dropped. Made by
 /// [`Queue::pin`].
+///
+/// ```no_run
+/// # use rankwire::queue::{Queue, QueueConfig};
+/// let queue = Queue::create(QueueConfig::new(1 << 20))?;
+/// let _pinned = queue.pin(rankwire::gpu::Gpu::new(0)?)?;
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[must_use = "dropping it unpins the queue"]
 pub struct Pinning {
     _memory: Memory,

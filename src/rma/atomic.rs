@@ -11,6 +11,15 @@ use crate::transport::Operation;
 use crate::worker::Worker;
 
 /// An integer that a [`Region`] can change atomically: `u32`, `i32`, `u64` or `i64`. It is sealed.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// let own = w.expose(w.buffer_from(&[0i32])?)?;
+/// let counter = w.broadcast(0, Some(own.region()))?;
+/// assert!(counter.fetch_add(w, 0, -1).wait()? > -3);
+/// w.barrier()?;
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Atomic: Pod + Wire + sealed::Atomic {}
 
 mod sealed {

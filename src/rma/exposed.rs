@@ -74,6 +74,14 @@ async fn retire<T: Pod>(w: &Worker, id: RegionId) -> Result<Buffer<T>, BoxError>
 /// Others may write the buffer at any time, so even the owner reaches it only by copy. Dropping this
 /// ends the exposure too, but other hosts may go on using the region until the next barrier, which
 /// frees the buffer.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// let own = w.expose(w.buffer::<u8>(3)?)?;
+/// own.write(1, &[7, 8])?;
+/// assert_eq!(*own.release(w).wait()?, [0, 7, 8]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[must_use = "dropping it ends the exposure"]
 pub struct Exposed<T> {
     region: Region<T>,

@@ -22,6 +22,16 @@ use crate::worker::Worker;
 /// order among themselves or against calls, and copies that overlap may mix their bytes. An access
 /// outside the region, or after its release, is an error of the kind [`Region`](ErrorKind::Region),
 /// and moves nothing. Offsets and lengths count items.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(2), |w| {
+/// let own = w.expose(w.buffer_from(&[w.id() as u64; 4])?)?;
+/// let other = w.all_gather(own.region())?[1 - w.id()];
+/// other.slice(2..)?.put(w, 0, &[7]).wait()?;
+/// w.barrier()?;
+/// assert_eq!(own.release(w).wait()?[2], 7);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct Region<T> {

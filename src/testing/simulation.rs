@@ -50,6 +50,13 @@ pub struct Simulation {
 }
 
 /// How the simulation of one seed went.
+///
+/// ```
+/// let cluster = rankwire::testing::Simulation::new(3);
+/// let [first, again] = [(); 2].map(|()| cluster.run_seed(7, |w| Ok(w.barrier()?)));
+/// assert!(first.error().is_none() && first.fingerprint() == again.fingerprint());
+/// # Ok::<(), rankwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Outcome {
     trace: Trace,

@@ -190,7 +190,7 @@ fn describe_collective(
 ) -> (String, Option<usize>) {
     let site = collective.site.map_or(String::new(), |site| format!(" at {}", file_and_line(site)));
     let (detail, handler) = match waiting {
-        Some(waiting @ Waiting { awaited: Awaited::Tasks, .. }) => {
+        Some(waiting @ Waiting { tasks: 1.., .. }) => {
             let (tasks, handler) = describe_tasks(waiting);
             (format!(", {tasks}"), handler)
         }
@@ -213,7 +213,7 @@ fn describe_wait(w: &Worker, waiting: Waiting) -> Option<(String, Option<usize>)
     let name = |id| w.shape().name(id);
     let what = match waiting.awaited {
         Awaited::Calls if waiting.tasks == 0 => return None,
-        Awaited::Calls | Awaited::Tasks => return Some(describe_tasks(waiting)),
+        Awaited::Calls => return Some(describe_tasks(waiting)),
         Awaited::Reply { from: Some(from), .. } => format!("for a reply from {}", name(from)),
         Awaited::Reply { from: None, .. } => "for a local task or a countdown".to_owned(),
         Awaited::Time(_) => "for a reply, in another executor".to_owned(),

@@ -28,6 +28,13 @@ use crate::transport::Inbox;
 /// Workers are numbered from 0 to [`size`](Self::size), rank by rank. Each rank's
 /// [service thread](Self::service_of) has a `Worker` too, with an id beyond those.
 ///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone().workers(3), |w| {
+/// let next = (w.id() + 1) % w.size();
+/// assert_eq!(w.call(next, |w, ()| (w.caller(), w.id()), ()).wait()?, (w.id(), next));
+/// # Ok(()) }).unwrap();
+/// ```
+///
 /// # Handlers
 ///
 /// A handler is a `fn`, or a closure that captures nothing. It runs on its target, while that

@@ -52,7 +52,7 @@ impl Worker {
     pub fn catch_up(&self) -> Result<()> {
         self.check_may_wait()?;
         self.poll();
-        for to in (0..self.lane_count()).take_while(|_| self.has_backlog()) {
+        for to in (0..self.shape().callers()).take_while(|_| self.has_backlog()) {
             let is_clear = || !self.with_outbox(|outbox| outbox.is_full(to));
             if !is_clear() {
                 self.wait(Awaited::Lane(to), is_clear)?;

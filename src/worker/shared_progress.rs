@@ -108,7 +108,10 @@ impl SharedWorker {
                     w.flush_all();
                 }
                 // Taking the lock costs more than a round.
-                (0..idle.add_polls(&policy)).any(|_| w.serve()) || w.poll_networks_idly(&mut idle)
+                (0..idle.add_polls(&policy)).any(|_| w.serve())
+                    // A packet that is taken here rings no doorbell. If it announces a block for another
+                    // client, the round asks to be woken when that has been read.
+                    || w.poll_networks_idly(&mut idle).then(|| w.serve()).is_some()
             });
             if !has_worked {
                 idle.pause(&policy);
@@ -140,8 +143,9 @@ impl SharedWorker {
     /// What some client is waiting for.
     fn awaited(&self) -> Option<Awaited> {
         let guard = self.lock().ok()?;
-        let lane = guard.state.waiters.first().filter(|_| !guard.state.is_held);
-        lane.map(|&(to, _)| Awaited::Lane(to)).or_else(|| {
+        let held = guard.state.is_held.then_some(Awaited::Collective("a barrier", None));
+        let room = guard.state.waiters.first().map(|&(to, _)| held.unwrap_or(Awaited::Lane(to)));
+        room.or_else(|| {
             let from = guard.worker().replies().some_source()?;
             Some(Awaited::Reply { from: Some(from), has_value: true })
         })

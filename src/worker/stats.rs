@@ -10,6 +10,14 @@ use crate::memory::Purpose;
 ///
 /// Calls include replies, and the calls that the runtime makes for regions, groups and calls to
 /// many. The last five counters are those of the whole rank.
+///
+/// ```
+/// # rankwire::run(rankwire::Config::new().standalone(), |w| {
+/// (0..1000).for_each(|n| w.send(0, |_, _: u64| (), n));
+/// w.barrier()?;
+/// println!("{} calls in a batch", w.stats().calls_sent / w.stats().batches_sent);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {

@@ -219,3 +219,24 @@ fn a_save_replaces_a_damaged_checkpoint_and_leaves_other_files_alone() {
     assert!(others.iter().all(|file| file.exists()));
     assert_eq!(files_in(&folder).len(), others.len() + 3);
 }
+
+#[test]
+fn a_value_that_is_nested_without_end_does_not_overflow_the_stack() {
+    #[derive(serde::Deserialize)]
+    enum Endless {
+        N(#[expect(dead_code)] Box<Endless>),
+    }
+    let folder = fresh_folder();
+    // Each three bytes are a map with the one key "N". They are saved as numbers, and then relabelled.
+    let levels = b"\x81\xa1N".repeat(1 << 20);
+    on_workers(1, |w| {
+        Ok(rankwire::checkpoint::save(w, &folder, |saver| Ok(saver.value("it", &levels)?))?)
+    });
+    let part = files_in(&folder).pop().unwrap();
+    let relabel = |table: &mut Value| table["sections"][0]["entry"]["numbers"] = Value::Null;
+    fs::write(&part, with_table(&fs::read(&part).unwrap(), relabel)).unwrap();
+    let loaded =
+        on_workers(1, |w| Ok(Checkpoint::open(w, &folder)?.unwrap().value::<Endless>("it", 0)))
+            .remove(0);
+    assert_error(loaded, ErrorKind::Checkpoint, &[part.to_str().unwrap(), "nested too deeply"]);
+}

@@ -80,6 +80,14 @@ fn a_wrong_name_or_type_says_what_was_saved() {
             Refused,
             &["no value \"contents\" of worker 1", "own items"],
         );
+        if w.id() == 1 {
+            w.send(0, |_, _| (), serde_json::json!(1));
+        }
+        assert_error(
+            saved.fill_array(w, "numbers", short),
+            ErrorKind::Codec,
+            &["calls were dropped"],
+        );
         assert_error(saved.value::<u8>("contents", 2), Refused, &["2 workers saved it"]);
         assert_error(saved.value::<u8>("contents", 0), Refused, &[name, "as u8"]);
         assert_error(saved.value::<Vec<u16>>("own numbers", 1), Refused, &["of the type i16"]);

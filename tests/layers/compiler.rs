@@ -56,10 +56,10 @@ pub fn upward_calls(source: &Source) -> Vec<String> {
     ["worker", "call", "rma"].into_iter().flat_map(check).collect()
 }
 
-/// Rule 5: `transport` and the layers from `lane` to `watch` take time, threads, parking and hash
+/// Rule 5: `transport` and the layers from `lane` to `checkpoint` take time, threads, parking and hash
 /// maps from `platform`.
 pub fn bypasses_of_the_platform(source: &Source) -> Vec<String> {
-    let package = copy_up_to(source, "watch");
+    let package = copy_up_to(source, "checkpoint");
     write(&package.join("clippy.toml"), CLIPPY_TOML);
     let rule = "rule 5: a simulator must be able to replace this. \
         Take it from a function or a type alias of `platform`.";
@@ -106,7 +106,7 @@ fn crate_root(source: &Source, highest: &str) -> String {
         match item {
             Item::Mod(module) if is_kept(&module.ident.to_string()) => {
                 let name = module.ident.to_string();
-                if name == "transport" || is_between(&name, "lane", "watch") {
+                if name == "transport" || is_between(&name, "lane", "checkpoint") {
                     lines.push(
                         "#[forbid(clippy::disallowed_methods, clippy::disallowed_types)]".into(),
                     );

@@ -225,6 +225,7 @@ fn bypasses_of_the_platform() {
         ("src/multicast.rs", "fn f(_: foldhash::fast::RandomState) {}"),
         ("src/call/state.rs", "fn f(_: std::collections::HashMap<u8, u8>) {}"),
         ("src/watch.rs", "fn f() { std::thread::park_timeout(Default::default()) }"),
+        ("src/checkpoint.rs", "fn f(_: std::collections::HashSet<u8>) {}"),
     ];
     assert_reports(compiler::bypasses_of_the_platform, &planted, &planted.map(|(file, _)| file));
 }

@@ -1,12 +1,13 @@
 //! Clients beside barriers, the ends of bodies, and the end of the job.
 
-use std::sync::atomic::AtomicU64;
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use rankwire::{Client, Config, ErrorKind, Runtime, Worker};
+use rankwire::{Client, Config, ErrorKind, Runtime, State, Worker};
 
 use crate::common::suite::far;
 use crate::common::{Outcome, assert_error, with_time_limit};
@@ -15,6 +16,8 @@ crate::cases![
     a_barrier_covers_calls_made_before_the_ranks_last_worker_entered,
     clients_go_on_while_their_workers_wait_for_others,
     a_barrier_can_wait_for_a_helper_that_uses_a_client,
+    a_barrier_can_wait_for_a_task_that_uses_a_client,
+    overlapping_async_calls_do_not_hold_a_barrier,
     a_call_after_a_collective_does_not_run_inside_it,
 ];
 
@@ -59,6 +62,49 @@ fn a_barrier_can_wait_for_a_helper_that_uses_a_client(w: &Worker) -> Outcome {
     let reply = clients.call_helper(w, w.rank(), ask, far(w));
     w.barrier()?;
     assert_eq!(reply.wait()?, 5 * far(w));
+    Ok(())
+}
+
+async fn nap(w: &Worker, milliseconds: u64) -> Outcome {
+    Ok(w.call_helper(
+        w.rank(),
+        |time: u64| thread::sleep(Duration::from_millis(time)),
+        milliseconds,
+    )
+    .await?)
+}
+
+fn a_barrier_can_wait_for_a_task_that_uses_a_client(w: &Worker) -> Outcome {
+    let client = w.client()?;
+    let clients = w.rank_state(|| client)?;
+    // The task on the worker begins after the first wave, which closes the gate.
+    let later = async |w: &Worker, (to, clients): (usize, State<Arc<Client>>)| {
+        nap(w, 3).await?;
+        let on_worker = async |w: &Worker, clients: State<Arc<Client>>| {
+            let ask = |client: &Client, ()| client.call(0, |_, ()| 7, ()).wait().unwrap();
+            Ok(clients.call_helper(w, w.rank(), ask, ()).await?)
+        };
+        Ok(w.call_async(to, on_worker, clients).await?)
+    };
+    let reply = w.call_async(w.service_of(w.rank()), later, (far(w), clients));
+    w.barrier()?;
+    assert_eq!(reply.wait()?, 7);
+    Ok(())
+}
+
+fn overlapping_async_calls_do_not_hold_a_barrier(w: &Worker) -> Outcome {
+    let (client, to, stop) = (w.client()?, far(w), Arc::new(AtomicBool::new(false)));
+    let (stopped, call) = (stop.clone(), move |time| client.call_async(to, nap, time));
+    let mut window = VecDeque::from([5, 10, 15].map(&call));
+    let stream = thread::spawn(move || {
+        while let Some(oldest) = window.pop_front() {
+            oldest.wait().unwrap();
+            window.extend((!stopped.load(Relaxed)).then(|| call(15)));
+        }
+    });
+    w.barrier()?;
+    stop.store(true, Relaxed);
+    w.offload(|| stream.join().unwrap())?;
     Ok(())
 }
 

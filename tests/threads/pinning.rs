@@ -73,7 +73,8 @@ fn pools_get_the_workers_share_or_the_whole_rank() {
             assert_eq!(w.offload(of_openmp)?, [share.clone(), share.clone()]);
             let expected = vec![rank; w.with_rank_cpus(count)];
             assert_eq!(w.with_rank_cpus(of_pools), [expected.clone(), expected]);
-            assert_eq!(cpus(), share);
+            assert_eq!(w.with_rank_cpus(|| w.offload(cpus))?, all);
+            assert_eq!([cpus(), w.offload(cpus)?], [share.clone(), share]);
             Ok(())
         });
     }

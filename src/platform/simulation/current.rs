@@ -76,8 +76,8 @@ impl Drop for Preemption {
     }
 }
 
-/// A guard that lets a thread keep its turn at switch points, as it must while it holds a lock. A thread
-/// has one at a time.
+/// A guard that lets a thread keep its turn at switch points and yields, as it must while it holds a lock.
+/// A thread has one at a time.
 pub(crate) struct KeepsTurn(());
 
 impl KeepsTurn {
@@ -119,6 +119,13 @@ impl SimulatedThread {
         IS_SIMULATED.set(true);
         let _exit = Exit;
         main();
+    }
+
+    /// Lets other threads run, because this one has nothing to do.
+    pub fn yield_now(&self) {
+        if !KEEPS_TURN.get() {
+            self.idle();
+        }
     }
 
     /// Passes the switch point behind a packet that was sent. It never unwinds.

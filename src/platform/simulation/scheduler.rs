@@ -145,8 +145,8 @@ impl SimulatedThread {
         turns.queue.failure.is_some()
     }
 
-    /// Lets other threads run, because this one has nothing to do.
-    pub fn idle(&self) {
+    /// Passes the turn on for a pause, if there is any point in that.
+    pub(super) fn idle(&self) {
         let mut turns = self.turns();
         if let Some(pause) = turns.queue.idle_pause(self.index) {
             turns.queue.make_due(self.index, pause);

@@ -19,7 +19,7 @@ mod input;
 pub(crate) mod numbers;
 mod observer;
 mod serializer;
-mod stack;
+pub(crate) mod stack;
 #[cfg(test)]
 mod tests;
 mod trace;

@@ -3,7 +3,7 @@
 //! Types are told that the format is for humans. serde tells them so when it decodes an `untagged` or
 //! `flatten`ed value, whatever the format, and they must hear the same when they are encoded.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 
 use rmp_serde::config::{DefaultConfig, HumanReadableConfig};
 use rmp_serde::decode::ReadReader;
@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::probe;
-use crate::protocol::codec::CodecError;
+use crate::protocol::codec::{CodecError, TOO_DEEP, stack};
 
 /// Writes `value` to `out`. After an error, `out` may hold a part of it.
 #[inline]
@@ -35,11 +35,44 @@ pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecEr
 }
 
 /// Takes values off a stream. It allocates for a string only as the bytes come, whatever its length says.
-pub(crate) struct Decoder<R: Read>(Deserializer<ReadReader<R>, HumanReadableConfig<DefaultConfig>>);
+pub(crate) struct Decoder<R: Read>(
+    Deserializer<ReadReader<Guarded<R>>, HumanReadableConfig<DefaultConfig>>,
+);
+
+/// A stream that fails when the stack runs low, since `rmp-serde` does not count the levels of enums.
+struct Guarded<R> {
+    input: R,
+    floor: usize,
+}
+
+impl<R> Guarded<R> {
+    #[inline(always)]
+    fn check(&self) -> io::Result<()> {
+        let here = 0u8;
+        if (&raw const here).addr() < self.floor { Err(too_deep()) } else { Ok(()) }
+    }
+}
+
+#[cold]
+fn too_deep() -> io::Error {
+    io::Error::other(format!("{TOO_DEEP} for this thread's stack"))
+}
+
+impl<R: Read> Read for Guarded<R> {
+    #[inline]
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.check().and_then(|()| self.input.read(bytes))
+    }
+
+    #[inline]
+    fn read_exact(&mut self, bytes: &mut [u8]) -> io::Result<()> {
+        self.check().and_then(|()| self.input.read_exact(bytes))
+    }
+}
 
 impl<R: Read> Decoder<R> {
     pub fn new(input: R) -> Self {
-        Self(Deserializer::new(input).with_human_readable())
+        Self(Deserializer::new(Guarded { input, floor: stack::floor() }).with_human_readable())
     }
 
     #[inline]
@@ -50,7 +83,7 @@ impl<R: Read> Decoder<R> {
     /// What has not been taken yet.
     #[inline]
     pub fn rest(&self) -> &R {
-        self.0.get_ref()
+        &self.0.get_ref().input
     }
 
     /// Fails unless the stream has ended.

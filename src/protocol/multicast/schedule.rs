@@ -4,6 +4,10 @@ use std::iter;
 
 /// How the `k` blocks of a message spread among the `n` members of a [`Group`](crate::Group). In
 /// one step a member sends at most one block and receives at most one.
+///
+/// ```
+/// let config = rankwire::GroupConfig::new(0..4).schedule(rankwire::Schedule::Chain);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Schedule {
