@@ -1,8 +1,9 @@
 //! Saving and loading 1 GiB, beside plain file writes and reads:
-//! `cargo run --release -p rankwire-benches --example checkpoint -- FOLDER [WORKERS]`
+//! `cargo run --release -p rankwire-benches --example checkpoint -- FOLDER [WORKERS [WORD]]`
 //!
 //! Both sides sync what they write, read into fresh memory, and use one file for each worker. A cold read
-//! follows the eviction of its files from the page cache.
+//! follows the eviction of its files from the page cache. With a WORD, only the rows that have it are
+//! measured.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -62,6 +63,9 @@ fn compare(
     ours: impl Fn() -> Outcome<Cost>,
     plain: impl Fn() -> Outcome<Cost>,
 ) -> Outcome {
+    if std::env::args().nth(3).is_some_and(|word| !name.contains(&word)) {
+        return Ok(());
+    }
     let rounds = (0..ROUNDS).map(|_| Ok((ours()?, plain()?))).collect::<Outcome<Vec<_>>>()?;
     let sorted = |figure: fn(&(Cost, Cost)) -> f64| {
         let mut figures = Vec::from_iter(rounds.iter().map(figure));
@@ -115,7 +119,10 @@ fn saving(
     name: &str,
     write: impl Fn(&mut checkpoint::Saver<'_>) -> rankwire::Result<()>,
 ) -> Outcome {
-    let save = || Ok(checkpoint::save(w, folder.join("saved"), |saver| Ok(write(saver)?))?);
+    let save =
+        || -> Outcome { Ok(checkpoint::save(w, folder.join("saved"), |saver| Ok(write(saver)?))?) };
+    // The loads need both files even if this row is left out.
+    save().and(Plain(w, folder).write())?;
     compare(
         w,
         &format!("save {name}"),
@@ -160,7 +167,7 @@ fn loading_array(w: &Worker, folder: &Path, name: &str) -> Outcome {
 
 fn main() -> Outcome {
     let mut arguments = std::env::args().skip(1);
-    let parent = arguments.next().ok_or("usage: checkpoint FOLDER [WORKERS]")?;
+    let parent = arguments.next().ok_or("usage: checkpoint FOLDER [WORKERS [WORD]]")?;
     let workers = arguments.next().map_or(Ok(2), |workers| workers.parse())?;
     let folder = tempfile::tempdir_in(parent)?;
     let folder = folder.path();

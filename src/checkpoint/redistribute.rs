@@ -1,6 +1,7 @@
 //! Loading a container into a job of any size: each worker reads an equal share of the chunks, and sends
 //! their items to the new owners, still encoded.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::Path;
 
@@ -10,6 +11,10 @@ use crate::call::Reply;
 use crate::collective::agree;
 use crate::error::{BoxError, Result};
 use crate::worker::Worker;
+
+/// The most chunks whose items a worker has sent, and their owners have not yet stored. With several, it
+/// reads on while an owner waits for the disk.
+const MAX_CHUNKS_UNDER_WAY: usize = 8;
 
 /// The parts that the worker `id` of `size` reads from. With as many workers as parts, it is its own.
 pub(super) fn parts_of(id: usize, size: usize, parts: usize) -> Range<usize> {
@@ -44,7 +49,7 @@ pub(super) fn each_chunk(
             let stored = deliveries.into_iter().try_for_each(|reply| reply.wait().map(drop));
             stored.map_err(|cause| section.cannot_load(type_name, cause))
         };
-        let (count, mut earlier) = (section.chunks().len(), Deliveries::new());
+        let (count, mut under_way) = (section.chunks().len(), VecDeque::new());
         for (nth, chunk) in section.chunks().enumerate() {
             if reader_of(number, nth, count, w.size(), parts) != w.id() {
                 continue;
@@ -55,10 +60,12 @@ pub(super) fn each_chunk(
             w.metrics().pieces.add(1);
             w.flush();
             w.poll();
-            // At most two chunks are under way.
-            wait(std::mem::replace(&mut earlier, sent))?;
+            under_way.push_back(sent);
+            if under_way.len() == MAX_CHUNKS_UNDER_WAY {
+                under_way.pop_front().into_iter().try_for_each(wait)?;
+            }
         }
-        wait(earlier)
+        under_way.into_iter().try_for_each(wait)
     });
     // After an error, some calls may still be under way.
     agree(w, own).inspect_err(|_| clean_up(w, w.barrier()))

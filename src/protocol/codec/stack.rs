@@ -33,11 +33,11 @@ pub(super) fn descend(depth: u32) -> Result<u32, CodecError> {
 }
 
 /// The lowest address that a decoder which counts no levels may reach on this thread's stack. It leaves
-/// half of what is free now to the `Drop` of what it has made. It is 0 where the bounds are not known.
+/// a quarter of what is free now to the `Drop` of what it has made. It is 0 where the bounds are not known.
 pub(crate) fn floor() -> usize {
     let stack = STACK.with(|stack| Range::clone(stack));
     let here = (&raw const stack).addr();
-    if stack.contains(&here) { stack.start.midpoint(here) } else { 0 }
+    if stack.contains(&here) { stack.start + (here - stack.start) / 4 } else { 0 }
 }
 
 #[inline(never)]
