@@ -78,7 +78,6 @@ impl Outbox {
     }
 
     /// The number of threads that this one may send anything to. Their ids are the lowest.
-    #[inline(always)]
     pub(super) fn target_count(&self) -> usize {
         self.lane_count.max(self.callers)
     }
@@ -87,7 +86,7 @@ impl Outbox {
     /// handlers, so it gets only answers, whose key no `State` has.
     #[inline(always)]
     pub(super) fn may_call(&self, to: usize, state: StateKey) -> bool {
-        to < if state == StateKey::URGENT { self.target_count() } else { self.lane_count }
+        to < self.lane_count || state == StateKey::URGENT && to < self.callers
     }
 
     /// Does what the flusher has asked for: flushes in its place, or wakes it since there is work.
