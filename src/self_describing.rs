@@ -24,9 +24,10 @@ use crate::protocol::message_pack;
 /// # Ok(()) }).unwrap();
 /// ```
 ///
-/// It is an error if the value has more than 500 levels, or a `Some` directly around `None`, `()` or a
-/// JSON null. serde cannot decode a 128-bit integer inside a `tag`, `untagged` or `flatten` type, nor here
-/// a unit struct inside an `untagged` one. A text format, such as JSON, gets the value as if it were not wrapped.
+/// It is an error if the value has more than 500 levels, is too deep for the stack, or has a `Some`
+/// directly around `None`, `()` or a JSON null. A 128-bit integer inside a `tag`, `untagged` or `flatten`
+/// type cannot be decoded, nor can a unit struct inside an `untagged` one. A text format, such as JSON,
+/// gets the value as if it were not wrapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SelfDescribing<T>(pub T);
 

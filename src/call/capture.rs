@@ -9,7 +9,7 @@
 /// use rankwire::{CapturesNothing, Worker};
 ///
 /// fn send_to_next(w: &Worker, f: impl Fn(&Worker, u8) + CapturesNothing) {
-///     w.send((w.id() + 1) % w.size(), f, 7u8);
+///     w.send::<u8, _>((w.id() + 1) % w.size(), f, 7);
 /// }
 /// # rankwire::run(rankwire::Config::new().standalone(), |w| Ok(send_to_next(w, |_, n| assert_eq!(n, 7)))).unwrap();
 /// ```

@@ -25,7 +25,7 @@ type Fields = Vec<(&'static str, String)>;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SpanThread {
     /// The worker or service thread with this id.
-    Worker(usize),
+    Job(usize),
     /// Any other, with the kernel's id for it and its name.
     Other(usize, Arc<str>),
 }
@@ -176,7 +176,7 @@ fn this_thread() -> SpanThread {
         static OTHER: SpanThread = other();
     }
     let cached = || OTHER.try_with(SpanThread::clone).unwrap_or_else(|_| other());
-    Origin::current().worker.map_or_else(cached, SpanThread::Worker)
+    Origin::current().worker.map_or_else(cached, SpanThread::Job)
 }
 
 /// Sets fields to the text of their values.

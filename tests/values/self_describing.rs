@@ -104,8 +104,12 @@ fn the_wrapper_refuses_what_would_change(w: &Worker) -> Outcome {
     assert_error(echo(w, Some(Value::Null)), ErrorKind::Codec, &["would come back as `None`"]);
     assert_eq!(echo(w, [Some(Some(0)), None])?, [Some(Some(0)), None]);
 
-    let nested = |levels| (0..levels).fold(json!(0), |inner, _| Value::Array(vec![inner]));
-    assert_eq!(echo(w, nested(500))?, nested(500));
+    fn nested(levels: usize) -> Value {
+        (0..levels).fold(json!(0), |inner, _| Value::Array(vec![inner]))
+    }
+    // Unoptimised, so many levels need more than the 2 MiB of a test's thread, which worker 0 has.
+    let is_whole = |_: &Worker, value: SelfDescribing<Value>| *value == nested(500);
+    assert!(w.call(w.service_of(0), is_whole, SelfDescribing(nested(500))).wait()?);
     assert_error(echo(w, nested(501)), ErrorKind::Codec, &["nested too deeply", "500 levels"]);
     assert_error(echo(w, nested(200_000)), ErrorKind::Codec, &["nested too deeply"]);
     Ok(())

@@ -66,7 +66,7 @@ fn parts(rank: &Rank, start: Instant) -> impl Iterator<Item = String> {
         if let dropped @ 1.. = metrics.timeline.dropped.get() {
             report!(warn, "the timeline lacks the last {dropped} events of {}", shape.name(id));
         }
-        let tid = out.tid(&SpanThread::Worker(id));
+        let tid = out.tid(&SpanThread::Job(id));
         let events = mem::take(&mut *lock(&metrics.timeline.events));
         let heading = out.name("thread_name", tid, &shape.name(id).to_string());
         [heading].into_iter().chain(in_parts(events, move |event| out.event(tid, &event)))
@@ -91,7 +91,7 @@ fn program_parts(rank: &Rank, out: Entries) -> impl Iterator<Item = String> {
     }
     let heading = |thread: &SpanThread| match thread {
         SpanThread::Other(_, name) => Some(out.name("thread_name", out.tid(thread), name)),
-        SpanThread::Worker(_) => None,
+        SpanThread::Job(_) => None,
     };
     let threads = BTreeSet::from_iter(spans.iter().map(|span| &span.thread));
     let headings = Vec::from_iter(threads.into_iter().filter_map(heading));
@@ -119,7 +119,7 @@ impl Entries {
     /// A thread's number in the file. Perfetto takes 0 for a CPU's idle task.
     fn tid(self, thread: &SpanThread) -> usize {
         match *thread {
-            SpanThread::Worker(id) => id + 1,
+            SpanThread::Job(id) => id + 1,
             SpanThread::Other(id, _) => self.shape.callable() + id,
         }
     }
