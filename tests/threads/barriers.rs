@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwire::{Client, Config, ErrorKind, Runtime, State, Worker};
 
@@ -95,13 +95,16 @@ fn a_barrier_can_wait_for_a_task_that_uses_a_client(w: &Worker) -> Outcome {
 fn overlapping_async_calls_do_not_hold_a_barrier(w: &Worker) -> Outcome {
     let (client, to, stop) = (w.client()?, far(w), Arc::new(AtomicBool::new(false)));
     let (stopped, call) = (stop.clone(), move |time| client.call_async(to, nap, time));
-    let mut window = VecDeque::from([5, 10, 15].map(&call));
+    let mut window = VecDeque::from([20, 40, 60].map(&call));
     let stream = thread::spawn(move || {
         while let Some(oldest) = window.pop_front() {
             oldest.wait().unwrap();
-            window.extend((!stopped.load(Relaxed)).then(|| call(15)));
+            window.extend((!stopped.load(Relaxed)).then(|| call(60)));
         }
     });
+    // From here on, the worker always has a suspended handler.
+    let start = Instant::now();
+    w.wait_until(|| start.elapsed() > Duration::from_millis(50))?;
     w.barrier()?;
     stop.store(true, Relaxed);
     w.offload(|| stream.join().unwrap())?;
