@@ -10,10 +10,9 @@ use super::direct::Direct;
 use super::lease::{self, LeasedTarget, lease_table};
 use super::region::Region;
 use super::table::region_table;
-use crate::call::{CapturesNothing, refuse_captures};
 use crate::call::{
-    Reply, Stateless, Value, View, Wire, bound_finished_accesses, call_in, spawn_fallible,
-    within_limit,
+    CapturesNothing, Reply, Stateless, Value, View, Wire, bound_finished_accesses, call_in,
+    refuse_captures, spawn_fallible, within_limit,
 };
 use crate::error::{Error, Result};
 use crate::lane::DecodeContext;

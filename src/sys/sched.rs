@@ -53,15 +53,18 @@ impl BorrowedThread {
     /// where it is.
     pub fn pin(cpus: &[usize]) -> Self {
         let allowed = allowed_cpus().unwrap_or_default();
-        Self::move_to(&Vec::from_iter(cpus.iter().copied().filter(|cpu| allowed.contains(cpu))))
+        let common: Vec<_> = cpus.iter().copied().filter(|cpu| allowed.contains(cpu)).collect();
+        Self::move_from(allowed, &common)
     }
 
     /// Puts the thread on `cpus`, whichever it had. An empty list changes nothing.
     pub fn move_to(cpus: &[usize]) -> Self {
-        let original =
-            if cpus.is_empty() { Vec::new() } else { allowed_cpus().unwrap_or_default() };
+        Self::move_from(allowed_cpus().unwrap_or_default(), cpus)
+    }
+
+    fn move_from(allowed: Vec<usize>, cpus: &[usize]) -> Self {
         pin(cpus);
-        Self { original }
+        Self { original: if cpus.is_empty() { Vec::new() } else { allowed } }
     }
 }
 
