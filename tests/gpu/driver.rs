@@ -2,21 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, mpsc};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use rankwire::gpu::cudarc::driver::sys::{self, CUpointer_attribute, CUresult};
 use rankwire::gpu::cudarc::driver::{CudaStream, CudaViewMut, DevicePtrMut, result};
 use rankwire::gpu::{Gpu, Limit, pinned_budget};
+use tempfile::TempDir;
 
 use crate::common::suite::compute_until;
-use crate::common::{Outcome, text_of, with_time_limit};
+use crate::common::{Outcome, with_time_limit};
 
 pub fn is_real() -> bool {
     match env::var("TEST_GPU").as_deref() {
@@ -31,41 +30,24 @@ pub fn skip(what: &str) -> Outcome {
     Ok(std::io::stderr().write_all(format!("\nSKIPPED: {what}\n").as_bytes())?)
 }
 
-/// Builds `libcuda.so` from a file beside the stand-in, once for each version of the `sources`.
-/// Returns its directory.
-fn build(root: &str, sources: &[&str]) -> PathBuf {
-    let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(sources);
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-{version:x}"));
-    if !directory.join("libcuda.so").exists() {
-        let unfinished = directory.join(process::id().to_string());
-        fs::create_dir_all(&unfinished).unwrap();
-        let output = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"))
-            .args(["--edition=2024", "--crate-type=cdylib", "--crate-name=cuda", "-Dwarnings"])
-            .args(["-Clink-arg=-Wl,-soname,libcuda.so", "--out-dir"])
-            .arg(&unfinished)
-            .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/stand_in").join(root))
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", text_of(&output));
-        fs::rename(unfinished.join("libcuda.so"), directory.join("libcuda.so")).unwrap();
-        fs::remove_dir_all(unfinished).unwrap();
-    }
-    directory
+/// The stand-in's library, which Cargo builds beside this test.
+pub fn stand_in_library() -> PathBuf {
+    env::current_exe().unwrap().with_file_name("libcuda_stand_in.so")
 }
 
-pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
-    build("lib.rs", &[include_str!("stand_in/lib.rs"), include_str!("stand_in/machine.rs")])
-});
-
-pub static EMPTY_LIBRARY: LazyLock<PathBuf> =
-    LazyLock::new(|| build("empty.rs", &[include_str!("stand_in/empty.rs")]));
+/// Makes a folder for `LD_LIBRARY_PATH`, in which `library` is the driver.
+pub fn folder_with_driver(library: &Path) -> TempDir {
+    let folder = TempDir::with_prefix("cuda-").unwrap();
+    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
+    folder
+}
 
 /// Loads the stand-in, unless the run is on a real GPU. A later search for its name then finds it.
 pub fn load() {
     static LOAD: Once = Once::new();
     LOAD.call_once(|| {
         if !is_real() {
-            let path = CString::new(STAND_IN.join("libcuda.so").into_os_string().into_vec());
+            let path = CString::new(stand_in_library().into_os_string().into_vec());
             // SAFETY: it is a C string, and the library has no initialisers of its own.
             assert!(!unsafe { libc::dlopen(path.unwrap().as_ptr(), libc::RTLD_NOW) }.is_null());
         }

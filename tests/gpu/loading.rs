@@ -1,6 +1,5 @@
 //! The queue's pinning, and the example that feeds a GPU from a queue.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rankwire::ErrorKind;
@@ -8,7 +7,7 @@ use rankwire::gpu::{DevicePool, PoolConfig, pinned_budget};
 use rankwire::queue::{Queue, QueueConfig};
 
 use crate::common::{assert_error, example, text_of, time_limited};
-use crate::driver::{self, STAND_IN, is_pinned, with_gpu};
+use crate::driver::{self, folder_with_driver, is_pinned, stand_in_library, with_gpu};
 
 #[test]
 fn a_queue_is_pinned_until_the_drop() {
@@ -42,23 +41,8 @@ fn a_queue_is_pinned_until_the_drop() {
     });
 }
 
-/// A run of this test alone builds no examples, and on a real GPU one command must do.
-fn loader() -> PathBuf {
-    if driver::is_real() {
-        let features = if cfg!(feature = "mpi") { "cuda,mpi" } else { "cuda" };
-        let built = Command::new(env!("CARGO"))
-            .args(["build", "-p", "rankwire", "--example", "loader", "--no-default-features"])
-            .args(["--features", features])
-            .args((!cfg!(debug_assertions)).then_some("--release"))
-            .output()
-            .unwrap();
-        assert!(built.status.success(), "{}", text_of(&built));
-    }
-    example("loader")
-}
-
 fn alone() -> Command {
-    time_limited(60, loader())
+    time_limited(60, example("loader"))
 }
 
 #[track_caller]
@@ -71,14 +55,16 @@ fn expect(command: &mut Command, phrases: &[&str]) {
     );
 }
 
-fn with_a_gpu(command: &mut Command) -> &mut Command {
-    command.envs((!driver::is_real()).then(|| ("LD_LIBRARY_PATH", Path::new(&*STAND_IN))))
+#[track_caller]
+fn expect_with_a_gpu(command: &mut Command, phrases: &[&str]) {
+    let folder = folder_with_driver(&stand_in_library());
+    expect(command.envs((!driver::is_real()).then(|| ("LD_LIBRARY_PATH", folder.path()))), phrases);
 }
 
 #[test]
 fn the_loader_runs_with_and_without_a_gpu() {
     let _turn = driver::turn();
-    expect(with_a_gpu(&mut alone()), &["32 batches of 1024 KiB arrived intact in GPU"]);
+    expect_with_a_gpu(&mut alone(), &["32 batches of 1024 KiB arrived intact in GPU"]);
     // The variable is for a machine that has a driver.
     expect(
         alone().args(["--producers=3", "--batches=50", "--kib=3"]).env("CUDA_VISIBLE_DEVICES", ""),
@@ -96,9 +82,9 @@ fn the_loader_reaches_another_rank() {
     let _turn = driver::turn();
     let job = || {
         let mut command = crate::common::mpirun();
-        command.args(["-n", "2"]).arg(loader());
+        command.args(["-n", "2"]).arg(example("loader"));
         command
     };
-    expect(with_a_gpu(&mut job()), &["arrived intact in GPU", "of rank 1"]);
+    expect_with_a_gpu(&mut job(), &["arrived intact in GPU", "of rank 1"]);
     expect(job().env("CUDA_VISIBLE_DEVICES", ""), &["arrived intact in host memory of rank 1"]);
 }

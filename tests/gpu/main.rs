@@ -11,10 +11,6 @@ mod loading;
 mod messages;
 mod pools;
 mod processes;
-// Never compiled here: this lets `cargo fmt` find it.
-#[cfg(false)]
-#[path = "stand_in/lib.rs"]
-mod stand_in;
 
 use common::suite::run_cases;
 use rankwire::Config;
@@ -55,8 +51,6 @@ mod ranks {
     #[test]
     #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
     fn messages_over_verbs() {
-        // Built outside the lab, where that is quick.
-        std::sync::LazyLock::force(&driver::STAND_IN);
         common::in_lab("--nodes 2", || over("verbs", 1, Config::new()));
     }
 }

@@ -8,7 +8,7 @@ use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, PoolConfig};
 use rankwire::{Buffer, Config, ErrorKind};
 
 use crate::common::{Outcome, assert_error, text_of, time_limited};
-use crate::driver::{self, EMPTY_LIBRARY, STAND_IN, skip};
+use crate::driver::{self, folder_with_driver, skip, stand_in_library};
 
 const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
 
@@ -71,21 +71,27 @@ fn no_driver_is_an_error() {
 
 #[test]
 fn an_empty_driver_is_an_error() {
-    in_own_process(&[("LD_LIBRARY_PATH", &EMPTY_LIBRARY)], || there_is_no_gpu("lacks cuInit"));
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let libm =
+        maps.lines().find(|line| line.contains("/libm.so") || line.contains("/libm-")).unwrap();
+    let folder = folder_with_driver(Path::new(&libm[libm.find('/').unwrap()..]));
+    in_own_process(&[("LD_LIBRARY_PATH", folder.path())], || there_is_no_gpu("lacks cuInit"));
 }
 
 #[test]
 fn a_driver_without_a_gpu_is_an_error() {
     let hidden = ("CUDA_VISIBLE_DEVICES", Path::new(""));
-    let variables = [hidden, ("LD_LIBRARY_PATH", &STAND_IN)];
+    let folder = folder_with_driver(&stand_in_library());
+    let variables = [hidden, ("LD_LIBRARY_PATH", folder.path())];
     let variables = if driver::is_real() { &variables[..1] } else { &variables };
     in_own_process(variables, || there_is_no_gpu("the driver sees none"));
 }
 
 #[test]
 fn the_driver_is_loaded_only_on_first_use() {
-    in_own_process(&[("LD_LIBRARY_PATH", &STAND_IN)], || {
-        let is_loaded = || fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda.so");
+    let folder = folder_with_driver(&stand_in_library());
+    in_own_process(&[("LD_LIBRARY_PATH", folder.path())], || {
+        let is_loaded = || fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda");
         host_messaging()?;
         assert!(!is_loaded());
         let _ = Gpu::count();

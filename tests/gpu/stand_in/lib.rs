@@ -1,6 +1,6 @@
 //! A stand-in for `libcuda.so`, which the tests build with `rustc`. It refuses what CUDA's
 //! reference forbids, and does as late as it may what the reference leaves open.
-#![allow(non_snake_case)]
+#![allow(non_snake_case, unsafe_code)]
 
 mod machine;
 

@@ -35,10 +35,7 @@ mod real {
     const PAYLOADS: usize = 2;
 
     pub fn excuse(w: &Worker) -> Option<String> {
-        match w.nearest_gpu() {
-            Ok(gpu) => gpu.name().contains("stand-in").then(|| format!("{gpu:?} is not real")),
-            Err(error) => Some(error.to_string()),
-        }
+        w.nearest_gpu().err().map(|error| error.to_string())
     }
 
     pub fn measure(bench: &Bench<'_>) -> Outcome {

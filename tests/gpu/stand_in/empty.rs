@@ -1,1 +1,0 @@
-//! A `libcuda.so` with nothing in it.
