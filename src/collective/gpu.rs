@@ -1,8 +1,9 @@
 //! Sharing a host's GPUs among its workers, and giving each worker its pools.
 
 use crate::error::Result;
-use crate::gpu::nearest::Candidates;
+use crate::gpu::assignment::{Candidates, assign};
 use crate::gpu::{DevicePool, Gpu, Kind, PinnedPool, Pool, PoolConfig};
+use crate::gpu_transfer::{inbound_staging, pin_neighbours};
 use crate::worker::Worker;
 
 /// # GPU pools
@@ -10,13 +11,14 @@ use crate::worker::Worker;
 /// These are collective, but each worker gets a result of its own, so that those without a GPU can
 /// go on.
 impl Worker {
-    /// Returns a GPU in this worker's NUMA zone or, if there is none, any. Workers that have the same
-    /// ones to choose from take them in turn.
+    /// Returns this worker's GPU. The workers of a host share its GPUs out evenly, whichever of them
+    /// each rank sees, and within that each gets the nearest. Every call gives the same one.
     #[track_caller]
     pub fn nearest_gpu(&self) -> Result<Gpu> {
-        let ours = Candidates::of_this_thread();
-        let all = self.all_gather(ours.as_ref().ok().cloned())?;
-        Gpu::new(ours?.choose(all[..self.id()].iter().flatten()))
+        let ours = Candidates::of_this_thread(self.rank());
+        let all = self.all_gather(ours.clone().unwrap_or_default())?;
+        ours?;
+        Gpu::new(assign(&all)[self.id()].expect("a worker with candidates gets one"))
     }
 
     /// Makes a pool on the [nearest GPU](Self::nearest_gpu), where the device buffers that are
@@ -53,6 +55,14 @@ impl Worker {
 fn receiving_pool<K: Kind>(w: &Worker, config: PoolConfig) -> Result<Pool<K>> {
     let pool = w.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
     let pool = pool.and_then(|pool| w.receive_into(&pool).map(|()| pool));
+    let own = if pool.is_ok() { inbound_staging(w) } else { Vec::new() };
+    // The first worker with a pool acts for its rank.
+    let have_pools = w.all_gather(pool.is_ok())?;
+    let is_first = !have_pools[w.id() - w.index()..w.id()].contains(&true);
+    let staging = w.all_gather(if is_first { own } else { Vec::new() })?.concat();
+    if let (true, Ok(pool)) = (is_first, &pool) {
+        pin_neighbours(w, pool.gpu(), &staging);
+    }
     w.all_reduce((), |(), ()| ())?;
     pool
 }

@@ -22,6 +22,9 @@ const HAS_GUARD: &str = "only a call that owns the buffer takes its guard";
 /// only when that work has ended. A drop waits only if it frees the memory: when the pool is closed
 /// or gone.
 ///
+/// A stream that is capturing a CUDA graph is refused, with an error of the kind
+/// [`Usage`](ErrorKind::Usage): the graph could run when the buffer has another owner.
+///
 /// To share it, put it in an [`Arc`]: reading needs only `&self`.
 ///
 /// ```no_run
@@ -106,9 +109,15 @@ impl<K: Kind> PoolBuffer<K> {
     /// Queues a copy of `source` on `stream`, and takes its length. Either buffer may be dropped
     /// or sent at once.
     pub fn copy_from(&mut self, source: &PoolBuffer<impl Kind>, stream: &CudaStream) -> Result<()> {
+        let old_len = self.len();
         self.set_len(source.len())?;
         let source = (source.guard().memory(), 0..source.len());
-        self.guard_mut().memory_mut().copy_from(0, source, stream).map(drop)
+        let guard = self.guard_mut();
+        guard
+            .memory_mut()
+            .copy_from(0, source, stream)
+            .map(drop)
+            .inspect_err(|_| guard.len = old_len)
     }
 
     /// Gives the buffer's address to `f`, for a library that takes pointers. `f` may queue any
@@ -119,7 +128,7 @@ impl<K: Kind> PoolBuffer<K> {
 
     /// Waits until no work on the buffer is pending, and reports a failure of that work.
     pub fn synchronize(&self) -> Result<()> {
-        self.guard().memory().pending().iter().try_for_each(|work| work.wait())
+        self.guard().memory().synchronize()
     }
 
     /// The length in items.

@@ -8,6 +8,7 @@ use cudarc::driver::CudaContext;
 
 use super::budget::{Budget, Limit};
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::report;
 use crate::memory::explain_cgroup;
 use crate::platform::simulation;
 use crate::sys::cgroup::{MemoryCgroup, Paging};
@@ -35,6 +36,9 @@ struct GpuInner {
     budget: Budget,
 }
 
+/// The GPUs that this process has opened, by ordinal.
+static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+
 impl Gpu {
     /// Counts the GPUs that the process sees. If there is none, the error says why.
     pub fn count() -> Result<usize> {
@@ -44,7 +48,6 @@ impl Gpu {
 
     /// Opens the GPU with this number, among those that `CUDA_VISIBLE_DEVICES` leaves.
     pub fn new(ordinal: usize) -> Result<Self> {
-        static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
         let count = Self::count()?;
         if ordinal >= count {
             let message = format!("there is no GPU {ordinal}: this process sees {count}");
@@ -55,7 +58,7 @@ impl Gpu {
             return Ok(gpu);
         }
         let device = cuda::Device::open(ordinal)?;
-        let budget = Budget::new(format!("GPU {ordinal}"), device.total_bytes);
+        let budget = Budget::new(format!("GPU {ordinal}"), device.properties.total_bytes);
         Ok(*opened.entry(ordinal).or_insert(Self(Box::leak(Box::new(GpuInner { device, budget })))))
     }
 
@@ -66,12 +69,12 @@ impl Gpu {
 
     /// The GPU's model, as the driver names it.
     pub fn name(self) -> &'static str {
-        &self.0.device.name
+        &self.0.device.properties.name
     }
 
     /// The size of the GPU's memory.
     pub fn total_bytes(self) -> usize {
-        self.0.device.total_bytes
+        self.0.device.properties.total_bytes
     }
 
     /// The budget that the GPU's device pools draw on. The limit is all its memory, until it is set.
@@ -86,6 +89,16 @@ impl Gpu {
 
     pub(crate) fn device(self) -> &'static cuda::Device {
         &self.0.device
+    }
+
+    /// Lets this GPU and all other open ones copy straight to each other, where they can.
+    pub(crate) fn enable_peer_access(self) {
+        let others: Vec<_> = lock(&OPENED).values().copied().filter(|&gpu| gpu != self).collect();
+        for (from, to) in others.into_iter().flat_map(|other| [(self, other), (other, self)]) {
+            if let Err(error) = from.device().enable_access_to(to.device()) {
+                report!(info, "copies will pass through the host: {error}");
+            }
+        }
     }
 }
 

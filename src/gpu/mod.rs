@@ -20,12 +20,14 @@
 //! ```
 #![cfg(feature = "cuda")]
 
+mod acquire;
+pub(crate) mod assignment;
 mod budget;
 mod buffer;
 mod device;
 pub(crate) mod event;
+mod growth;
 mod kind;
-pub(crate) mod nearest;
 mod pool;
 mod pool_inner;
 mod pool_state;
@@ -35,6 +37,7 @@ pub use buffer::{DeviceBuffer, PinnedBuffer, PoolBuffer};
 /// The CUDA bindings whose streams and views the buffers work with.
 pub use cudarc;
 pub use device::{Gpu, pinned_budget};
+pub(crate) use growth::Allocating;
 pub(crate) use kind::PoolLocation;
 pub use kind::{Device, Kind, Pinned};
 pub use pool::{DevicePool, PinnedPool, Pool, PoolConfig};

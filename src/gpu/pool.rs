@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::buffer::PoolBuffer;
 use super::device::Gpu;
+use super::growth::{Allocating, default_max_busy};
 use super::kind::{Device, Kind, Pinned};
 use super::pool_inner::{PoolGuard, PoolInner, PoolStats};
 use crate::error::{Error, ErrorKind, Result};
@@ -30,14 +31,15 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 pub struct PoolConfig {
     buffer_bytes: usize,
     initial: usize,
-    most: usize,
+    most: Option<usize>,
 }
 
 impl PoolConfig {
     /// Describes a pool of buffers of this size, which starts empty and grows as far as the budget
-    /// allows.
+    /// allows. Without [`most`](Self::most), it also stops growing while many dropped buffers have GPU
+    /// work pending: as many as hold 64 MiB, but at least 4 and at most 64.
     pub fn new(buffer_bytes: usize) -> Self {
-        Self { buffer_bytes, initial: 0, most: usize::MAX }
+        Self { buffer_bytes, initial: 0, most: None }
     }
 
     /// Sets how many buffers are allocated when the pool is made.
@@ -49,14 +51,15 @@ impl PoolConfig {
     /// Sets the largest number of buffers that the pool may grow to.
     #[must_use]
     pub fn most(self, count: usize) -> Self {
-        Self { most: count, ..self }
+        Self { most: Some(count), ..self }
     }
 }
 
 /// A pool of buffers of one size, which come back to it on drop. Clones name the same pool.
 ///
 /// Every way to take a buffer gives a free one, or else grows the pool. They differ in what they
-/// do when [`PoolConfig::most`], the budget or the driver refuses that. Waiters are served in turn.
+/// do when [`PoolConfig::most`], the budget or the driver refuses that, or the program is
+/// [far ahead of the GPU](PoolConfig::new). Waiters are served in turn.
 /// A pool that has no buffer at all and cannot get one gives an error of the kind
 /// [`Memory`](ErrorKind::Memory) instead of a wait.
 ///
@@ -102,14 +105,16 @@ impl<K: Kind> Pool<K> {
     pub fn new(gpu: Gpu, config: PoolConfig) -> Result<Self> {
         simulation::refuse("a GPU")?;
         let PoolConfig { buffer_bytes, initial, most } = config;
+        let max_busy = most.map_or_else(|| default_max_busy(buffer_bytes), |_| usize::MAX);
+        let most = most.unwrap_or(usize::MAX);
         if buffer_bytes == 0 || most < initial.max(1) {
             let message = format!(
                 "a pool needs buffers of at least one byte, and a most of at least 1 and of its initial count: {config:?}"
             );
             return Err(Error::new(ErrorKind::Config, message));
         }
-        let inner = PoolInner::new(gpu, K::LOCATION, buffer_bytes, most);
-        (0..initial).try_for_each(|_| inner.grow().map(drop))?;
+        let inner = PoolInner::new(gpu, K::LOCATION, buffer_bytes, most, max_busy);
+        (0..initial).try_for_each(|_| inner.add_buffer())?;
         Ok(Self { inner, _kind: PhantomData })
     }
 
@@ -132,16 +137,16 @@ impl<K: Kind> Pool<K> {
         if let Some(guard) = self.inner.take_free() {
             return Ok(Some(PoolBuffer::new(guard)));
         }
-        let outcome = Pin::new(&mut self.inner.acquire(1))
+        let outcome = Pin::new(&mut self.inner.acquire(1, Allocating::Here))
             .poll(&mut task::Context::from_waker(Waker::noop()))?;
         let Poll::Ready(mut guards) = outcome else { return Ok(None) };
         Ok(guards.pop().map(PoolBuffer::new))
     }
 
-    /// Takes a buffer as [`take`](Self::take) does, on any executor. Dropping the future gives up
-    /// its turn.
+    /// Takes a buffer as [`take`](Self::take) does, on any executor. If the pool must grow, a helper
+    /// thread allocates. Dropping the future gives up its turn.
     pub async fn take_async(&self) -> Result<PoolBuffer<K>> {
-        Ok(PoolBuffer::new(self.inner.acquire(1).await?.remove(0)))
+        Ok(PoolBuffer::new(self.inner.acquire(1, Allocating::OnHelper).await?.remove(0)))
     }
 
     /// Frees all but `keep` of the free buffers, and returns how many it freed.
@@ -182,7 +187,7 @@ fn acquire_blocking(inner: &Arc<PoolInner>, limit: Duration) -> Result<PoolGuard
     }
 
     let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
-    let mut acquire = inner.acquire(1);
+    let mut acquire = inner.acquire(1, Allocating::Here);
     let (start, mut stall) = (clock::now(), StallTimer::start(REPORT_INTERVAL));
     loop {
         let outcome = Pin::new(&mut acquire).poll(&mut task::Context::from_waker(&waker))?;

@@ -1,15 +1,12 @@
-//! The untyped pool: how it grows, and how its buffers are acquired and released.
+//! The untyped pool, and how its buffers come back to it.
 
-use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
-use std::task::{self, Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 use std::{fmt, mem};
 
-use super::device::{Gpu, check_room_to_pin, pinned_budget};
+use super::device::Gpu;
 use super::kind::PoolLocation;
-use super::pool_state::{LockedState, PoolEntry, PoolState, PoolWaiter, lock_state};
-use crate::error::{Error, ErrorKind, Result};
-use crate::log::report;
+use super::pool_state::{PoolEntry, PoolState, PoolWaiter, lock_state};
 use crate::platform::blocking_pool::run_detached;
 use crate::sys::cuda::Memory;
 use crate::units::Size;
@@ -42,9 +39,11 @@ pub(crate) struct PoolInner {
     pub location: PoolLocation,
     pub buffer_bytes: usize,
     pub max_buffers: usize,
-    state: Mutex<PoolState>,
+    /// The number of busy buffers at which the pool stops growing, and waits for one of them.
+    pub(super) max_busy: usize,
+    pub(super) state: Mutex<PoolState>,
     /// The waker that the budget calls when it has more room.
-    budget_waker: Waker,
+    pub(super) budget_waker: Waker,
 }
 
 /// Wakes a pool's waiters, so that they try again to grow it.
@@ -52,7 +51,7 @@ struct BudgetWaker(Weak<PoolInner>);
 
 impl Wake for BudgetWaker {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|pool| lock_state(&pool.state).wake_all());
+        self.0.upgrade().inspect(|pool| lock_state(&pool.state).announce_room());
     }
 }
 
@@ -62,17 +61,20 @@ impl PoolInner {
         location: PoolLocation,
         buffer_bytes: usize,
         max_buffers: usize,
+        max_busy: usize,
     ) -> Arc<Self> {
         Arc::new_cyclic(|pool| {
             let budget_waker = Arc::new(BudgetWaker(pool.clone())).into();
-            Self { gpu, location, buffer_bytes, max_buffers, state: Mutex::default(), budget_waker }
+            Self {
+                gpu,
+                location,
+                buffer_bytes,
+                max_buffers,
+                max_busy,
+                state: Mutex::default(),
+                budget_waker,
+            }
         })
-    }
-
-    /// Acquires `wanted` buffers, from one up to `max_buffers`. They come all at once, since two
-    /// takers that each got a part could wait for each other.
-    pub fn acquire(self: &Arc<Self>, wanted: usize) -> Acquire {
-        Acquire { pool: self.clone(), wanted, ticket: None }
     }
 
     /// Takes a free buffer, if there is one, without joining the queue.
@@ -81,80 +83,67 @@ impl PoolInner {
         Some(self.guard(entry))
     }
 
-    fn guard(self: &Arc<Self>, entry: PoolEntry) -> PoolGuard {
+    pub(super) fn guard(self: &Arc<Self>, entry: PoolEntry) -> PoolGuard {
         PoolGuard { entry: Some(entry), pool: self.clone(), len: self.buffer_bytes }
     }
 
-    /// Adds a buffer, unless the pool is at its maximum. Returns true if it added one.
-    pub fn grow(self: &Arc<Self>) -> Result<bool> {
+    /// Takes back a buffer whose guard was dropped. A closed pool frees it.
+    fn release(self: &Arc<Self>, entry: PoolEntry) {
+        let is_idle = matches!(entry.memory.is_idle(), Ok(true));
         let mut state = lock_state(&self.state);
-        if state.total == self.max_buffers {
-            return Ok(false);
-        }
-        state.total += 1;
-        drop(state);
-        let entry = self.allocate();
-        let mut state = lock_state(&self.state);
-        state.grow_error = entry.as_ref().err().cloned();
-        state.total -= usize::from(entry.is_err());
-        self.put_idle(state, entry?);
-        Ok(true)
-    }
-
-    fn allocate(&self) -> Result<PoolEntry> {
-        let (budget, allocate): (_, fn(_, _) -> _) = match self.location {
-            PoolLocation::Device => (self.gpu.budget(), Memory::on_device),
-            PoolLocation::Pinned => (pinned_budget(), |device, bytes| {
-                check_room_to_pin(bytes).and_then(|()| Memory::pinned(device, bytes))
-            }),
-        };
-        let reservation = budget.reserve_or_wake(self.buffer_bytes, Some(&self.budget_waker))?;
-        // The driver may refuse what the budget allows.
-        budget.wake_on_free(&self.budget_waker);
-        let memory = allocate(self.gpu.device(), self.buffer_bytes)?;
-        Ok(PoolEntry { memory, _allocation: reservation.commit() })
-    }
-
-    /// Puts a buffer without pending work into the pool, or frees it if the pool is closed.
-    fn put_idle(&self, mut state: LockedState<'_>, entry: PoolEntry) {
         if state.is_closed {
             state.total -= 1;
             drop(state);
-        } else {
+        } else if is_idle {
             state.hand_out(entry);
+        } else {
+            state.busy.push(entry);
+            self.watch_busy(&mut state);
         }
-    }
-
-    /// Takes back a buffer whose guard was dropped.
-    fn release(self: &Arc<Self>, entry: PoolEntry) {
-        let is_idle = entry.is_idle();
-        let mut state = lock_state(&self.state);
-        if is_idle || state.is_closed {
-            return self.put_idle(state, entry);
-        }
-        state.busy.push(entry);
-        self.watch_busy(&mut state);
     }
 
     /// Has helper threads wait for the busy buffers if a waiter needs one, so that it gets each as
     /// soon as its work ends.
-    fn watch_busy(self: &Arc<Self>, state: &mut PoolState) {
+    pub(super) fn watch_busy(self: &Arc<Self>, state: &mut PoolState) {
         if !state.waiters.iter().any(PoolWaiter::needs_more) {
             return;
         }
         state.watched += state.busy.len();
-        for mut entry in state.busy.drain(..) {
+        for entry in state.busy.drain(..) {
             let pool = self.clone();
-            let watch = move || {
-                if let Err(error) = entry.memory.synchronize() {
-                    report!(warn, "{error}");
-                }
-                let mut state = lock_state(&pool.state);
-                state.watched -= 1;
-                pool.put_idle(state, entry);
-            };
-            run_detached(watch);
+            run_detached(move || {
+                let outcome = entry.memory.synchronize();
+                pool.update(|_, state| {
+                    state.watched -= 1;
+                    // With one busy buffer less, the pool may grow again.
+                    state.wake_all();
+                    match outcome {
+                        _ if state.is_closed => return Some(entry),
+                        Ok(()) => state.hand_out(entry),
+                        Err(error) => {
+                            state.busy.push(entry);
+                            state.fail_waiters(&error, 0);
+                        }
+                    }
+                    None
+                });
+            });
         }
+    }
+
+    /// Runs `change` under the lock, and then frees the buffer that it returns. It lets go of the
+    /// pool before it wakes a taker, whose dropping of the pool should free the memory.
+    pub(super) fn update(
+        self: Arc<Self>,
+        change: impl FnOnce(&Arc<Self>, &mut PoolState) -> Option<PoolEntry>,
+    ) {
+        let mut state = lock_state(&self.state);
+        let unwanted = change(&self, &mut state);
+        state.total -= usize::from(unwanted.is_some());
+        let wakers = state.take_wakers();
+        drop(state);
+        drop(self);
+        wakers.into_iter().for_each(Waker::wake);
     }
 
     /// Frees all but `keep` of the free buffers, and returns how many it freed.
@@ -171,7 +160,7 @@ impl PoolInner {
         let mut state = lock_state(&self.state);
         state.freeing -= freed;
         state.total -= freed;
-        state.wake_all();
+        state.announce_room();
         freed
     }
 
@@ -190,15 +179,29 @@ impl PoolInner {
     pub fn stats(&self) -> PoolStats {
         let mut state = lock_state(&self.state);
         state.reclaim_idle();
-        let (free, busy) = (state.free.len(), state.busy.len() + state.watched);
+        let (free, busy) = (state.free.len(), state.busy_count());
         let waiting = state.waiters.iter().filter(|waiter| waiter.needs_more()).count();
-        PoolStats { free, busy, lent: state.total - state.freeing - free - busy, waiting }
+        PoolStats {
+            free,
+            busy,
+            lent: state.total - state.freeing - state.growing - free - busy,
+            waiting,
+        }
     }
 
     /// Says why the pool has no buffer to give, with the figures.
     pub fn describe_shortage(&self) -> String {
         let PoolStats { busy, lent, .. } = self.stats();
-        let growth = match &lock_state(&self.state).grow_error {
+        let state = lock_state(&self.state);
+        let growth = match &state.grow_error {
+            _ if state.growing > 0 => {
+                "it is allocating one, which may wait for every kernel on the \
+                                       GPU (PoolConfig::initial allocates ahead)"
+                    .to_owned()
+            }
+            _ if busy >= self.max_busy => {
+                "it grows no further ahead of the GPU unless PoolConfig::most is set".to_owned()
+            }
             Some(error) => format!("it cannot grow: {error}"),
             None => format!("it may have {}", self.max_buffers),
         };
@@ -210,79 +213,6 @@ impl fmt::Display for PoolInner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (size, location) = (Size(self.buffer_bytes), self.location.name());
         write!(f, "the pool of {size} {location} buffers of GPU {}", self.gpu.ordinal())
-    }
-}
-
-/// The future of [`PoolInner::acquire`]. It is in the pool's queue from its first poll until it
-/// completes or is dropped.
-pub(crate) struct Acquire {
-    pool: Arc<PoolInner>,
-    wanted: usize,
-    /// The key of its waiter, while it is in the queue.
-    ticket: Option<u64>,
-}
-
-impl Acquire {
-    /// Joins the queue on the first call. Returns the buffers once all have been granted.
-    fn try_acquire(&mut self, waker: &Waker) -> Result<Option<Vec<PoolEntry>>> {
-        let state = &mut lock_state(&self.pool.state);
-        if state.is_closed {
-            return Err(Error::new(ErrorKind::Closed, format!("{} is closed", self.pool)));
-        }
-        let wanted = self.wanted;
-        let ticket = *self.ticket.get_or_insert_with(|| {
-            state.last_ticket += 1;
-            let (ticket, left) = (state.last_ticket, state.free.len().saturating_sub(wanted));
-            let granted = state.free.split_off(left);
-            state.waiters.push_back(PoolWaiter { ticket, wanted, granted, waker: waker.clone() });
-            ticket
-        });
-        state.reclaim_idle();
-        let at = state.waiters.partition_point(|waiter| waiter.ticket < ticket);
-        if state.waiters[at].needs_more() {
-            state.waiters[at].waker.clone_from(waker);
-            return Ok(None);
-        }
-        self.ticket = None;
-        Ok(state.waiters.remove(at).map(|waiter| waiter.granted))
-    }
-}
-
-impl Future for Acquire {
-    type Output = Result<Vec<PoolGuard>>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        loop {
-            if let Some(entries) = self.try_acquire(cx.waker())? {
-                return Poll::Ready(Ok(entries
-                    .into_iter()
-                    .map(|entry| self.pool.guard(entry))
-                    .collect()));
-            }
-            let grown = self.pool.grow();
-            let state = &mut lock_state(&self.pool.state);
-            match grown {
-                Ok(true) => continue,
-                // A lack of memory is worth waiting out only if enough buffers can come back.
-                Err(error) if error.kind() != ErrorKind::Memory || state.total < self.wanted => {
-                    // Other waiters may have counted on this growth.
-                    state.wake_all();
-                    return Poll::Ready(Err(error));
-                }
-                _ => self.pool.watch_busy(state),
-            }
-            return Poll::Pending;
-        }
-    }
-}
-
-impl Drop for Acquire {
-    fn drop(&mut self) {
-        let Some(ticket) = self.ticket else { return };
-        let state = &mut lock_state(&self.pool.state);
-        let at = state.waiters.partition_point(|waiter| waiter.ticket < ticket);
-        let waiter = state.waiters.remove(at).expect("a ticket has a waiter");
-        waiter.granted.into_iter().for_each(|entry| state.hand_out(entry));
     }
 }
 

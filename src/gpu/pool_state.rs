@@ -19,13 +19,6 @@ pub(super) struct PoolEntry {
     pub _allocation: Allocation,
 }
 
-impl PoolEntry {
-    /// Returns true if no GPU work is pending on the buffer.
-    pub fn is_idle(&self) -> bool {
-        self.memory.pending().is_empty()
-    }
-}
-
 #[derive(Default)]
 pub(super) struct PoolState {
     /// The buffers that are ready to be taken. There are none while a waiter needs one.
@@ -37,6 +30,8 @@ pub(super) struct PoolState {
     pub watched: usize,
     /// The number of buffers that `trim` is freeing.
     pub freeing: usize,
+    /// The number of buffers that are being allocated.
+    pub growing: usize,
     /// The number of all buffers, including those that are being allocated or freed.
     pub total: usize,
     /// The queue of waiters, in the order of their tickets.
@@ -45,6 +40,8 @@ pub(super) struct PoolState {
     pub is_closed: bool,
     /// Why the last growth failed, if it did.
     pub grow_error: Option<Error>,
+    /// Counts the times that memory was given back, after which a failed growth might succeed.
+    pub room_epoch: u64,
     /// The wakers to call once the lock is released.
     to_wake: Vec<Waker>,
 }
@@ -54,12 +51,14 @@ pub(super) struct PoolWaiter {
     pub ticket: u64,
     pub wanted: usize,
     pub granted: Vec<PoolEntry>,
+    /// The error that ends its wait.
+    pub failure: Option<Error>,
     pub waker: Waker,
 }
 
 impl PoolWaiter {
     pub fn needs_more(&self) -> bool {
-        self.granted.len() < self.wanted
+        self.failure.is_none() && self.granted.len() < self.wanted
     }
 }
 
@@ -75,10 +74,49 @@ impl PoolState {
         }
     }
 
-    /// Hands out the busy buffers whose work has ended.
+    /// Hands out the busy buffers whose work has ended. If one's work has failed, it stays busy, and
+    /// the waiters get the error.
     pub fn reclaim_idle(&mut self) {
-        let idle: Vec<_> = self.busy.extract_if(.., |entry| entry.is_idle()).collect();
+        let mut failure = None;
+        let is_idle = |entry: &mut PoolEntry| {
+            entry.memory.is_idle().unwrap_or_else(|error| {
+                failure = Some(error);
+                false
+            })
+        };
+        let idle: Vec<_> = self.busy.extract_if(.., is_idle).collect();
         idle.into_iter().for_each(|entry| self.hand_out(entry));
+        failure.inspect(|error| self.fail_waiters(error, 0));
+    }
+
+    /// Ends the waits of those who still need a buffer, and want more than `count`.
+    pub fn fail_waiters(&mut self, error: &Error, count: usize) {
+        for waiter in self.waiters.iter_mut().filter(|it| it.needs_more() && it.wanted > count) {
+            waiter.failure = Some(error.clone());
+            self.to_wake.push(waiter.waker.clone());
+        }
+    }
+
+    /// The number of buffers that the waiters still need.
+    pub fn shortfall(&self) -> usize {
+        let in_need = self.waiters.iter().filter(|waiter| waiter.needs_more());
+        in_need.map(|waiter| waiter.wanted - waiter.granted.len()).sum()
+    }
+
+    /// The number of buffers that were dropped with work pending.
+    pub fn busy_count(&self) -> usize {
+        self.busy.len() + self.watched
+    }
+
+    /// Has the waiters try again to grow the pool.
+    pub fn announce_room(&mut self) {
+        self.room_epoch += 1;
+        self.wake_all();
+    }
+
+    /// Takes the wakers that the unlocking would call.
+    pub fn take_wakers(&mut self) -> Vec<Waker> {
+        std::mem::take(&mut self.to_wake)
     }
 
     pub fn wake_all(&mut self) {
@@ -109,7 +147,7 @@ impl DerefMut for LockedState<'_> {
 
 impl Drop for LockedState<'_> {
     fn drop(&mut self) {
-        let wakers = std::mem::take(&mut self.to_wake);
+        let wakers = self.take_wakers();
         self.0 = None;
         wakers.into_iter().for_each(Waker::wake);
     }

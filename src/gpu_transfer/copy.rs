@@ -1,4 +1,4 @@
-//! The pipelined copy of a buffer's bytes, which the two ranks' service threads do.
+//! The pipelined copy of a buffer's bytes between two ranks, which their service threads do.
 //!
 //! ```text
 //! inside a host   source buffer -> target's staging ----------------------------> target buffer
@@ -107,8 +107,10 @@ async fn copy_chunk(
 ) -> Result<()> {
     let staging = &transfers(w).staging;
     let staged = staging.inbound.take(w).await?;
+    let gpu = into.borrow().pool.gpu;
+    staging.pin_late(w, staged.region, gpu).await?;
     w.call_async(source, send_chunk, (id, part.clone(), staged.region)).await?;
-    let copy = staging.copy_out(w, staged.region, &mut into.borrow_mut(), part)?;
+    let copy = staging.copy_out(staged.region, &mut into.borrow_mut(), part)?;
     if let Some(copy) = copy {
         event::wait_for(copy).await?;
     }
@@ -118,10 +120,8 @@ async fn copy_chunk(
 /// Waits for the GPU work on a sent buffer. It runs on the source's service thread.
 async fn wait_for_pending_work(w: &Worker, id: u64) -> Result<(), BoxError> {
     let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
-    let pending =
-        if let SentBuffer::InPool(guard) = buffer { guard.memory().pending() } else { Vec::new() };
-    for work in pending {
-        event::wait_for(work).await?;
+    if let SentBuffer::InPool(guard) = buffer {
+        event::wait_for_work(guard.memory()).await?;
     }
     Ok(())
 }
@@ -137,7 +137,8 @@ async fn send_chunk(
     let outbound = if is_same_host { None } else { Some(staging.outbound.take(w).await?) };
     let staged = outbound.as_ref().map_or(target, |outbound| outbound.region);
     let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
-    let copy = staging.copy_in(w, staged, buffer, part)?;
+    staging.pin_late(w, staged, buffer.gpu()).await?;
+    let copy = staging.copy_in(staged, buffer, part)?;
     if let Some(copy) = copy {
         event::wait_for(copy).await?;
     }

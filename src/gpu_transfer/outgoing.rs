@@ -18,6 +18,15 @@ pub(super) enum SentBuffer {
     Spilled(Gpu, Arc<Vec<u8>>),
 }
 
+impl SentBuffer {
+    pub fn gpu(&self) -> Gpu {
+        match self {
+            Self::InPool(guard) => guard.pool.gpu,
+            Self::Spilled(gpu, _) => *gpu,
+        }
+    }
+}
+
 struct OutgoingEntry {
     buffer: SentBuffer,
     lane: LaneKey,
@@ -82,7 +91,8 @@ impl OutgoingBuffers {
             return None;
         }
         self.entries.iter_mut().rev().find_map(|(&id, entry)| {
-            let guard = entry.idle_in(pool).filter(|guard| guard.memory().pending().is_empty());
+            let guard =
+                entry.idle_in(pool).filter(|guard| matches!(guard.memory().is_idle(), Ok(true)));
             let guard = guard?.clone();
             entry.is_moving = true;
             Some((id, guard))

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use futures_lite::future;
 
 use super::copy::fetch;
+use super::direct;
 use super::release::{release, take_all_outgoing};
 use super::spill::spill_repeatedly;
 use super::state::{ReadyToSend, transfers};
 use crate::call::with_ticks;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gpu::{Kind, Pool, PoolBuffer, PoolGuard, PoolInner, PoolLocation};
+use crate::gpu::{Allocating, Kind, Pool, PoolBuffer, PoolGuard, PoolInner, PoolLocation};
 use crate::log::report;
 use crate::platform::clock;
 use crate::sys::sync::lock;
@@ -64,13 +65,22 @@ async fn receive_buffers(
                 pool.describe_shortage()
             )
         };
-        let room = future::or(pool.acquire(wanted.len()), spill_repeatedly(w, &pool));
+        let room = future::or(
+            pool.acquire(wanted.len(), Allocating::OnHelper),
+            spill_repeatedly(w, &pool),
+        );
         let room = with_stall_reports(w, room, what).await?;
         to_fetch.extend(wanted.into_iter().zip(room));
     }
     for (at, guard) in to_fetch {
         let what = || format!("a pool buffer from {sender}, or for the GPU work on it");
-        guards[at] = Some(with_stall_reports(w, fetch(w, rank, requests[at], guard), what).await?);
+        let filled = async {
+            match rank == w.rank() {
+                true => direct::fetch(w, requests[at], guard).await,
+                false => fetch(w, rank, requests[at], guard).await,
+            }
+        };
+        guards[at] = Some(with_stall_reports(w, filled, what).await?);
     }
     Ok(guards.into_iter().flatten().collect())
 }
@@ -110,17 +120,25 @@ fn pool_for(
 impl Worker {
     /// Makes `pool` the one where buffers of its kind arrive for this worker, from now on and in
     /// later runs. Workers may share one. [`device_pool`](Self::device_pool) does this for you.
+    ///
+    /// It pins the rank's staging memory, and enables peer access between the pool's GPU and the
+    /// others that the process has opened. Both may wait for the kernels that are running.
     pub fn receive_into<K: Kind>(&self, pool: &Pool<K>) -> Result<()> {
         if self.index() == self.workers() {
             let message = format!("{} cannot receive pool buffers: only workers can", self.name());
             return Err(Error::new(ErrorKind::Usage, message));
+        }
+        transfers(self).staging.prepare(self, pool.gpu());
+        if pool.inner.location == PoolLocation::Device {
+            pool.gpu().enable_peer_access();
         }
         let key = (self.index(), pool.inner.location);
         let _replaced = lock(&transfers(self).pools).insert(key, pool.inner.clone());
         Ok(())
     }
 
-    /// Takes a buffer as [`Pool::take`] does, and runs this worker's calls while it waits.
+    /// Takes a buffer as [`Pool::take`] does, and runs this worker's calls while it waits, also
+    /// for the pool to grow.
     pub fn take_from<K: Kind>(&self, pool: &Pool<K>) -> Result<PoolBuffer<K>> {
         self.check_may_wait()?;
         if let Some(guard) = pool.inner.take_free() {

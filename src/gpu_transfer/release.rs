@@ -11,15 +11,19 @@ use crate::worker::Worker;
 
 /// Tells `rank` to let its sent buffer `id` go back to its pool. A second release does nothing.
 pub(super) fn release(w: &Worker, rank: usize, id: u64) {
-    let release_here = |w: &Worker, id: u64| {
-        let guard = take_outgoing(w, &mut lock(&transfers(w).outgoing), id);
-        // Freeing may wait for every kernel on the GPU, which a service thread must not.
-        if let Some(guard) = guard.filter(PoolGuard::is_freed_on_drop) {
-            drop(w.spawn(async move |_| run_blocking(move || drop(guard)).await));
-        }
-    };
+    if rank == w.rank() {
+        return release_here(w, id);
+    }
     w.send(w.service_of(rank), release_here, id);
     w.flush();
+}
+
+fn release_here(w: &Worker, id: u64) {
+    let guard = take_outgoing(w, &mut lock(&transfers(w).outgoing), id);
+    // Freeing may wait for every kernel on the GPU, which a thread that runs calls must not.
+    if let Some(guard) = guard.filter(PoolGuard::is_freed_on_drop) {
+        drop(w.spawn(async move |_| run_blocking(move || drop(guard)).await));
+    }
 }
 
 /// Takes sent buffers out of this rank's table, if all of them are idle and belong to `pool`.

@@ -35,7 +35,7 @@ fn send_ready_to_send(w: &Worker, to: usize, guards: PreludeItems, backpressure:
     }
     let add = |guard: PoolGuard| {
         let (location, len) = (guard.pool.location, guard.len);
-        let was_busy = !guard.memory().pending().is_empty();
+        let was_busy = !matches!(guard.memory().is_idle(), Ok(true));
         let id = lock(&transfers(w).outgoing).add(guard, (w.index(), to));
         ReadyToSend { id, location, len, was_busy }
     };

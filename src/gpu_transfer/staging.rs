@@ -1,26 +1,31 @@
 //! Staging buffers: the host memory that chunks pass through. It is shared inside the host,
 //! registered with the RDMA device, and pinned for CUDA by every rank that copies to or from it.
 //!
+//! Pinning may wait for every kernel on the GPU, and an NCCL kernel may be waiting for this very
+//! transfer. So the buffers are made and pinned along with the pools, and not when a call arrives.
+//!
 //! A staging buffer lasts as long as its rank. If its pages went back to the system, the pins that
 //! other ranks hold would silently name the old ones.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
 
 use super::outgoing::SentBuffer;
+use super::state::transfers;
 use crate::error::Result;
 use crate::gpu::{Gpu, PoolGuard};
-use crate::memory::RegionId;
-use crate::memory::{Buffer, Purpose};
+use crate::log::report;
+use crate::memory::{Buffer, Purpose, RegionId, scarce_locked_memory};
+use crate::platform::blocking_pool::run_blocking;
 use crate::platform::random::HashMap;
 use crate::rma::{Exposed, Region};
 use crate::sys::cuda::{Event, Memory};
 use crate::sys::sync::lock;
+use crate::transport::LocalRank;
 use crate::worker::Worker;
 
 /// The usable size of a staging buffer, and so of the largest chunk.
@@ -28,19 +33,20 @@ pub(super) const STAGING_BYTES: usize = 1 << 20;
 /// The unused bytes at each end of a staging buffer. They are as many as in any page, so that no
 /// pinned page holds a neighbour's bytes.
 pub(super) const MARGIN: usize = 64 << 10;
-/// The most buffers that one staging pool makes.
-const MAX_STAGING_BUFFERS: usize = 8;
+/// The number of buffers in one staging pool.
+const STAGING_BUFFERS: usize = 8;
+/// The same, where an RDMA device has little memory that it may register.
+const SCARCE_STAGING_BUFFERS: usize = 2;
 
-/// A rank's staging buffers, and the pins that it holds. Only the service thread uses them.
+/// A rank's staging buffers, and the pins that it holds. Only the service thread copies through them.
 ///
 /// The pins must end before the region table frees the pages under them. The rank's extensions do
 /// not see to that: the region table may be made after this, and is then dropped from the map first.
 /// But each `Exposed` in the pools keeps the table alive, and the pools are dropped after the pins.
 #[derive(Default)]
 pub(super) struct Staging {
-    /// The staging buffers of this host that this rank has pinned for CUDA, by owner and id. They
-    /// are declared first, so that they are dropped before the pools.
-    pins: Mutex<HashMap<(usize, RegionId), Memory>>,
+    /// They are declared first, so that they are dropped before the pools.
+    pins: Arc<Pins>,
     /// The buffers for chunks that arrive. Each direction has its own pool, so that two ranks that
     /// fetch from each other cannot use up what the other waits for.
     pub inbound: StagingPool,
@@ -48,26 +54,77 @@ pub(super) struct Staging {
     pub outbound: StagingPool,
 }
 
+/// The staging buffers of this host that this rank has pinned for CUDA.
+#[derive(Default)]
+struct Pins {
+    /// By owner and id. Nobody holds this lock while it pins.
+    pinned: Mutex<HashMap<(usize, RegionId), Memory>>,
+    /// Held while a thread pins, so that no buffer is pinned twice.
+    pinning: Mutex<()>,
+}
+
+/// Returns this rank's staging buffers that its neighbours copy into.
+pub(crate) fn inbound_staging(w: &Worker) -> Vec<Region<u8>> {
+    transfers(w).staging.inbound.regions()
+}
+
+/// Pins those of the job's staging buffers that are on this host.
+pub(crate) fn pin_neighbours(w: &Worker, gpu: Gpu, all: &[Region<u8>]) {
+    let (local, pins) = (&w.shared().local, &transfers(w).staging.pins);
+    let mut near = all.iter().filter(|it| local.position_of(w.rank_of(it.owner())).is_some());
+    put_off_on_failure(near.try_for_each(|&it| pins.pin(local, w.rank_of(it.owner()), it, gpu)));
+}
+
+/// Logs a failure to prepare staging memory. A pool is of use without it, and a transfer tries again.
+fn put_off_on_failure(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        report!(warn, "the staging memory for GPU transfers is left to the first of them: {error}");
+    }
+}
+
 impl Staging {
+    /// Makes and pins the staging buffers that this rank can come to need.
+    pub fn prepare(&self, w: &Worker, gpu: Gpu) {
+        let (local, ranks) = (&w.shared().local, w.shape().ranks);
+        let has_far_ranks = (0..ranks).any(|rank| local.position_of(rank).is_none());
+        let pools = [(ranks > 1, &self.inbound), (has_far_ranks, &self.outbound)];
+        put_off_on_failure(pools.iter().filter(|(is_needed, _)| *is_needed).try_for_each(
+            |(_, pool)| {
+                pool.fill(w)?;
+                pool.regions()
+                    .into_iter()
+                    .try_for_each(|it| self.pins.pin(local, w.rank(), it, gpu))
+            },
+        ));
+    }
+
+    /// Has a helper pin a staging buffer, if no collective pool has. That is so when its owner named
+    /// a pool of its own, or this rank made none.
+    pub async fn pin_late(&self, w: &Worker, staged: Region<u8>, gpu: Gpu) -> Result<()> {
+        if self.pins.has(staged) {
+            return Ok(());
+        }
+        let (pins, local, rank) =
+            (self.pins.clone(), w.shared().local.clone(), w.rank_of(staged.owner()));
+        run_blocking(move || pins.pin(&local, rank, staged, gpu)).await?
+    }
+
     /// Starts a copy of a part of `from` into a staging buffer of this host. Returns the copy's
     /// event, or `None` if the copy has ended.
     pub fn copy_in(
         &self,
-        w: &Worker,
         staged: Region<u8>,
         from: SentBuffer,
         part: Range<usize>,
     ) -> Result<Option<Event>> {
         let from = match from {
             SentBuffer::InPool(guard) => guard,
-            SentBuffer::Spilled(gpu, bytes) => {
-                return self.with_pinned(w, staged, gpu, |staged| {
-                    staged.upload(&bytes[part]).map(|()| None)
-                });
+            SentBuffer::Spilled(_, bytes) => {
+                return self.pins.with(staged, |staged| staged.upload(&bytes[part]).map(|()| None));
             }
         };
         let (gpu, source) = (from.pool.gpu, (from.memory(), part));
-        self.with_pinned(w, staged, gpu, |staged| {
+        self.pins.with(staged, |staged| {
             if from.memory().is_on_device() {
                 staged.copy_from(0, source, &gpu.device().outbound).map(Some)
             } else {
@@ -80,13 +137,12 @@ impl Staging {
     /// `None` if the copy has ended.
     pub fn copy_out(
         &self,
-        w: &Worker,
         staged: Region<u8>,
         into: &mut PoolGuard,
         part: Range<usize>,
     ) -> Result<Option<Event>> {
         let (gpu, into) = (into.pool.gpu, into.memory_mut());
-        self.with_pinned(w, staged, gpu, |staged| {
+        self.pins.with(staged, |staged| {
             let source = (&*staged, 0..part.len());
             if into.is_on_device() {
                 into.copy_from(part.start, source, &gpu.device().inbound).map(Some)
@@ -95,36 +151,39 @@ impl Staging {
             }
         })
     }
+}
 
-    /// Calls `f` with a staging buffer as CUDA memory, which is pinned on first use.
-    fn with_pinned<R>(
-        &self,
-        w: &Worker,
-        staged: Region<u8>,
-        gpu: Gpu,
-        f: impl FnOnce(&mut Memory) -> Result<R>,
-    ) -> Result<R> {
-        match lock(&self.pins).entry((staged.owner(), staged.id)) {
-            Entry::Occupied(pinned) => f(pinned.into_mut()),
-            Entry::Vacant(entry) => f(entry.insert(pin(w, staged, gpu)?)),
+impl Pins {
+    fn has(&self, staged: Region<u8>) -> bool {
+        lock(&self.pinned).contains_key(&(staged.owner(), staged.id))
+    }
+
+    /// Calls `f` with a pinned staging buffer as CUDA memory.
+    fn with<R>(&self, staged: Region<u8>, f: impl FnOnce(&mut Memory) -> R) -> R {
+        f(lock(&self.pinned).get_mut(&(staged.owner(), staged.id)).expect("it was pinned first"))
+    }
+
+    /// Pins a staging buffer of `rank`, without its margins, unless it is pinned.
+    fn pin(&self, local: &LocalRank, rank: usize, staged: Region<u8>, gpu: Gpu) -> Result<()> {
+        let _turn = lock(&self.pinning);
+        if self.has(staged) {
+            return Ok(());
         }
+        let start = local
+            .position_of(rank)
+            .and_then(|position| local.memory.access(position, staged.id))
+            .and_then(|access| access.address_of(MARGIN..MARGIN + STAGING_BYTES))
+            .ok_or_else(|| staged.closed_error())?;
+        // SAFETY: the mapping is kept. A staging buffer stays exposed until its job has ended, so it
+        // keeps its pages, and nobody has a reference to it.
+        let memory =
+            unsafe { Memory::register(gpu.device(), start, STAGING_BYTES, local.memory.clone()) }?;
+        lock(&self.pinned).insert((staged.owner(), staged.id), memory);
+        Ok(())
     }
 }
 
-/// Pins a staging buffer of this host for CUDA, without its margins.
-fn pin(w: &Worker, staged: Region<u8>, gpu: Gpu) -> Result<Memory> {
-    let local = &w.shared().local;
-    let start = local
-        .position_of(w.rank_of(staged.owner()))
-        .and_then(|position| local.memory.access(position, staged.id))
-        .and_then(|access| access.address_of(MARGIN..MARGIN + STAGING_BYTES))
-        .ok_or_else(|| staged.closed_error())?;
-    // SAFETY: the mapping is kept. A staging buffer stays exposed until its job has ended, so it
-    // keeps its pages, and nobody has a reference to it.
-    unsafe { Memory::register(gpu.device(), start, STAGING_BYTES, local.memory.clone()) }
-}
-
-/// A pool of a few staging buffers, which are made when needed.
+/// A pool of a few staging buffers.
 #[derive(Default)]
 pub(super) struct StagingPool(Mutex<StagingPoolState>);
 
@@ -145,14 +204,29 @@ impl StagingPool {
     /// Takes a staging buffer. Waiters are served in turn.
     pub async fn take(&self, w: &Worker) -> Result<StagingBuffer<'_>> {
         let (sender, granted) = oneshot::channel();
-        self.enqueue(w, sender)?;
+        self.fill(w)?;
+        self.enqueue(sender);
         Ok(StagingBuffer { region: granted.await.expect("the pool keeps its waiters"), pool: self })
     }
 
-    /// Adds a waiter to the queue, after growing the pool if no buffer is free.
-    fn enqueue(&self, w: &Worker, waiter: oneshot::Sender<Region<u8>>) -> Result<()> {
+    fn enqueue(&self, waiter: oneshot::Sender<Region<u8>>) {
         let state = &mut *lock(&self.0);
-        if state.free.is_empty() && state.all.len() < MAX_STAGING_BUFFERS {
+        state.waiters.push_back(waiter);
+        state.grant_free();
+    }
+
+    fn regions(&self) -> Vec<Region<u8>> {
+        lock(&self.0).all.iter().map(Exposed::region).collect()
+    }
+
+    /// Makes the pool's buffers, unless it has some.
+    fn fill(&self, w: &Worker) -> Result<()> {
+        let state = &mut *lock(&self.0);
+        if !state.all.is_empty() {
+            return Ok(());
+        }
+        let is_scarce = w.shared().local.memory.is_registered() && scarce_locked_memory();
+        for _ in 0..if is_scarce { SCARCE_STAGING_BUFFERS } else { STAGING_BUFFERS } {
             let bytes =
                 Buffer::unfilled(w.allocator(), Purpose::Bounce, STAGING_BYTES + 2 * MARGIN);
             match bytes.and_then(|bytes| w.expose(bytes)) {
@@ -162,11 +236,9 @@ impl StagingPool {
                 }
                 Err(error) if state.all.is_empty() => return Err(error),
                 // With fewer staging buffers, copies are only slower.
-                Err(_) => {}
+                Err(_) => break,
             }
         }
-        state.waiters.push_back(waiter);
-        state.grant_free();
         Ok(())
     }
 }

@@ -24,6 +24,8 @@ pub struct SystemInfo {
     pub gpus: Vec<GpuInfo>,
     /// Why `gpus` is empty, if that is due to an error.
     pub gpu_fault: Option<String>,
+    /// Why GPUs that the driver counts are missing from `gpus`.
+    pub unusable_gpus: Vec<String>,
     pub limits: LimitsInfo,
     pub settings: Vec<Setting>,
 }
@@ -62,6 +64,9 @@ pub struct GpuInfo {
     pub ordinal: usize,
     pub name: String,
     pub memory_bytes: usize,
+    /// 32 hexadecimal digits.
+    pub uuid: String,
+    pub zone: Option<usize>,
 }
 
 /// The resource limits of the process. `None` is no limit.
@@ -110,15 +115,23 @@ pub fn system_info(config: &Config, with_gpus: bool) -> SystemInfo {
         cpus: cpus.iter().map(|cpu| cpu.id).collect(),
     };
     let (ports, device_faults) = ports();
-    let gpus = if with_gpus { gpus() } else { Ok(Vec::new()) };
+    let (gpus, unusable_gpus, gpu_fault) = match with_gpus.then(gpus) {
+        None => Default::default(),
+        Some(Err(error)) => (Vec::new(), Vec::new(), Some(error.to_string())),
+        Some(Ok((gpus, unusable))) => {
+            let fault = unusable.first().filter(|_| gpus.is_empty()).cloned();
+            (gpus, unusable, fault)
+        }
+    };
     let locked_memory_bytes = getrlimit(Resource::Memlock).current;
     SystemInfo {
         host: host_name(),
         zones: cpus.chunk_by(|a, b| a.zone == b.zone).map(zone).collect(),
         ports,
         device_faults,
-        gpu_fault: gpus.as_ref().err().map(ToString::to_string),
-        gpus: gpus.unwrap_or_default(),
+        gpus,
+        gpu_fault,
+        unusable_gpus,
         limits: LimitsInfo {
             locked_memory_bytes,
             may_lock_more: locked_memory_bytes.is_some() && limits::locked_memory_limit().is_none(),
@@ -177,17 +190,31 @@ fn ports() -> (Vec<PortInfo>, Vec<String>) {
     Default::default()
 }
 
+/// Describes the usable GPUs, and says why the others are not. It makes no context.
 #[cfg(feature = "cuda")]
-fn gpus() -> Result<Vec<GpuInfo>, BoxError> {
-    let describe = |ordinal| {
-        let gpu = crate::gpu::Gpu::new(ordinal)?;
-        Ok(GpuInfo { ordinal, name: gpu.name().to_owned(), memory_bytes: gpu.total_bytes() })
-    };
-    (0..crate::gpu::Gpu::count()?).map(describe).collect()
+fn gpus() -> Result<(Vec<GpuInfo>, Vec<String>), BoxError> {
+    use crate::sys::cuda::{self, Properties};
+
+    let (mut gpus, mut faults) = (Vec::new(), Vec::new());
+    for ordinal in 0..crate::gpu::Gpu::count()? {
+        match cuda::describe(ordinal) {
+            Ok(Properties { name, total_bytes: memory_bytes, uuid, zone, .. }) => {
+                gpus.push(GpuInfo {
+                    ordinal,
+                    name,
+                    memory_bytes,
+                    uuid: format!("{uuid:032x}"),
+                    zone,
+                });
+            }
+            Err(error) => faults.push(error.to_string()),
+        }
+    }
+    Ok((gpus, faults))
 }
 
 #[cfg(not(feature = "cuda"))]
-fn gpus() -> Result<Vec<GpuInfo>, BoxError> {
+fn gpus() -> Result<(Vec<GpuInfo>, Vec<String>), BoxError> {
     Err("rankwire was built without the feature `cuda`".into())
 }
 

@@ -30,6 +30,11 @@ impl Backing {
         Self { mapping, registrar, budget, neighbours }
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn has_registrar(&self) -> bool {
+        self.registrar.get().is_some()
+    }
+
     pub fn set_registrar(&self, registrar: Box<dyn Registrar>) {
         assert!(self.registrar.set(registrar).is_ok(), "a rank has one device");
     }

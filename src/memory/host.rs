@@ -83,6 +83,12 @@ impl HostMemory {
         self.backing.set_registrar(Box::new(registrar));
     }
 
+    /// Returns true if the heaps register their chunks, which the locked-memory limit then bounds.
+    #[cfg(feature = "cuda")]
+    pub fn is_registered(&self) -> bool {
+        self.backing.has_registrar()
+    }
+
     /// Makes the heaps grow only as far as `budget` allows. Call this before the first allocation.
     pub fn keep_within(&self, budget: HostBudget) {
         self.backing.budget.get_or_init(|| budget);

@@ -48,10 +48,10 @@ fn read() -> Result<Vec<Cpu>, hwlocality::errors::RawHwlocError> {
 }
 
 /// The relative cost of reaching each NUMA zone's memory from each other, as the firmware gives it.
-#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen", feature = "cuda"))]
 pub(crate) struct ZoneDistances(std::collections::BTreeMap<(usize, usize), u32>);
 
-#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen", feature = "cuda"))]
 impl ZoneDistances {
     pub fn read() -> Self {
         let mut rows = std::collections::BTreeMap::new();

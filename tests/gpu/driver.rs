@@ -5,17 +5,22 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
-use rankwire::gpu::cudarc::driver::sys::{self, CUpointer_attribute, CUresult};
+use rankwire::gpu::cudarc::driver::sys::{self, CUpointer_attribute};
 use rankwire::gpu::cudarc::driver::{CudaStream, CudaViewMut, DevicePtrMut, result};
 use rankwire::gpu::{Gpu, Limit, pinned_budget};
 use tempfile::TempDir;
 
 use crate::common::suite::compute_until;
 use crate::common::{Outcome, with_time_limit};
+
+/// Two errors that a program can recover from.
+pub const OUT_OF_MEMORY: u32 = 2;
+pub const OPERATING_SYSTEM: u32 = 304;
 
 pub fn is_real() -> bool {
     match env::var("TEST_GPU").as_deref() {
@@ -99,8 +104,12 @@ pub struct Counts {
     pub ranges: usize,
     pub events: usize,
     pub copies_queued: usize,
-    /// By copies that touched no pageable memory.
+    /// By copies that touched pinned memory, and no pageable memory.
     pub pinned_bytes_copied: usize,
+    /// By copies that stayed on the GPUs.
+    pub device_bytes_copied: usize,
+    /// Calls that waited for all work on a GPU: those that allocate, free, pin or map memory.
+    pub blocking_calls: usize,
 }
 
 impl StandIn {
@@ -115,12 +124,13 @@ impl StandIn {
         unsafe { *sys::culib().get::<F>(name).unwrap() }
     }
 
-    /// Makes one call of `function` fail, after so many more have succeeded.
-    pub fn fail(self, function: &CStr, successes: usize, error: CUresult) {
+    /// Makes one call of `function` fail, after so many more have succeeded. A sticky error
+    /// stays until the process ends.
+    pub fn fail(self, function: &CStr, successes: usize, error: u32) {
         // SAFETY: that is its type.
         let fail: extern "C" fn(*const c_char, usize, u32) =
             unsafe { self.function("stand_in_fail") };
-        fail(function.as_ptr(), successes, error as u32);
+        fail(function.as_ptr(), successes, error);
     }
 
     /// Stops all streams, or lets them go on.
@@ -137,7 +147,8 @@ impl StandIn {
     }
 }
 
-/// Holds back the later work of a stream, until it is dropped.
+/// Holds back the later work of a stream until it is dropped, as an NCCL kernel does that waits for
+/// another rank. Meanwhile, allocating or freeing may block.
 pub struct Gate {
     _opener: mpsc::Sender<()>,
 }
@@ -147,7 +158,11 @@ impl Gate {
         extern "C" fn wait(opened: *mut c_void) {
             // SAFETY: it is the box that was leaked for this one call.
             let opened = unsafe { Box::from_raw(opened.cast::<mpsc::Receiver<()>>()) };
-            let _ = opened.recv_timeout(Duration::from_secs(60));
+            if opened.recv_timeout(Duration::from_secs(30)) == Err(RecvTimeoutError::Timeout) {
+                let _ =
+                    std::io::stderr().write_all(b"the test waits for work behind its own gate\n");
+                std::process::abort();
+            }
         }
         let (opener, opened) = mpsc::channel();
         stream.context().bind_to_thread()?;
@@ -181,14 +196,62 @@ impl AddOne {
     }
 
     pub fn launch(&self, stream: &Arc<CudaStream>, mut words: CudaViewMut<'_, u32>) -> Outcome {
-        let mut count = words.len() as u32;
-        let (mut address, _in_use) = words.device_ptr_mut(stream);
+        let count = words.len() as u32;
+        let (address, _in_use) = words.device_ptr_mut(stream);
+        self.launch_at(stream, address, count)
+    }
+
+    /// Launches it on an address where there is no memory, which is a sticky error.
+    pub fn fault(&self, stream: &CudaStream) -> Outcome {
+        self.launch_at(stream, 0, 1)
+    }
+
+    fn launch_at(&self, stream: &CudaStream, mut address: u64, mut count: u32) -> Outcome {
         let (grid, block) = ((count.div_ceil(256), 1, 1), (256, 1, 1));
         let arguments = &mut [(&raw mut address).cast(), (&raw mut count).cast()];
         stream.context().bind_to_thread()?;
         // SAFETY: those are the kernel's arguments, and it stays within `count`.
         Ok(unsafe { result::launch_kernel(self.0, grid, block, 0, stream.cu_stream(), arguments) }?)
     }
+}
+
+/// A capture of a graph in the global mode, which is PyTorch's default.
+pub struct Capture<'a>(&'a CudaStream);
+
+impl<'a> Capture<'a> {
+    pub fn begin(stream: &'a CudaStream) -> Outcome<Self> {
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        Ok(Self(stream))
+    }
+
+    /// Returns the number of the graph's nodes, or an error if the capture was broken.
+    pub fn end(self) -> Outcome<usize> {
+        let mut nodes = 0;
+        // SAFETY: the stream is alive, and the graph is not used after its destruction.
+        unsafe {
+            let graph = result::stream::end_capture(self.0.cu_stream())?;
+            sys::cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut nodes).result()?;
+            sys::cuGraphDestroy(graph).result()?;
+        }
+        Ok(nodes)
+    }
+}
+
+/// Allocates and frees with the driver alone, in the thread's own context and capture mode.
+pub fn allocate_and_free() -> Outcome {
+    // SAFETY: the memory is freed once, unused.
+    Ok(unsafe { result::free_sync(result::malloc_sync(256)?) }?)
+}
+
+/// Returns true if this process has made the GPU's primary context.
+pub fn has_context(ordinal: usize) -> bool {
+    let (mut flags, mut is_active) = (0, 0);
+    // SAFETY: the pointers are to locals.
+    let status = unsafe {
+        sys::cuDevicePrimaryCtxGetState(ordinal as i32, &raw mut flags, &raw mut is_active)
+    };
+    status.result().unwrap();
+    is_active != 0
 }
 
 fn attribute(address: u64, attribute: CUpointer_attribute) -> Option<u32> {

@@ -2,11 +2,16 @@
 //! `TEST_GPU=real`, on this machine's GPUs.
 #![cfg(feature = "cuda")]
 
+#[cfg(feature = "mpi")]
+mod assignment;
 mod budgets;
+mod bundle;
+mod capture;
 #[path = "../common/mod.rs"]
 mod common;
 mod doc_examples;
 mod driver;
+mod faults;
 mod loading;
 mod messages;
 mod pools;
@@ -36,6 +41,17 @@ mod ranks {
     #[test]
     fn messages_over_shm() {
         over("shm", 2, Config::new());
+    }
+
+    #[test]
+    fn messages_to_pools_that_no_collective_made() {
+        let _turn = driver::turn();
+        for transport in ["shm", "mpi"] {
+            job(2, 2).env("RANKWIRE_TRANSPORT", transport).main(|| {
+                driver::load();
+                run_cases(Config::new(), &[messages::WITHOUT_COLLECTIVE_POOLS])
+            });
+        }
     }
 
     #[test]

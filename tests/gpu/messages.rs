@@ -3,18 +3,19 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rankwire::gpu::cudarc::driver::sys::CUresult::CUDA_ERROR_ILLEGAL_ADDRESS;
 use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, PinnedBuffer, PoolConfig};
 use rankwire::{Buffer, ErrorKind, Parcel, Targets, Worker};
 use serde::{Deserialize, Serialize};
 
 use crate::common::suite::{compute_until, far, scaled};
 use crate::common::{Outcome, assert_error};
-use crate::driver::{AddOne, Gate, StandIn, gpu_of, skip};
+use crate::driver::{AddOne, Gate, OPERATING_SYSTEM, StandIn, gpu_of, skip};
 
 crate::cases![
     // First, since a worker keeps its pools.
     a_target_without_a_pool_refuses_the_call,
+    // Next, since a rank keeps what it has pinned.
+    a_transfer_passes_kernels_that_wait_for_it,
     buffers_of_any_length_go_and_come_back,
     they_arrive_on_the_targets_gpu_by_every_kind_of_call,
     calls_around_them_keep_their_order_and_the_barrier_waits,
@@ -24,9 +25,13 @@ crate::cases![
     a_buffer_leaves_only_when_its_work_has_ended,
     inside_one_pool_it_moves_by_reference,
     calls_that_each_hold_a_part_of_a_shared_pool_go_on,
+    between_workers_of_a_rank_it_takes_one_copy_on_the_gpus,
     chunks_overlap_and_pass_through_pinned_memory,
+    a_worker_runs_calls_while_its_pool_grows,
     refusals_reach_the_caller_and_free_both_ends,
 ];
+
+crate::cases![WITHOUT_COLLECTIVE_POOLS: pools_of_the_programs_own_are_reached_too];
 
 const SMALL: usize = 4096;
 
@@ -71,6 +76,20 @@ fn a_target_without_a_pool_refuses_the_call(w: &Worker) -> Outcome {
     Ok(w.barrier()?)
 }
 
+/// No rank has pinned another's staging memory before the call.
+fn pools_of_the_programs_own_are_reached_too(w: &Worker) -> Outcome {
+    let (pool, sent) =
+        (DevicePool::new(Gpu::new(0)?, PoolConfig::new(2 << 20))?, words(2, 1 << 19));
+    if w.rank() != 0 {
+        w.receive_into(&pool)?;
+    }
+    w.barrier()?;
+    if w.rank() == 0 {
+        assert!(w.call(far(w), contents, holding(&pool, &sent)?).wait()? == sent);
+    }
+    Ok(w.barrier()?)
+}
+
 fn buffers_of_any_length_go_and_come_back(w: &Worker) -> Outcome {
     let largest = scaled(9 << 20, 1 << 20) + 3;
     let (device, pinned) =
@@ -104,7 +123,9 @@ fn they_arrive_on_the_targets_gpu_by_every_kind_of_call(w: &Worker) -> Outcome {
     let pool = w.device_pool(PoolConfig::new(SMALL))?;
     let ordinals = w.all_gather(pool.gpu().ordinal())?;
     if StandIn::get().is_some() && !crate::common::is_in_lab() {
-        assert!(ordinals.iter().enumerate().all(|(id, &gpu)| gpu == id % 2), "{ordinals:?}");
+        // Each of two ranks gets a GPU, and the workers of one rank take both in turn.
+        let expected = |id| if w.ranks() == 1 { id % 2 } else { w.rank_of(id) };
+        assert_eq!(ordinals, Vec::from_iter((0..w.size()).map(expected)));
     }
     let locate = |_: &_, mut buffer: DeviceBuffer| {
         buffer.with_address(&buffer.gpu().context().default_stream(), gpu_of).unwrap()
@@ -224,7 +245,9 @@ fn a_buffer_leaves_only_when_its_work_has_ended(w: &Worker) -> Outcome {
     let pool = w.device_pool(PoolConfig::new(SMALL).initial(2))?;
     if w.id() == 0 {
         let (kernel, stream) = (AddOne::load(pool.gpu())?, pool.gpu().context().new_stream()?);
-        let (mut slow, quick) = (holding(&pool, &[1, 2])?, holding(&outbound(&pool)?, &[9])?);
+        // Freeing this pool would wait for the gate.
+        let ours = outbound(&pool)?;
+        let (mut slow, quick) = (holding(&pool, &[1, 2])?, holding(&ours, &[9])?);
         let gate = Gate::shut(&stream)?;
         slow.write_on(&stream, |words| kernel.launch(&stream, words))??;
         let reply = w.call(far(w), contents, slow);
@@ -268,10 +291,77 @@ fn calls_that_each_hold_a_part_of_a_shared_pool_go_on(w: &Worker) -> Outcome {
     Ok(shared.into_inner(w).map(drop)?)
 }
 
+fn between_workers_of_a_rank_it_takes_one_copy_on_the_gpus(w: &Worker) -> Outcome {
+    let bytes = scaled(3 << 20, SMALL);
+    let pool = w.device_pool(PoolConfig::new(bytes).initial(1))?;
+    let (ours, sent) = (outbound(&pool)?, words(1, bytes / 4));
+    let copied = |stand_in: StandIn| {
+        let counts = stand_in.counts();
+        (counts.device_bytes_copied, counts.pinned_bytes_copied)
+    };
+    // The sender itself is among them, and with two GPUs, workers on both.
+    for to in (0..w.workers()).filter(|_| w.id() == 0) {
+        let before = StandIn::get().map(copied);
+        assert!(w.call(to, contents, holding(&ours, &sent)?).wait()? == sent);
+        let expected = before.map(|(on_gpus, pinned)| (on_gpus + bytes, pinned));
+        assert_eq!(StandIn::get().map(copied), expected, "to worker {to}");
+    }
+    Ok(w.barrier()?)
+}
+
+/// Each worker's GPU runs a kernel that ends only after the transfers, as one of NCCL's may.
+fn a_transfer_passes_kernels_that_wait_for_it(w: &Worker) -> Outcome {
+    let (bytes, blocking_calls) =
+        (scaled(5 << 20, SMALL), || StandIn::get().map(|it| it.counts().blocking_calls));
+    let pool = w.device_pool(PoolConfig::new(bytes).initial(2).most(2))?;
+    let (stream, buffer) =
+        (pool.gpu().context().new_stream()?, holding(&pool, &words(w.id(), bytes / 4))?);
+    w.barrier()?;
+    let (before, gate) = (blocking_calls(), Gate::shut(&stream)?);
+    w.barrier()?;
+    assert!(w.call(far(w), contents, buffer).wait()? == words(w.id(), bytes / 4));
+    w.barrier()?;
+    assert_eq!(blocking_calls(), before);
+    drop(gate);
+    Ok(w.barrier()?)
+}
+
+fn a_worker_runs_calls_while_its_pool_grows(w: &Worker) -> Outcome {
+    let pool = w.device_pool(PoolConfig::new(SMALL))?;
+    let (ours, gate) = (outbound(&pool)?, w.state(None)?);
+    let (stream, buffer) = (pool.gpu().context().new_stream()?, holding(&ours, &[3])?);
+    // The call comes by the service thread, since the lane of the buffer is paused.
+    let open_later = || {
+        let relay = |w: &Worker, gate: rankwire::State<Option<Gate>>| {
+            gate.send(w, w.caller(), |_, gate, ()| *gate = None, ())
+        };
+        w.send(w.service_of(w.rank()), relay, gate);
+    };
+    w.barrier()?;
+    if w.id() == 0 {
+        let shut = Gate::shut(&stream)?;
+        gate.with(w, |gate| *gate = Some(shut));
+        let reply = w.call(0, contents, buffer);
+        w.wait_until(|| pool.stats().waiting == 1 || pool.stats().free == 1)?;
+        open_later();
+        assert_eq!(reply.wait()?, [3]);
+        w.wait_until(|| gate.with(w, |gate| gate.is_none()))?;
+
+        let (_only, shut) = (w.take_from(&pool)?, Gate::shut(&stream)?);
+        gate.with(w, |gate| *gate = Some(shut));
+        open_later();
+        w.take_from(&pool)?;
+    }
+    Ok(w.barrier()?)
+}
+
 fn chunks_overlap_and_pass_through_pinned_memory(w: &Worker) -> Outcome {
+    if w.ranks() == 1 {
+        return Ok(());
+    }
     let Some(stand_in) = StandIn::get() else { return skip("a real driver does not count copies") };
     let bytes = scaled(8 << 20, 1 << 20);
-    let pool = w.device_pool(PoolConfig::new(bytes))?;
+    let pool = w.device_pool(PoolConfig::new(bytes).initial(1))?;
     let before = stand_in.counts().pinned_bytes_copied;
     let (sent, arrived) = (words(0, bytes / 4), w.state(None)?);
     if w.id() == 0 {
@@ -280,10 +370,8 @@ fn chunks_overlap_and_pass_through_pinned_memory(w: &Worker) -> Outcome {
         arrived.send(w, far(w), |_, arrived, buffer: DeviceBuffer| *arrived = Some(buffer), buffer);
         w.wait_until(|| stand_in.counts().copies_queued == 4)?;
         stand_in.pause(false);
-        if w.rank_of(far(w)) != 0 {
-            // The rest needs no attention from the sender.
-            compute_until(|| pool.stats().lent == 0);
-        }
+        // The rest needs no attention from the sender.
+        compute_until(|| pool.stats().lent == 0);
     }
     let arrived = arrived.into_inner(w)?;
     let copied = if w.index() == 0 { stand_in.counts().pinned_bytes_copied - before } else { 0 };
@@ -320,8 +408,12 @@ fn refusals_reach_the_caller_and_free_both_ends(w: &Worker) -> Outcome {
     match StandIn::get() {
         Some(stand_in) if w.id() == 0 => {
             let buffer = small()?;
-            stand_in.fail(c"cuMemcpyAsync", 0, CUDA_ERROR_ILLEGAL_ADDRESS);
-            assert_error(w.call(to, contents, buffer).wait(), ErrorKind::Gpu, &["ILLEGAL_ADDRESS"]);
+            stand_in.fail(c"cuMemcpyAsync", 0, OPERATING_SYSTEM);
+            assert_error(
+                w.call(to, contents, buffer).wait(),
+                ErrorKind::Gpu,
+                &["OPERATING_SYSTEM"],
+            );
             assert_eq!(w.call(to, contents, small()?).wait()?, [1]);
         }
         None if w.id() == 0 => skip("a real driver cannot be told to fail a transfer")?,

@@ -6,15 +6,14 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use rankwire::ErrorKind;
-use rankwire::gpu::cudarc::driver::sys::CUresult::{
-    CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_OF_MEMORY,
-};
 use rankwire::gpu::cudarc::driver::{CudaContext, result};
 use rankwire::gpu::{Device, DevicePool, Gpu, Kind, Limit, Pinned, PinnedPool, Pool, PoolConfig};
 
 use crate::common::suite::compute_until;
 use crate::common::{Outcome, assert_error};
-use crate::driver::{AddOne, Gate, StandIn, gpu_of, is_pinned, skip, with_gpu};
+use crate::driver::{
+    AddOne, Gate, OPERATING_SYSTEM, OUT_OF_MEMORY, StandIn, gpu_of, is_pinned, skip, with_gpu,
+};
 
 const SIZE: usize = 4096;
 const MOMENT: Duration = Duration::from_millis(10);
@@ -56,7 +55,7 @@ fn failed_allocations_leak_nothing_and_leave_the_pool_usable() {
         // A real driver cannot be told to fail, so there the budget refuses in its place.
         let allow = |count: usize| match StandIn::get() {
             Some(stand_in) => {
-                stand_in.fail(c"cuMemAlloc_v2", count, CUDA_ERROR_OUT_OF_MEMORY);
+                stand_in.fail(c"cuMemAlloc_v2", count, OUT_OF_MEMORY);
                 Ok(())
             }
             None => {
@@ -163,6 +162,43 @@ fn a_buffer_is_not_reused_before_its_pending_work_ends() {
         assert_eq!((targets.stats().busy, targets.stats().waiting), (1, 1));
         drop(gate);
         assert_eq!(waiter.join().unwrap()?, [0; SIZE]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pool_without_a_maximum_stops_growing_when_the_host_runs_ahead() {
+    const LARGE: usize = 16 << 20;
+    with_gpu(|gpu| {
+        let stream = gpu.context().new_stream()?;
+        let run_ahead = |pool: &DevicePool, count: usize| -> Outcome<Gate> {
+            let gate = Gate::shut(&stream)?;
+            (0..count).try_for_each(|_| pool.take()?.with_address(&stream, drop))?;
+            Ok(gate)
+        };
+        for (bytes, limit) in [(LARGE, 4), (SIZE, 64)] {
+            let pool = DevicePool::new(gpu, PoolConfig::new(bytes).initial(limit))?;
+            let gate = run_ahead(&pool, limit)?;
+            assert!(pool.try_take()?.is_none());
+            assert_error(pool.take_timeout(MOMENT), ErrorKind::Timeout, &["ahead of the GPU"]);
+            assert_eq!(gpu.budget().usage().allocated, limit * bytes);
+            // It grows again for those whom the busy buffers do not serve.
+            gate.open_soon();
+            let all = futures::future::try_join_all((0..limit + 2).map(|_| pool.take_async()));
+            assert_eq!(futures::executor::block_on(all)?.len(), limit + 2);
+            drop(pool);
+            compute_until(|| gpu.budget().usage().shares.is_empty());
+        }
+
+        let pool = DevicePool::new(gpu, PoolConfig::new(LARGE).initial(4).most(5))?;
+        let gate = run_ahead(&pool, 4)?;
+        let fifth = thread::spawn(move || pool.take());
+        compute_until(|| {
+            let usage = gpu.budget().usage();
+            usage.reserved + usage.allocated == 5 * LARGE
+        });
+        drop(gate);
+        drop(fifth.join().unwrap()?);
         Ok(())
     });
 }
@@ -303,14 +339,12 @@ fn misuse_and_driver_failures_are_errors() {
         let Some(stand_in) = StandIn::get() else {
             return skip("a real driver cannot be told to fail");
         };
-        for function in
-            [c"cuMemcpyAsync", c"cuEventCreate", c"cuEventRecord", c"cuEventSynchronize"]
-        {
-            stand_in.fail(function, 0, CUDA_ERROR_ILLEGAL_ADDRESS);
-            assert_error(pool.take()?.upload(&[1u8]), ErrorKind::Gpu, &["ILLEGAL_ADDRESS"]);
+        for function in [c"cuMemcpyAsync", c"cuEventCreate", c"cuEventRecord"] {
+            stand_in.fail(function, 0, OPERATING_SYSTEM);
+            assert_error(pool.take()?.upload(&[1u8]), ErrorKind::Gpu, &["OPERATING_SYSTEM"]);
         }
         let (buffer, stream) = (pool.take()?, gpu.context().default_stream());
-        stand_in.fail(c"cuEventCreate", 0, CUDA_ERROR_ILLEGAL_ADDRESS);
+        stand_in.fail(c"cuEventCreate", 0, OPERATING_SYSTEM);
         assert_error(buffer.read_on::<u8, _>(&stream, |_| ()), ErrorKind::Gpu, &["cannot view"]);
         Ok(())
     });

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, panic, process, thread};
 
 use rankwire::gpu::{DeviceBuffer, DevicePool, Gpu, PoolConfig};
+use rankwire::internals::system_info;
 use rankwire::{Buffer, Config, ErrorKind};
 
 use crate::common::{Outcome, assert_error, text_of, time_limited};
@@ -14,7 +15,7 @@ const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
 
 /// Runs the calling test again with these variables, and there runs `body`. Any panic aborts that
 /// process, even one that would be caught, as under `panic = "abort"`. Returns its output.
-fn in_own_process(variables: &[(&str, &Path)], body: impl FnOnce() -> Outcome) -> String {
+pub fn in_own_process(variables: &[(&str, &Path)], body: impl FnOnce() -> Outcome) -> String {
     if env::var_os(IS_CHILD).is_some() {
         panic::set_hook(Box::new(|panic| {
             eprintln!("{panic}");
@@ -85,6 +86,70 @@ fn a_driver_without_a_gpu_is_an_error() {
     let variables = [hidden, ("LD_LIBRARY_PATH", folder.path())];
     let variables = if driver::is_real() { &variables[..1] } else { &variables };
     in_own_process(variables, || there_is_no_gpu("the driver sees none"));
+}
+
+/// Runs `body` in a process whose driver is the stand-in, with one of its variables set.
+fn with_stand_in((name, value): (&str, &str), body: impl FnOnce() -> Outcome) {
+    let folder = folder_with_driver(&stand_in_library());
+    let visible = ("CUDA_VISIBLE_DEVICES", Path::new("0,1,2,3,4"));
+    in_own_process(&[("LD_LIBRARY_PATH", folder.path()), (name, Path::new(value)), visible], body);
+}
+
+#[test]
+fn the_toolkits_stub_library_is_named_as_the_cause() {
+    with_stand_in(("STAND_IN_BROKEN", "34"), || {
+        let folder = env::var("LD_LIBRARY_PATH")?;
+        there_is_no_gpu(&format!("{folder}/libcuda.so is the CUDA toolkit's stub library"))
+    });
+}
+
+#[test]
+fn a_driver_that_does_not_match_its_kernel_module_is_named_as_the_cause() {
+    with_stand_in(("STAND_IN_BROKEN", "803"), || {
+        there_is_no_gpu("MISMATCH). libcuda.so and the kernel module")
+    });
+}
+
+#[test]
+fn info_lists_the_gpus_without_making_a_context() {
+    let folder = folder_with_driver(&stand_in_library());
+    let variables = [("LD_LIBRARY_PATH", folder.path())];
+    in_own_process(if driver::is_real() { &[] } else { &variables }, || {
+        let info = system_info(&Config::new(), true);
+        assert_eq!(info.gpus.len(), Gpu::count()?);
+        assert!(!(0..Gpu::count()?).any(driver::has_context));
+        let gpu = Gpu::new(0)?;
+        assert!(driver::has_context(0));
+        assert_eq!(
+            (&*info.gpus[0].name, info.gpus[0].memory_bytes),
+            (gpu.name(), gpu.total_bytes())
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn unusable_gpus_are_named_and_leave_the_others_in_use() {
+    with_stand_in(("STAND_IN_GPUS", "prohibited,3,lost,-1,busy"), || {
+        let info = system_info(&Config::new(), true);
+        let listed = Vec::from_iter(info.gpus.iter().map(|gpu| (gpu.ordinal, gpu.zone)));
+        assert_eq!((listed, info.gpu_fault), (vec![(1, Some(3)), (3, None), (4, None)], None));
+        let [prohibited, lost] = &info.unusable_gpus[..] else {
+            panic!("{:?}", info.unusable_gpus)
+        };
+        assert!(prohibited.contains("GPU 0 has the compute mode PROHIBITED"), "{prohibited}");
+        assert!(lost.contains("GPU 2") && lost.contains("CUDA_ERROR_UNKNOWN"), "{lost}");
+        assert_error(
+            Gpu::new(4),
+            ErrorKind::Gpu,
+            &["DEVICE_UNAVAILABLE", "no more ranks than GPUs"],
+        );
+        let chosen = rankwire::run(Config::new().standalone().workers(2), |w| {
+            Ok(w.nearest_gpu()?.ordinal())
+        })?;
+        assert_eq!(chosen, [1, 3]);
+        Ok(())
+    });
 }
 
 #[test]

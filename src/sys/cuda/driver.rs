@@ -1,76 +1,100 @@
-//! Loading the driver, finding its GPUs, and describing its errors.
+//! Starting the driver, and describing its GPUs. Nothing here makes a context.
 
-use std::ffi::CStr;
-use std::fmt;
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::LazyLock;
 
-use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{DriverError, result};
+use cudarc::driver::sys::CUdevice;
 
+use super::api::{self, Status, api, output_of};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::topology;
 
-/// The driver functions that this crate calls, itself or through `cudarc`, which panics if one is
-/// missing.
-const SYMBOLS: &str = "cuInit cuGetErrorString cuDeviceGet cuDeviceGetCount cuDeviceGetName \
-    cuDeviceGetAttribute cuDeviceGetPCIBusId cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain \
-    cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent cuStreamCreate cuStreamWaitEvent \
-    cuStreamSynchronize cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize \
-    cuEventDestroy_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost \
-    cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync";
+const ATTRIBUTE_COMPUTE_MODE: c_uint = 20;
+const ATTRIBUTE_HOST_NUMA_ID: c_uint = 134;
+const COMPUTE_MODE_PROHIBITED: c_int = 2;
 
 /// Loads the driver, and returns the number of GPUs, which is never zero. Every other use of the
 /// driver comes after this.
 pub(crate) fn count() -> Result<usize> {
-    static COUNT: LazyLock<Result<usize>> = LazyLock::new(load);
+    static COUNT: LazyLock<Result<usize>> = LazyLock::new(|| {
+        start().map_err(|why| Error::new(ErrorKind::Gpu, format!("there is no usable GPU: {why}")))
+    });
     COUNT.clone()
 }
 
-fn load() -> Result<usize> {
-    let no_gpu = |why: &str| Error::new(ErrorKind::Gpu, format!("there is no usable GPU: {why}"));
-    // SAFETY: loading runs the library's initialisers, which the system vouches for.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(no_gpu(
-            "libcuda.so cannot be loaded. Install NVIDIA's driver, or add its directory to LD_LIBRARY_PATH.",
-        ));
-    }
-    // SAFETY: as above, and no symbol is used.
-    let is_missing = |name: &&str| unsafe { sys::culib().get::<*const ()>(*name) }.is_err();
-    if let Some(name) = SYMBOLS.split_whitespace().find(is_missing) {
-        return Err(no_gpu(&format!(
-            "libcuda.so lacks {name}. Install a driver for CUDA 12 or later, and look for a stray copy in LD_LIBRARY_PATH."
-        )));
-    }
-    match result::init().and_then(|()| result::device::get_count()) {
+fn start() -> Result<usize, String> {
+    api::load()?;
+    // SAFETY: the pointer is to a local.
+    let count = unsafe {
+        (api().cuInit)(0).check().and_then(|()| output_of(|count| (api().cuDeviceGetCount)(count)))
+    };
+    match count {
         Ok(count @ 1..) => Ok(count as usize),
-        Ok(_) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
-            Err(no_gpu("the driver sees none. Check nvidia-smi and CUDA_VISIBLE_DEVICES."))
+        Ok(_) | Err(Status::NO_DEVICE) => {
+            Err("the driver sees none. Check nvidia-smi and CUDA_VISIBLE_DEVICES.".to_owned())
         }
-        Err(DriverError(code)) => {
-            Err(no_gpu(&format!("the driver does not start ({code:?}). Check nvidia-smi.")))
+        Err(Status::STUB_LIBRARY) => Err(format!(
+            "{} is the CUDA toolkit's stub library, which is only for linking. Take its directory \
+             out of LD_LIBRARY_PATH or ld.so.conf.",
+            api::library_path()
+        )),
+        Err(status) => {
+            let cure = status.cure().unwrap_or("Check nvidia-smi.");
+            Err(format!("the driver does not start: {status}. {cure}"))
         }
     }
 }
 
-/// Makes the error for a failed driver call. `action` completes "cannot ...".
-#[cold]
-pub(super) fn driver_error(action: impl fmt::Display, error: DriverError) -> Error {
-    let is_full = error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
-    let text = error.error_string().map(CStr::to_string_lossy).unwrap_or_default();
-    Error::new(
-        if is_full { ErrorKind::Memory } else { ErrorKind::Gpu },
-        format!("cannot {action}: {text} ({:?})", error.0),
-    )
+/// What the driver tells of a GPU.
+pub(crate) struct Properties {
+    pub(super) handle: CUdevice,
+    pub name: String,
+    pub total_bytes: usize,
+    /// The GPU's identity in every process and container. Each MIG instance has its own.
+    pub uuid: u128,
+    /// The nearest NUMA zone, if it is known.
+    pub zone: Option<usize>,
 }
 
-/// Returns a GPU's address on the PCI bus, as sysfs spells it. This makes no context.
-pub(crate) fn bus_address(ordinal: usize) -> Result<String> {
+/// Describes a GPU, or says why it cannot be used.
+pub(crate) fn describe(ordinal: usize) -> Result<Properties> {
     count()?;
-    let mut text = [0u8; 32];
-    result::device::get(ordinal as i32)
-        .and_then(|device| {
-            // SAFETY: the array is longer than stated, so it keeps a final zero.
-            unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device) }.result()
-        })
-        .map_err(|error| driver_error(format_args!("locate GPU {ordinal}"), error))?;
-    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
+    let failed = |status: Status| status.into_error(format_args!("query GPU {ordinal}"));
+    // SAFETY: each pointer is to a local of the type that the driver writes.
+    let (handle, uuid, total_bytes) = unsafe {
+        let handle = output_of(|to| (api().cuDeviceGet)(to, ordinal as c_int)).map_err(failed)?;
+        let uuid = output_of(|to| (api().cuDeviceGetUuid_v2)(to, handle)).map_err(failed)?;
+        let bytes = output_of(|to| (api().cuDeviceTotalMem_v2)(to, handle)).map_err(failed)?;
+        (handle, u128::from_be_bytes(uuid), bytes)
+    };
+    if attribute(handle, ATTRIBUTE_COMPUTE_MODE).map_err(failed)? == COMPUTE_MODE_PROHIBITED {
+        let message = format!(
+            "GPU {ordinal} has the compute mode PROHIBITED: change that with nvidia-smi -c, or \
+             leave it out of CUDA_VISIBLE_DEVICES"
+        );
+        return Err(Error::new(ErrorKind::Gpu, message));
+    }
+    let name = text(api().cuDeviceGetName, handle).map_err(failed)?;
+    // Drivers before CUDA 12.2 lack the attribute.
+    let zone = attribute(handle, ATTRIBUTE_HOST_NUMA_ID).ok().and_then(|id| id.try_into().ok());
+    let zone = zone.or_else(|| {
+        topology::zone_of_device(&text(api().cuDeviceGetPCIBusId, handle).ok()?.to_lowercase())
+    });
+    Ok(Properties { handle, name, total_bytes, uuid, zone })
+}
+
+fn attribute(gpu: CUdevice, attribute: c_uint) -> Result<c_int, Status> {
+    // SAFETY: the pointer is to a local.
+    output_of(|value| unsafe { (api().cuDeviceGetAttribute)(value, attribute, gpu) })
+}
+
+/// Calls a function of the driver that writes a C string about a GPU.
+fn text(
+    function: unsafe extern "C" fn(*mut c_char, c_int, CUdevice) -> Status,
+    gpu: CUdevice,
+) -> Result<String, Status> {
+    let mut text = [0u8; 256];
+    // SAFETY: the array is longer than stated, so it keeps a final zero.
+    unsafe { function(text.as_mut_ptr().cast(), 255, gpu) }.check()?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
 }

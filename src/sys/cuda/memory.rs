@@ -1,16 +1,16 @@
 //! Memory that a GPU can reach, with the work that is pending on it.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::{CudaStream, result, sys};
+use cudarc::driver::{CudaStream, sys};
 
+use super::api::{api, output_of};
 use super::context::{Device, with_context};
-use super::driver::driver_error;
 use super::event::Event;
+use super::work::{End, PendingWork, Use, refuse_capture};
 use crate::error::Result;
 use crate::log::report;
 use crate::sys::sync::lock;
@@ -18,6 +18,8 @@ use crate::units::Size;
 
 /// Device memory or pinned host memory, which is freed on drop once its work is done. With unified
 /// addressing, which every 64-bit Linux driver has, one address serves the host and all GPUs.
+///
+/// Making or dropping one may wait for every kernel on the GPU.
 pub(crate) struct Memory {
     address: u64,
     size: usize,
@@ -31,26 +33,18 @@ enum MemoryKind {
     Pinned,
     /// Pages of another owner, which are kept mapped. Other processes may write them.
     Registered {
-        _owner: Arc<dyn Send + Sync>,
+        owner: Arc<dyn Send + Sync>,
     },
-}
-
-/// The work that is queued on some memory. A write waits for all earlier work, and so replaces it
-/// here.
-#[derive(Default)]
-struct PendingWork {
-    write: Option<Event>,
-    reads: VecDeque<Event>,
 }
 
 impl Memory {
     /// Allocates memory on a GPU. It is not stream-ordered, so that CUDA IPC and an RDMA device
     /// would accept it.
     pub fn on_device(device: &'static Device, size: usize) -> Result<Self> {
-        // SAFETY: the bytes are only ever read as plain data.
-        let address = with_context(&device.context, || unsafe { result::malloc_sync(size) });
-        let address = address.map_err(|error| {
-            driver_error(format_args!("allocate {} on GPU {}", Size(size), device.ordinal()), error)
+        // SAFETY: the pointer is to a local. The bytes are only ever read as plain data.
+        let allocate = || output_of(|to| unsafe { (api().cuMemAlloc_v2)(to, size) });
+        let address = with_context(&device.context, allocate).map_err(|status| {
+            status.into_error(format_args!("allocate {} on GPU {}", Size(size), device.ordinal()))
         })?;
         Ok(Self::new(address, size, MemoryKind::Device, device))
     }
@@ -60,13 +54,15 @@ impl Memory {
         let allocate = || {
             // SAFETY: the new bytes are ours, and are initialised at once.
             unsafe {
-                let start = result::malloc_host(size, sys::CU_MEMHOSTALLOC_PORTABLE)?;
+                let start = output_of(|to| {
+                    (api().cuMemHostAlloc)(to, size, sys::CU_MEMHOSTALLOC_PORTABLE)
+                })?;
                 start.cast::<u8>().write_bytes(0, size);
                 Ok(start.expose_provenance() as u64)
             }
         };
         let address = with_context(&device.context, allocate)
-            .map_err(|error| driver_error(format_args!("allocate {} pinned", Size(size)), error))?;
+            .map_err(|status| status.into_error(format_args!("allocate {} pinned", Size(size))))?;
         Ok(Self::new(address, size, MemoryKind::Pinned, device))
     }
 
@@ -83,10 +79,11 @@ impl Memory {
     ) -> Result<Self> {
         let (start, flags) = (start.as_ptr(), sys::CU_MEMHOSTREGISTER_PORTABLE);
         // SAFETY: the range stays mapped until `drop` has undone this.
-        let register = || unsafe { sys::cuMemHostRegister_v2(start.cast(), size, flags) }.result();
+        let register =
+            || unsafe { (api().cuMemHostRegister_v2)(start.cast(), size, flags) }.check();
         with_context(&device.context, register)
-            .map_err(|error| driver_error(format_args!("pin {} for CUDA", Size(size)), error))?;
-        let kind = MemoryKind::Registered { _owner: owner };
+            .map_err(|status| status.into_error(format_args!("pin {} for CUDA", Size(size))))?;
+        let kind = MemoryKind::Registered { owner };
         Ok(Self::new(start.expose_provenance() as u64, size, kind, device))
     }
 
@@ -95,27 +92,35 @@ impl Memory {
     }
 
     /// Returns the events of the work that has not finished yet, or has failed.
-    pub fn pending(&self) -> Vec<Event> {
-        let work = &mut *lock(&self.work);
-        work.write.take_if(|write| write.is_complete());
-        work.reads.retain(|read| !read.is_complete());
-        work.write.iter().chain(&work.reads).cloned().collect()
+    pub fn pending(&self) -> Result<Vec<Event>> {
+        lock(&self.work).before(Use::Write)
     }
 
-    /// Waits for all work. A failure ends the work too, and is reported once.
-    pub fn synchronize(&mut self) -> Result<()> {
-        let PendingWork { write, reads } = std::mem::take(&mut *lock(&self.work));
-        write.iter().chain(&reads).map(Event::wait).fold(Ok(()), Result::and)
+    /// Returns true if no work is pending, and an error if its end cannot be known.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.pending()?.iter().try_fold(true, |is_idle, work| Ok(is_idle && work.query()?))
     }
 
-    fn last_write(&self) -> Option<Event> {
-        lock(&self.work).write.clone()
+    /// Waits for all work. After a failure, the work still counts as pending.
+    pub fn synchronize(&self) -> Result<()> {
+        self.wait_before(Use::Write)
+    }
+
+    fn wait_before(&self, next: Use) -> Result<()> {
+        let earlier = lock(&self.work).before(next)?;
+        earlier.iter().try_for_each(Event::wait)
+    }
+
+    /// Makes the stream's later work wait until this use is safe.
+    fn order_before(&self, next: Use, stream: &CudaStream) -> Result<()> {
+        let earlier = lock(&self.work).before(next)?;
+        earlier.iter().try_for_each(|event| event.precede(stream))
     }
 
     /// Waits until no GPU writes this pinned memory, and returns its bytes.
     pub fn bytes(&self) -> Result<&[u8]> {
         assert!(matches!(self.kind, MemoryKind::Pinned));
-        self.last_write().iter().try_for_each(Event::wait)?;
+        self.wait_before(Use::Read)?;
         // SAFETY: initialised and ours, and a new write needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(self.host(0), self.size) })
     }
@@ -134,24 +139,23 @@ impl Memory {
 
     /// Gives the address to `f`, which queues reads on `stream`, behind the last write.
     pub fn read_on<R>(&self, stream: &CudaStream, f: impl FnOnce(u64) -> R) -> Result<R> {
-        self.last_write().iter().try_for_each(|write| write.precede(stream))?;
-        track(stream, || f(self.address), |done| self.add_read(done))
+        self.track(Use::Read, stream, f)
     }
 
     /// Gives the address to `f`, which queues any work on `stream`, behind all earlier work.
     pub fn write_on<R>(&mut self, stream: &CudaStream, f: impl FnOnce(u64) -> R) -> Result<R> {
-        self.pending().iter().try_for_each(|earlier| earlier.precede(stream))?;
-        track(stream, || f(self.address), |done| self.set_write(done))
+        self.track(Use::Write, stream, f)
     }
 
-    fn add_read(&self, done: Event) {
-        let reads = &mut lock(&self.work).reads;
-        while reads.pop_front_if(|read| read.is_complete()).is_some() {}
-        reads.push_back(done);
-    }
-
-    fn set_write(&self, done: Event) {
-        *lock(&self.work) = PendingWork { write: Some(done), reads: VecDeque::new() };
+    /// Runs `queue`, and notes the work that it queued, even if it panics half-way.
+    fn track<R>(&self, kind: Use, stream: &CudaStream, queue: impl FnOnce(u64) -> R) -> Result<R> {
+        refuse_capture(stream)?;
+        self.order_before(kind, stream)?;
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| queue(self.address)));
+        let end = End::of(stream);
+        lock(&self.work).add(kind, &end);
+        let value = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
+        end.into_event().map(|_| value)
     }
 
     /// Queues a copy of a part of `source` to the offset `at`. Returns the event of its completion.
@@ -162,13 +166,14 @@ impl Memory {
         stream: &CudaStream,
     ) -> Result<Event> {
         let (to, from) = (self.locate(at, part.len()), source.locate(part.start, part.len()));
-        let earlier = self.pending().into_iter().chain(source.last_write());
-        earlier.into_iter().try_for_each(|event| event.precede(stream))?;
-        // SAFETY: both ranges are in bounds, and the event keeps them from other use.
-        let done = unsafe { copy(to, from, part.len(), stream) }?;
-        source.add_read(done.clone());
-        self.set_write(done.clone());
-        Ok(done)
+        refuse_capture(stream)?;
+        self.order_before(Use::Write, stream)?;
+        source.order_before(Use::Read, stream)?;
+        // SAFETY: both ranges are in bounds, and noting the end keeps them from other use.
+        let end = unsafe { copy(to, from, part.len(), stream) }?;
+        lock(&source.work).add(Use::Read, &end);
+        lock(&self.work).add(Use::Write, &end);
+        end.into_event()
     }
 
     /// Copies as `copy_from` does, but within the host's memory, and at once on the CPU.
@@ -177,7 +182,7 @@ impl Memory {
         self.locate(at, part.len());
         source.locate(part.start, part.len());
         self.synchronize()?;
-        source.last_write().iter().try_for_each(Event::wait)?;
+        source.wait_before(Use::Read)?;
         // SAFETY: both ranges are mapped and in bounds, and no GPU or reference conflicts.
         unsafe { ptr::copy(source.host(part.start), self.host(at), part.len()) };
         Ok(())
@@ -192,15 +197,28 @@ impl Memory {
         let (to, from) = (self.locate(0, bytes.len()), bytes.as_ptr().expose_provenance() as u64);
         self.synchronize()?;
         // SAFETY: in bounds, and the slice is borrowed until the copy has ended.
-        unsafe { copy(to, from, bytes.len(), &self.device.inbound) }?.wait()
+        let end = unsafe { copy(to, from, bytes.len(), &self.device.inbound) }?;
+        self.finish(Use::Write, end)
     }
 
     /// Fills `bytes` from the start of this memory, and waits for the copy.
     pub fn download(&self, bytes: &mut [u8]) -> Result<()> {
         let (to, from) = (bytes.as_mut_ptr().expose_provenance(), self.locate(0, bytes.len()));
-        self.last_write().iter().try_for_each(Event::wait)?;
+        self.wait_before(Use::Read)?;
         // SAFETY: as in `upload`.
-        unsafe { copy(to as u64, from, bytes.len(), &self.device.outbound) }?.wait()
+        let end = unsafe { copy(to as u64, from, bytes.len(), &self.device.outbound) }?;
+        self.finish(Use::Read, end)
+    }
+
+    /// Waits for work that was just queued. If that fails, the work stays pending.
+    fn finish(&self, kind: Use, end: End) -> Result<()> {
+        if let End::At(done) = &end
+            && done.wait().is_ok()
+        {
+            return Ok(());
+        }
+        lock(&self.work).add(kind, &end);
+        end.into_event()?.wait()
     }
 
     pub(super) fn locate(&self, offset: usize, len: usize) -> u64 {
@@ -209,58 +227,45 @@ impl Memory {
     }
 }
 
-/// Queues a copy, and returns the event of its completion.
+/// Queues a copy, and returns its end.
 ///
 /// # Safety
-/// Both ranges are valid, and used by nothing that conflicts, until the event.
-unsafe fn copy(to: u64, from: u64, len: usize, stream: &CudaStream) -> Result<Event> {
+/// Both ranges are valid, and used by nothing that conflicts, until then.
+unsafe fn copy(to: u64, from: u64, len: usize, stream: &CudaStream) -> Result<End> {
     if len > 0 {
         // SAFETY: as the caller promises.
-        let queue = || unsafe { sys::cuMemcpyAsync(to, from, len, stream.cu_stream()) }.result();
-        with_context(stream.context(), queue).map_err(|error| {
-            driver_error(
-                format_args!("copy {} on GPU {}", Size(len), stream.context().ordinal()),
-                error,
-            )
+        let queue = || unsafe { (api().cuMemcpyAsync)(to, from, len, stream.cu_stream()) }.check();
+        with_context(stream.context(), queue).map_err(|status| {
+            status.into_error(format_args!(
+                "copy {} on GPU {}",
+                Size(len),
+                stream.context().ordinal()
+            ))
         })?;
     }
-    record_event(stream)
-}
-
-/// Records an event after the stream's work. If that fails, it waits for the work before it returns
-/// the error.
-fn record_event(stream: &CudaStream) -> Result<Event> {
-    // SAFETY: the stream is alive.
-    let drain = || unsafe { result::stream::synchronize(stream.cu_stream()) };
-    Event::after(stream).inspect_err(|_| _ = with_context(stream.context(), drain))
-}
-
-/// Runs `queue`, and passes `note` an event after the work that it queued, even if it panics
-/// half-way.
-fn track<R>(stream: &CudaStream, queue: impl FnOnce() -> R, note: impl FnOnce(Event)) -> Result<R> {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(queue));
-    let noted = record_event(stream).map(note);
-    let value = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
-    noted.map(|()| value)
+    Ok(End::of(stream))
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let settled = self.synchronize();
-        // SAFETY: the memory is ours, and no work on it is left.
+        // SAFETY: the memory is ours, and this runs only once no work on it is left.
         let free = || unsafe {
             match self.kind {
-                MemoryKind::Device => result::free_sync(self.address),
-                MemoryKind::Pinned => result::free_host(self.host(0).cast()),
-                MemoryKind::Registered { .. } => {
-                    sys::cuMemHostUnregister(self.host(0).cast()).result()
-                }
+                MemoryKind::Device => (api().cuMemFree_v2)(self.address),
+                MemoryKind::Pinned => (api().cuMemFreeHost)(self.host(0).cast()),
+                MemoryKind::Registered { .. } => (api().cuMemHostUnregister)(self.host(0).cast()),
             }
         };
-        let freed = with_context(&self.device.context, free)
-            .map_err(|error| driver_error(format_args!("give {} back", Size(self.size)), error));
-        if let Err(error) = settled.and(freed) {
-            report!(warn, "{error}");
+        let freed = self.synchronize().and_then(|()| {
+            with_context(&self.device.context, || free().check())
+                .map_err(|status| status.into_error("give memory back"))
+        });
+        if let Err(error) = freed {
+            report!(warn, "{} stay with CUDA until the process ends: {error}", Size(self.size));
+            // A GPU may still use the pages.
+            if let MemoryKind::Registered { owner } = &self.kind {
+                std::mem::forget(owner.clone());
+            }
         }
     }
 }

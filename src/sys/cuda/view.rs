@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 
-use super::driver::driver_error;
+use super::api::Status;
+use super::event::RawEvent;
 use super::memory::Memory;
 use crate::error::Result;
 
@@ -43,11 +44,10 @@ impl Memory {
     /// as after a kernel's fault.
     fn prepare_view(&self, stream: &CudaStream, bytes: usize) -> Result<()> {
         self.locate(0, bytes);
-        stream
-            .context()
-            .new_event(None)
-            .map(drop)
-            .map_err(|error| driver_error("view a buffer", error))
+        let stored = || stream.context().check_err().map_err(|error| Status(error.0 as u32));
+        RawEvent::new(stream.context())
+            .and_then(|_| stored())
+            .map_err(|status| status.into_error("view a buffer"))
     }
 }
 

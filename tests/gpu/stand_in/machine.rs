@@ -1,12 +1,13 @@
-//! Two make-believe GPUs: their memory, and streams whose work ends late.
+//! The state of the made-up GPUs: their memory, and streams whose work ends late.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::c_void;
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
-pub const GPUS: usize = 2;
-pub const GPU_BYTES: usize = 256 << 20;
+use crate::capture::Capture;
+use crate::codes::{Code, ILLEGAL_ADDRESS};
+
 /// No host can map an address from here on, so reading a device pointer is a crash.
 pub const FIRST_DEVICE_ADDRESS: usize = 1 << 62;
 const LATENESS: Duration = Duration::from_micros(200);
@@ -27,9 +28,22 @@ pub type Point = (usize, u64);
 
 #[derive(Clone, Copy)]
 pub enum Operation {
-    Copy { to: usize, from: usize, len: usize },
-    Fill { to: usize, byte: u8, len: usize },
-    AddOne { to: usize, words: usize },
+    Copy {
+        to: usize,
+        from: usize,
+        len: usize,
+    },
+    Fill {
+        to: usize,
+        byte: u8,
+        len: usize,
+    },
+    AddOne {
+        to: usize,
+        words: usize,
+    },
+    /// A kernel that was given memory which is not its GPU's.
+    Fault,
     Wait(Point),
     Call(extern "C" fn(*mut c_void), usize),
 }
@@ -40,6 +54,16 @@ pub struct Stream {
     pub queue: VecDeque<Operation>,
     pub finished: u64,
     pub is_destroyed: bool,
+    pub capture: Option<Capture>,
+}
+
+/// What an event has last recorded.
+#[derive(Clone, Copy)]
+pub enum Record {
+    Nothing,
+    At(Point),
+    /// A point in this stream's capture.
+    Captured(usize),
 }
 
 pub struct Machine {
@@ -48,12 +72,21 @@ pub struct Machine {
     pub next_address: usize,
     pub streams: Vec<Stream>,
     /// Each with its GPU, and what it has recorded.
-    pub events: BTreeMap<usize, (usize, Option<Point>)>,
+    pub events: BTreeMap<usize, (usize, Record)>,
     pub next_event: usize,
-    /// A function, how many calls of it succeed first, and its error then.
-    pub failure: Option<(String, usize, u32)>,
+    pub graphs: Vec<Vec<Operation>>,
+    /// The number of references to each GPU's primary context.
+    pub contexts: BTreeMap<usize, usize>,
+    /// Each GPU with another whose memory it may reach.
+    pub peers: BTreeSet<(usize, usize)>,
+    /// By function: how many calls of it succeed first, and its error then.
+    pub failures: BTreeMap<String, (usize, Code)>,
+    /// The error that all further work gives.
+    pub sticky: Option<Code>,
     pub is_paused: bool,
     pub pinned_bytes_copied: usize,
+    pub device_bytes_copied: usize,
+    pub blocking_calls: usize,
 }
 
 static MACHINE: Mutex<Machine> = Mutex::new(Machine {
@@ -63,9 +96,15 @@ static MACHINE: Mutex<Machine> = Mutex::new(Machine {
     streams: Vec::new(),
     events: BTreeMap::new(),
     next_event: 1,
-    failure: None,
+    graphs: Vec::new(),
+    contexts: BTreeMap::new(),
+    peers: BTreeSet::new(),
+    failures: BTreeMap::new(),
+    sticky: None,
     is_paused: false,
     pinned_bytes_copied: 0,
+    device_bytes_copied: 0,
+    blocking_calls: 0,
 });
 pub static CHANGED: Condvar = Condvar::new();
 
@@ -75,8 +114,26 @@ pub fn machine() -> Locked {
     MACHINE.lock().unwrap()
 }
 
-pub fn wait_for(machine: Locked, point: Point) -> Locked {
-    CHANGED.wait_while(machine, |machine| !machine.has_reached(point)).unwrap()
+pub fn wait_for(machine: Locked, point: Point) -> Result<Locked, Code> {
+    let is_pending =
+        |machine: &mut Machine| machine.sticky.is_none() && !machine.has_reached(point);
+    let machine = CHANGED.wait_while(machine, is_pending).unwrap();
+    machine.sticky.map_or(Ok(machine), Err)
+}
+
+/// Waits for the work that is queued on one GPU, or on all.
+pub fn wait_for_all(machine: Locked, gpu: Option<usize>) -> Result<Locked, Code> {
+    let is_there = |&stream: &usize| gpu.is_none_or(|gpu| machine.streams[stream].gpu == gpu);
+    let ends =
+        Vec::from_iter((0..machine.streams.len()).filter(is_there).map(|it| machine.end_of(it)));
+    ends.into_iter().try_fold(machine, wait_for)
+}
+
+/// Begins a call that synchronises implicitly: one that allocates, frees, pins or maps memory.
+pub fn block(mut machine: Locked, gpu: Option<usize>) -> Result<Locked, Code> {
+    machine.check_unsafe_call()?;
+    machine.blocking_calls += 1;
+    wait_for_all(machine, gpu)
 }
 
 /// For what a real driver would not notice, and a program would pay for later.
@@ -119,7 +176,7 @@ impl Machine {
             Operation::Fill { to, .. } | Operation::AddOne { to, .. } => {
                 (start..start + len).contains(&to)
             }
-            Operation::Wait(_) | Operation::Call(..) => false,
+            Operation::Fault | Operation::Wait(_) | Operation::Call(..) => false,
         };
         if self.streams.iter().flat_map(|stream| &stream.queue).any(touches) {
             violation("memory was freed or unpinned with work pending on it");
@@ -129,13 +186,17 @@ impl Machine {
 
     pub fn add_stream(&mut self, gpu: usize) -> usize {
         let stream = self.streams.len();
-        self.streams.push(Stream { gpu, queue: VecDeque::new(), finished: 0, is_destroyed: false });
+        let (queue, finished, is_destroyed, capture) = Default::default();
+        self.streams.push(Stream { gpu, queue, finished, is_destroyed, capture });
         std::thread::spawn(move || work(stream));
         stream
     }
 
     pub fn queue(&mut self, stream: usize, operation: Operation) {
-        self.streams[stream].queue.push_back(operation);
+        match &mut self.streams[stream] {
+            Stream { capture: Some(capture), .. } => capture.operations.push(operation),
+            Stream { queue, .. } => queue.push_back(operation),
+        }
         CHANGED.notify_all();
     }
 
@@ -160,6 +221,8 @@ impl Machine {
         // SAFETY: the ranges were checked when it was queued, and `release` has kept them since.
         unsafe {
             match operation {
+                _ if self.sticky.is_some() => {}
+                Operation::Fault => self.sticky = Some(ILLEGAL_ADDRESS),
                 Operation::Copy { to, from, len } => {
                     self.bytes_at(to).copy_from(self.bytes_at(from), len)
                 }

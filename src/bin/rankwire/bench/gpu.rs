@@ -2,7 +2,7 @@
 
 use super::{Bench, Outcome};
 
-/// Without a real GPU on every rank there are no figures.
+/// Without a GPU on every rank there are no figures.
 pub fn gpu(bench: &Bench<'_>, was_named: bool) -> Outcome {
     #[cfg(not(feature = "cuda"))]
     let excuse = "this build lacks the feature `cuda`";
@@ -21,7 +21,6 @@ pub fn gpu(bench: &Bench<'_>, was_named: bool) -> Outcome {
 
 #[cfg(feature = "cuda")]
 mod real {
-    use std::cell::RefCell;
     use std::hint::black_box;
 
     use rankwire::Worker;
@@ -44,7 +43,8 @@ mod real {
         let config = PoolConfig::new(BUFFER_BYTES).initial(1);
         allocate(bench, "gpu allocate", DevicePool::new(gpu, config.clone())?, fresh_on_device)?;
         allocate(bench, "gpu allocate pinned", PinnedPool::new(gpu, config)?, fresh_pinned)?;
-        transfer(bench, gpu)
+        transfer(bench, gpu, "gpu transfer", bench.last())?;
+        transfer(bench, gpu, "gpu move", 0)
     }
 
     #[expect(unsafe_code)]
@@ -77,12 +77,14 @@ mod real {
         bench.compare(name, Figure::Nanoseconds, ours, ("fresh", theirs))
     }
 
-    /// From the first rank's GPU to the last's, beside one bare copy from a GPU to pinned memory:
-    /// the first half of the way, which no staging can beat.
-    fn transfer(bench: &Bench<'_>, gpu: Gpu) -> Outcome {
+    /// From a pool of the first worker's to that of `target`, beside one bare copy. Inside a rank that
+    /// is the same copy. Between ranks it goes to pinned memory: the first half of the way, which no
+    /// staging can beat.
+    fn transfer(bench: &Bench<'_>, gpu: Gpu, name: &str, target: usize) -> Outcome {
         let (w, config) = (bench.w, PoolConfig::new(PAYLOAD_BYTES).most(PAYLOADS));
-        let (pool, arrived) = (w.device_pool(config.clone())?, w.state(None)?);
+        let (_inbox, arrived) = (w.device_pool(config.clone().initial(PAYLOADS))?, w.state(None)?);
         let words: Vec<u64> = (0..PAYLOAD_BYTES as u64 / 8).collect();
+        let pool = DevicePool::new(gpu, config.clone())?;
         if bench.is_first() {
             // A pool's buffers keep their bytes, so each is filled once.
             let all = (0..PAYLOADS).map(|_| pool.take()).collect::<Result<Vec<_>, _>>()?;
@@ -91,29 +93,43 @@ mod real {
         let ours = |count| {
             for _ in 0..if bench.is_first() { count } else { 0 } {
                 let keep = |_: &Worker, last: &mut _, buffer: DeviceBuffer| *last = Some(buffer);
-                arrived.send(w, bench.last(), keep, w.take_from(&pool)?);
+                arrived.send(w, target, keep, w.take_from(&pool)?);
             }
-            Ok(w.barrier()?)
+            w.barrier()?;
+            Ok(arrived.with(w, |last| last.iter().try_for_each(DeviceBuffer::synchronize))?)
         };
 
         let stream = gpu.context().new_stream()?;
-        let source = DevicePool::new(gpu, config.clone())?.take()?;
-        let landing = RefCell::new(PinnedPool::new(gpu, config)?.take()?);
-        let theirs = |count| {
-            for _ in 0..if bench.is_first() { count } else { 0 } {
-                landing.borrow_mut().copy_from(&source, &stream)?;
-            }
-            Ok(stream.synchronize()?)
+        let bare = || Outcome::Ok(DevicePool::new(gpu, config.clone())?.take()?);
+        let mut buffers = match bench.is_first() {
+            true => Some((bare()?, bare()?, PinnedPool::new(gpu, config.clone())?.take()?)),
+            false => None,
         };
-        bench.compare(
-            "gpu transfer",
-            Figure::GigabytesPerSecond(PAYLOAD_BYTES),
-            ours,
-            ("copy", theirs),
-        )?;
+        let mut addresses = None;
+        if let Some((from, on_gpu, on_host)) = &mut buffers {
+            let to = match target {
+                0 => on_gpu.with_address(&stream, |at| at)?,
+                _ => on_host.with_address(&stream, |at| at)?,
+            };
+            addresses = Some((to, from.with_address(&stream, |at| at)?));
+        }
+        #[expect(unsafe_code)]
+        let theirs = |count| {
+            stream.context().bind_to_thread()?;
+            let queued = addresses
+                .iter()
+                .flat_map(|pair| std::iter::repeat_n(pair, count as usize))
+                .try_for_each(|&(to, from)| {
+                    // SAFETY: nothing else uses the buffers, which outlive the wait below.
+                    unsafe { sys::cuMemcpyAsync(to, from, PAYLOAD_BYTES, stream.cu_stream()) }
+                        .result()
+                });
+            Ok(stream.synchronize().and(queued)?)
+        };
+        bench.compare(name, Figure::GigabytesPerSecond(PAYLOAD_BYTES), ours, ("copy", theirs))?;
 
         let last = arrived.into_inner(w)?;
-        if bench.is_last() {
+        if w.id() == target {
             let got = last.ok_or("no buffer arrived")?.download::<u64>()?;
             let right = got.iter().zip(&words).filter(|(got, sent)| got == sent).count();
             check("the count of intact words", right as u64, words.len() as u64)?;

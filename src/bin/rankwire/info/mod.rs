@@ -110,8 +110,9 @@ fn try_paths(world: &SimpleCommunicator, config: Config, rank: &mut Rank) -> ran
 
 /// What may trouble a larger job than this one.
 fn doubts(Rank { system, nic, .. }: &Rank) -> Vec<String> {
-    let SystemInfo { host, ports, device_faults, limits, .. } = system;
-    let mut doubts: Vec<_> = device_faults.iter().map(|fault| format!("{host}: {fault}")).collect();
+    let SystemInfo { host, ports, device_faults, unusable_gpus, limits, .. } = system;
+    let faults = device_faults.iter().chain(unusable_gpus);
+    let mut doubts: Vec<_> = faults.map(|fault| format!("{host}: {fault}")).collect();
     if !ports.is_empty() && !ports.iter().any(|port| port.active) {
         doubts.push(format!(
             "{host}: every RDMA port is down, so other hosts are reached over MPI. Check the cable, \

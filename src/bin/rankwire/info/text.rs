@@ -142,10 +142,10 @@ fn describe(rank: &Rank, first: &Rank) -> Vec<(&'static str, Vec<String>)> {
     let system = &rank.system;
     let zones =
         system.zones.iter().map(|zone| format!("{} has CPUs {}", zone.id, ranges(&zone.cpus)));
-    let gpus = system
-        .gpus
-        .iter()
-        .map(|gpu| format!("{}: {}, {}", gpu.ordinal, gpu.name, Size(gpu.memory_bytes)));
+    let gpus = system.gpus.iter().map(|gpu| {
+        let zone = gpu.zone.map(|zone| format!(", zone {zone}")).unwrap_or_default();
+        format!("{}: {}, {}{zone}", gpu.ordinal, gpu.name, Size(gpu.memory_bytes))
+    });
     let settings = system.settings.iter().zip(&first.system.settings);
     let differing =
         settings.filter(|(own, first)| own.value != first.value).map(|(own, _)| setting(own));
