@@ -37,6 +37,10 @@ impl PoolInner {
         Ok(())
     }
 
+    pub fn is_growing(&self) -> bool {
+        lock_state(&self.state).growing > 0
+    }
+
     /// Grows the pool for its waiters: by one buffer here, or on helpers by all that they lack.
     /// Returns true if it has added a buffer. Otherwise each waiter is woken when there is news.
     pub(super) fn grow(self: &Arc<Self>, allocating: Allocating) -> bool {
@@ -44,6 +48,11 @@ impl PoolInner {
         let wanted = match allocating {
             _ if state.busy_count() >= self.max_busy => 0,
             Allocating::Here => state.shortfall().min(1),
+            // After a failure, one at a time. Two could wake each other for ever, if the budget
+            // refuses one and the driver the other.
+            Allocating::OnHelper if state.grow_error.is_some() => {
+                state.shortfall().min(1).saturating_sub(state.growing)
+            }
             Allocating::OnHelper => state.shortfall().saturating_sub(state.growing),
         };
         let (count, room_epoch) = (wanted.min(self.max_buffers - state.total), state.room_epoch);
@@ -100,6 +109,9 @@ impl PoolInner {
     fn finish_growth(self: Arc<Self>, entry: Result<PoolEntry>, room_epoch: u64) {
         self.update(|pool, state| {
             state.growing -= 1;
+            if entry.is_ok() && state.grow_error.is_some() {
+                state.wake_all();
+            }
             state.grow_error = entry.as_ref().err().cloned();
             match entry {
                 Ok(entry) if state.is_closed => return Some(entry),

@@ -7,9 +7,12 @@ use std::{fmt, mem};
 use super::device::Gpu;
 use super::kind::PoolLocation;
 use super::pool_state::{PoolEntry, PoolState, PoolWaiter, lock_state};
-use crate::platform::blocking_pool::run_detached;
+use crate::platform::blocking_pool::{MAX_HELPERS, run_detached};
 use crate::sys::cuda::Memory;
 use crate::units::Size;
+
+/// The most helpers that wait for one pool's busy buffers. The work on those may wait for others.
+const MAX_WATCHED: usize = MAX_HELPERS / 4;
 
 /// The counts of a pool's buffers at one instant.
 ///
@@ -87,12 +90,15 @@ impl PoolInner {
         PoolGuard { entry: Some(entry), pool: self.clone(), len: self.buffer_bytes }
     }
 
-    /// Takes back a buffer whose guard was dropped. A closed pool frees it.
+    /// Takes back a buffer whose guard was dropped. A closed pool frees it, and one with untracked
+    /// work is given up, so that a new one can take its place.
     fn release(self: &Arc<Self>, entry: PoolEntry) {
         let is_idle = matches!(entry.memory.is_idle(), Ok(true));
+        let is_untracked = !is_idle && entry.memory.pending().is_err();
         let mut state = lock_state(&self.state);
-        if state.is_closed {
+        if state.is_closed || is_untracked {
             state.total -= 1;
+            state.announce_room();
             drop(state);
         } else if is_idle {
             state.hand_out(entry);
@@ -108,14 +114,15 @@ impl PoolInner {
         if !state.waiters.iter().any(PoolWaiter::needs_more) {
             return;
         }
-        state.watched += state.busy.len();
-        for entry in state.busy.drain(..) {
+        let oldest = state.busy.len().min(MAX_WATCHED - state.watched);
+        state.watched += oldest;
+        for entry in state.busy.drain(..oldest) {
             let pool = self.clone();
             run_detached(move || {
                 let outcome = entry.memory.synchronize();
                 pool.update(|_, state| {
                     state.watched -= 1;
-                    // With one busy buffer less, the pool may grow again.
+                    // With one busy buffer less, the waiters may grow the pool, or watch another.
                     state.wake_all();
                     match outcome {
                         _ if state.is_closed => return Some(entry),
@@ -226,9 +233,17 @@ pub(crate) struct PoolGuard {
 }
 
 impl PoolGuard {
-    /// Returns true if a drop would free the memory: the pool is closed, or ends with this guard.
-    pub fn is_freed_on_drop(&self) -> bool {
-        Arc::strong_count(&self.pool) == 1 || lock_state(&self.pool.state).is_closed
+    /// Drops the guard, and leaves any freeing to a helper: if the pool is closed, or ends with this
+    /// guard. Freeing may wait for every kernel on the GPU, which a thread that runs calls must not.
+    pub fn drop_without_blocking(self) {
+        if lock_state(&self.pool.state).is_closed {
+            return run_detached(move || drop(self));
+        }
+        let pool = self.pool.clone();
+        drop(self);
+        if let Some(last) = Arc::into_inner(pool) {
+            run_detached(move || drop(last));
+        }
     }
 
     pub fn memory(&self) -> &Memory {

@@ -23,8 +23,8 @@ pub(super) struct PoolEntry {
 pub(super) struct PoolState {
     /// The buffers that are ready to be taken. There are none while a waiter needs one.
     pub free: Vec<PoolEntry>,
-    /// The buffers that were dropped with work pending. While anyone waits, helper threads hold them
-    /// instead.
+    /// The buffers that were dropped with work pending. While anyone waits, helper threads hold the
+    /// oldest instead.
     pub busy: Vec<PoolEntry>,
     /// The number of busy buffers that helper threads hold.
     pub watched: usize,

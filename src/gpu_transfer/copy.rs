@@ -10,10 +10,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use futures_channel::oneshot;
+use serde::{Deserialize, Serialize};
 
 use super::outgoing::SentBuffer;
 use super::release::release;
-use super::staging::{MARGIN, STAGING_BYTES};
+use super::staging_pool::{MARGIN, STAGING_BYTES};
 use super::state::{FetchRequest, ReadyToSend, transfers};
 use crate::call::{Stateless, send_in, spawn_fallible};
 use crate::error::{BoxError, Error, ErrorKind, Result};
@@ -109,7 +110,11 @@ async fn copy_chunk(
     let staged = staging.inbound.take(w).await?;
     let gpu = into.borrow().pool.gpu;
     staging.pin_late(w, staged.region, gpu).await?;
-    w.call_async(source, send_chunk, (id, part.clone(), staged.region)).await?;
+    let sent = w.call_async(source, send_chunk, (id, part.clone(), staged.region)).await?;
+    if let Err(FailedWait(message)) = sent {
+        staged.retire(w);
+        return Err(Error::new(ErrorKind::Gpu, message));
+    }
     let copy = staging.copy_out(staged.region, &mut into.borrow_mut(), part)?;
     if let Some(copy) = copy {
         event::wait_for(copy).await?;
@@ -126,12 +131,16 @@ async fn wait_for_pending_work(w: &Worker, id: u64) -> Result<(), BoxError> {
     Ok(())
 }
 
+/// The error of a source that cannot tell whether its copy into the target's staging buffer has ended.
+#[derive(Serialize, Deserialize)]
+struct FailedWait(String);
+
 /// Copies a part of a sent buffer into the target's staging buffer. It runs on the source's service
 /// thread.
 async fn send_chunk(
     w: &Worker,
     (id, part, target): (u64, Range<usize>, Region<u8>),
-) -> Result<(), BoxError> {
+) -> Result<Result<(), FailedWait>, BoxError> {
     let (staging, len) = (&transfers(w).staging, part.len());
     let is_same_host = w.shared().local.position_of(w.rank_of(target.owner())).is_some();
     let outbound = if is_same_host { None } else { Some(staging.outbound.take(w).await?) };
@@ -139,11 +148,14 @@ async fn send_chunk(
     let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
     staging.pin_late(w, staged, buffer.gpu()).await?;
     let copy = staging.copy_in(staged, buffer, part)?;
-    if let Some(copy) = copy {
-        event::wait_for(copy).await?;
+    let waited = match copy {
+        Some(copy) => event::wait_for(copy).await,
+        None => Ok(()),
+    };
+    if is_same_host {
+        return Ok(waited.map_err(|error| FailedWait(error.to_string())));
     }
-    if !is_same_host {
-        staged.copy_to(w, MARGIN..MARGIN + len, target).await?;
-    }
-    Ok(())
+    waited?;
+    staged.copy_to(w, MARGIN..MARGIN + len, target).await?;
+    Ok(Ok(()))
 }

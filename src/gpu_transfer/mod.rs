@@ -18,6 +18,7 @@ mod release;
 mod send;
 mod spill;
 mod staging;
+mod staging_pool;
 mod state;
 
 pub(crate) use staging::{inbound_staging, pin_neighbours};

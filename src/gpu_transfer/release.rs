@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::outgoing::{OutgoingBuffers, SentBuffer};
 use super::state::transfers;
 use crate::gpu::{PoolGuard, PoolInner};
-use crate::platform::blocking_pool::run_blocking;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
@@ -20,10 +19,7 @@ pub(super) fn release(w: &Worker, rank: usize, id: u64) {
 
 fn release_here(w: &Worker, id: u64) {
     let guard = take_outgoing(w, &mut lock(&transfers(w).outgoing), id);
-    // Freeing may wait for every kernel on the GPU, which a thread that runs calls must not.
-    if let Some(guard) = guard.filter(PoolGuard::is_freed_on_drop) {
-        drop(w.spawn(async move |_| run_blocking(move || drop(guard)).await));
-    }
+    guard.into_iter().for_each(PoolGuard::drop_without_blocking);
 }
 
 /// Takes sent buffers out of this rank's table, if all of them are idle and belong to `pool`.

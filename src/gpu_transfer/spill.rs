@@ -11,6 +11,7 @@ use crate::call::Reply;
 use crate::gpu::PoolInner;
 use crate::platform::backoff::Exponential;
 use crate::platform::blocking_pool::run_blocking;
+use crate::platform::clock;
 use crate::sys::sync::lock;
 use crate::worker::Worker;
 
@@ -21,8 +22,13 @@ const PAUSES: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::fr
 /// waits for room in `pool` runs it beside that wait.
 pub(super) async fn spill_repeatedly<T>(w: &Worker, pool: &Arc<PoolInner>) -> T {
     let mut backoff = Exponential::new(PAUSES, 2.0);
+    let start = clock::now();
     loop {
         let _ = Reply::timer(w, backoff.next_pause()).await;
+        // A new buffer is cheaper than a spill, unless its allocation waits for a kernel.
+        if pool.is_growing() && clock::since(start) < *PAUSES.end() {
+            continue;
+        }
         // The spill is a task of its own, since this future may be dropped half-way.
         let pool = pool.clone();
         if let Ok(true) = w.spawn(async move |w| spill_one(w, &pool).await).await {

@@ -8,35 +8,23 @@
 //! other ranks hold would silently name the old ones.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use futures_channel::oneshot;
-
 use super::outgoing::SentBuffer;
+use super::staging_pool::{MARGIN, STAGING_BYTES, StagingPool};
 use super::state::transfers;
 use crate::error::Result;
 use crate::gpu::{Gpu, PoolGuard};
 use crate::log::report;
-use crate::memory::{Buffer, Purpose, RegionId, scarce_locked_memory};
+use crate::memory::RegionId;
 use crate::platform::blocking_pool::run_blocking;
 use crate::platform::random::HashMap;
-use crate::rma::{Exposed, Region};
+use crate::rma::Region;
 use crate::sys::cuda::{Event, Memory};
 use crate::sys::sync::lock;
 use crate::transport::LocalRank;
 use crate::worker::Worker;
-
-/// The usable size of a staging buffer, and so of the largest chunk.
-pub(super) const STAGING_BYTES: usize = 1 << 20;
-/// The unused bytes at each end of a staging buffer. They are as many as in any page, so that no
-/// pinned page holds a neighbour's bytes.
-pub(super) const MARGIN: usize = 64 << 10;
-/// The number of buffers in one staging pool.
-const STAGING_BUFFERS: usize = 8;
-/// The same, where an RDMA device has little memory that it may register.
-const SCARCE_STAGING_BUFFERS: usize = 2;
 
 /// A rank's staging buffers, and the pins that it holds. Only the service thread copies through them.
 ///
@@ -46,7 +34,7 @@ const SCARCE_STAGING_BUFFERS: usize = 2;
 #[derive(Default)]
 pub(super) struct Staging {
     /// They are declared first, so that they are dropped before the pools.
-    pins: Arc<Pins>,
+    pins: Pins,
     /// The buffers for chunks that arrive. Each direction has its own pool, so that two ranks that
     /// fetch from each other cannot use up what the other waits for.
     pub inbound: StagingPool,
@@ -100,13 +88,18 @@ impl Staging {
 
     /// Has a helper pin a staging buffer, if no collective pool has. That is so when its owner named
     /// a pool of its own, or this rank made none.
-    pub async fn pin_late(&self, w: &Worker, staged: Region<u8>, gpu: Gpu) -> Result<()> {
+    pub async fn pin_late(
+        self: &Arc<Self>,
+        w: &Worker,
+        staged: Region<u8>,
+        gpu: Gpu,
+    ) -> Result<()> {
         if self.pins.has(staged) {
             return Ok(());
         }
-        let (pins, local, rank) =
-            (self.pins.clone(), w.shared().local.clone(), w.rank_of(staged.owner()));
-        run_blocking(move || pins.pin(&local, rank, staged, gpu)).await?
+        let (staging, local, rank) =
+            (self.clone(), w.shared().local.clone(), w.rank_of(staged.owner()));
+        run_blocking(move || staging.pins.pin(&local, rank, staged, gpu)).await?
     }
 
     /// Starts a copy of a part of `from` into a staging buffer of this host. Returns the copy's
@@ -180,86 +173,5 @@ impl Pins {
             unsafe { Memory::register(gpu.device(), start, STAGING_BYTES, local.memory.clone()) }?;
         lock(&self.pinned).insert((staged.owner(), staged.id), memory);
         Ok(())
-    }
-}
-
-/// A pool of a few staging buffers.
-#[derive(Default)]
-pub(super) struct StagingPool(Mutex<StagingPoolState>);
-
-#[derive(Default)]
-struct StagingPoolState {
-    all: Vec<Exposed<u8>>,
-    free: Vec<Region<u8>>,
-    waiters: VecDeque<oneshot::Sender<Region<u8>>>,
-}
-
-/// A staging buffer in use. It goes back to its pool on drop.
-pub(super) struct StagingBuffer<'a> {
-    pub region: Region<u8>,
-    pool: &'a StagingPool,
-}
-
-impl StagingPool {
-    /// Takes a staging buffer. Waiters are served in turn.
-    pub async fn take(&self, w: &Worker) -> Result<StagingBuffer<'_>> {
-        let (sender, granted) = oneshot::channel();
-        self.fill(w)?;
-        self.enqueue(sender);
-        Ok(StagingBuffer { region: granted.await.expect("the pool keeps its waiters"), pool: self })
-    }
-
-    fn enqueue(&self, waiter: oneshot::Sender<Region<u8>>) {
-        let state = &mut *lock(&self.0);
-        state.waiters.push_back(waiter);
-        state.grant_free();
-    }
-
-    fn regions(&self) -> Vec<Region<u8>> {
-        lock(&self.0).all.iter().map(Exposed::region).collect()
-    }
-
-    /// Makes the pool's buffers, unless it has some.
-    fn fill(&self, w: &Worker) -> Result<()> {
-        let state = &mut *lock(&self.0);
-        if !state.all.is_empty() {
-            return Ok(());
-        }
-        let is_scarce = w.shared().local.memory.is_registered() && scarce_locked_memory();
-        for _ in 0..if is_scarce { SCARCE_STAGING_BUFFERS } else { STAGING_BUFFERS } {
-            let bytes =
-                Buffer::unfilled(w.allocator(), Purpose::Bounce, STAGING_BYTES + 2 * MARGIN);
-            match bytes.and_then(|bytes| w.expose(bytes)) {
-                Ok(staged) => {
-                    state.free.push(staged.region());
-                    state.all.push(staged);
-                }
-                Err(error) if state.all.is_empty() => return Err(error),
-                // With fewer staging buffers, copies are only slower.
-                Err(_) => break,
-            }
-        }
-        Ok(())
-    }
-}
-
-impl StagingPoolState {
-    /// Gives the free buffers to the first waiters that have not been dropped.
-    fn grant_free(&mut self) {
-        while let Some(&staged) = self.free.last()
-            && let Some(waiter) = self.waiters.pop_front()
-        {
-            if waiter.send(staged).is_ok() {
-                self.free.pop();
-            }
-        }
-    }
-}
-
-impl Drop for StagingBuffer<'_> {
-    fn drop(&mut self) {
-        let state = &mut *lock(&self.pool.0);
-        state.free.push(self.region);
-        state.grant_free();
     }
 }

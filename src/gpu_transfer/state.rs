@@ -21,7 +21,7 @@ pub(super) struct TransferTable {
     pub outgoing: Mutex<OutgoingBuffers>,
     /// The requests that are on their way from a worker to the service thread.
     pub fetches: Mutex<Slab<FetchRequest>>,
-    pub staging: Staging,
+    pub staging: Arc<Staging>,
 }
 
 /// Returns the table of `w`'s rank, which is made on first use.

@@ -3,10 +3,11 @@
 use std::thread;
 
 use rankwire::ErrorKind;
-use rankwire::gpu::{DevicePool, PinnedPool, PoolConfig};
+use rankwire::gpu::{DevicePool, Gpu, PinnedPool, PoolConfig};
 
 use crate::common::{Outcome, assert_error};
-use crate::driver::{Capture, Gate, allocate_and_free, with_gpu};
+use crate::driver::{self, Capture, Gate, allocate_and_free, with_gpu};
+use crate::processes::in_own_process;
 
 #[test]
 fn pools_work_while_a_thread_captures_and_leave_its_capture_whole() {
@@ -65,4 +66,25 @@ fn a_capturing_stream_is_refused_and_captures_nothing() {
         assert_eq!(to.download::<u32>()?, [1]);
         Ok(())
     });
+}
+
+/// Work that the closure queued before the capture has no event, so the memory can never be reused.
+#[test]
+fn a_buffer_whose_closure_begins_a_capture_is_replaced() {
+    let log = in_own_process(&[], || {
+        driver::load();
+        let gpu = Gpu::new(0)?;
+        let (pool, stream) =
+            (DevicePool::new(gpu, PoolConfig::new(8).most(1))?, gpu.context().new_stream()?);
+        let (mut buffer, mut begun) = (pool.take()?, None);
+        let refused =
+            buffer.with_address(&stream, |at| begun = Some((at, Capture::begin(&stream))));
+        assert_error(refused, ErrorKind::Usage, &["capturing a CUDA graph"]);
+        let (lost, capture) = begun.unwrap();
+        assert_eq!(capture?.end()?, 0);
+        drop(buffer);
+        assert_ne!(pool.take()?.with_address(&stream, |at| at)?, lost);
+        Ok(())
+    });
+    assert!(log.contains("8 bytes stay with CUDA"), "{log}");
 }

@@ -79,12 +79,15 @@ pub fn with_gpu(body: impl FnOnce(Gpu) -> Outcome + Send + 'static) {
         let gpu = Gpu::new(0)?;
         gpu.budget().set_limit(Limit::Fraction(1.0))?;
         pinned_budget().set_limit(Limit::Fraction(0.5))?;
-        body(gpu).map(|()| expect_no_leak())
+        body(gpu).map(|()| expect_clean_end())
     });
 }
 
-/// A helper thread may still be letting go of something.
-pub fn expect_no_leak() {
+/// Checks that a test has waited out no gate, and left nothing behind. A helper thread may still be
+/// letting go of something.
+pub fn expect_clean_end() {
+    let timed_out = std::mem::take(&mut *A_GATE_TIMED_OUT.lock().unwrap());
+    assert!(!timed_out, "the test waited for work behind its own gate");
     let gpus = (0..Gpu::count().unwrap().min(2)).map(|ordinal| Gpu::new(ordinal).unwrap());
     let budgets: Vec<_> = gpus.map(Gpu::budget).chain([pinned_budget()]).collect();
     compute_until(|| budgets.iter().all(|budget| budget.usage().shares.is_empty()));
@@ -110,6 +113,7 @@ pub struct Counts {
     pub device_bytes_copied: usize,
     /// Calls that waited for all work on a GPU: those that allocate, free, pin or map memory.
     pub blocking_calls: usize,
+    pub failures_to_come: usize,
 }
 
 impl StandIn {
@@ -147,6 +151,9 @@ impl StandIn {
     }
 }
 
+/// A gate opens by itself in the end, so that a deadlock fails one test and not all that follow.
+static A_GATE_TIMED_OUT: Mutex<bool> = Mutex::new(false);
+
 /// Holds back the later work of a stream until it is dropped, as an NCCL kernel does that waits for
 /// another rank. Meanwhile, allocating or freeing may block.
 pub struct Gate {
@@ -158,10 +165,8 @@ impl Gate {
         extern "C" fn wait(opened: *mut c_void) {
             // SAFETY: it is the box that was leaked for this one call.
             let opened = unsafe { Box::from_raw(opened.cast::<mpsc::Receiver<()>>()) };
-            if opened.recv_timeout(Duration::from_secs(30)) == Err(RecvTimeoutError::Timeout) {
-                let _ =
-                    std::io::stderr().write_all(b"the test waits for work behind its own gate\n");
-                std::process::abort();
+            if opened.recv_timeout(Duration::from_secs(15)) == Err(RecvTimeoutError::Timeout) {
+                *A_GATE_TIMED_OUT.lock().unwrap() = true;
             }
         }
         let (opener, opened) = mpsc::channel();

@@ -34,13 +34,22 @@ mod ranks {
         let _turn = driver::turn();
         job(2, workers).env("RANKWIRE_TRANSPORT", transport).main(|| {
             driver::load();
-            run_cases(config, &[messages::CASES]).map(|()| driver::expect_no_leak())
+            run_cases(config, &[messages::CASES]).map(|()| driver::expect_clean_end())
         });
     }
 
     #[test]
     fn messages_over_shm() {
         over("shm", 2, Config::new());
+    }
+
+    #[test]
+    fn a_failed_wait_between_ranks_of_a_host() {
+        let _turn = driver::turn();
+        job(2, 1).env("RANKWIRE_TRANSPORT", "shm").main(|| {
+            driver::load();
+            run_cases(Config::new(), &[messages::INSIDE_A_HOST])
+        });
     }
 
     #[test]

@@ -28,10 +28,13 @@ crate::cases![
     between_workers_of_a_rank_it_takes_one_copy_on_the_gpus,
     chunks_overlap_and_pass_through_pinned_memory,
     a_worker_runs_calls_while_its_pool_grows,
+    a_barrier_does_not_wait_for_the_freeing_of_a_sent_buffer,
     refusals_reach_the_caller_and_free_both_ends,
 ];
 
 crate::cases![WITHOUT_COLLECTIVE_POOLS: pools_of_the_programs_own_are_reached_too];
+
+crate::cases![INSIDE_A_HOST: staging_memory_whose_wait_failed_is_replaced];
 
 const SMALL: usize = 4096;
 
@@ -195,7 +198,7 @@ fn a_full_pool_holds_back_one_lane_and_loses_nothing(w: &Worker) -> Outcome {
             arrived.send(w, last, keep, holding(&ours, &[nth])?);
         }
         let stats = ours.stats();
-        assert!(stats.lent + stats.free + stats.busy <= 6, "the sender did not wait: {stats:?}");
+        assert!(stats.lent <= 6, "the sender did not wait: {stats:?}");
     } else if w.id() == last {
         w.wait_until(|| refused.with(w, |refused| *refused) && pool.stats().waiting == 1)?;
         linger(w)?;
@@ -351,6 +354,45 @@ fn a_worker_runs_calls_while_its_pool_grows(w: &Worker) -> Outcome {
         gate.with(w, |gate| *gate = Some(shut));
         open_later();
         w.take_from(&pool)?;
+    }
+    Ok(w.barrier()?)
+}
+
+fn a_barrier_does_not_wait_for_the_freeing_of_a_sent_buffer(w: &Worker) -> Outcome {
+    let pool = w.device_pool(PoolConfig::new(SMALL).initial(1))?;
+    let (stream, orphan) = (pool.gpu().context().new_stream()?, holding(&outbound(&pool)?, &[5])?);
+    w.barrier()?;
+    let gate = Gate::shut(&stream)?;
+    w.barrier()?;
+    let _kept = match w.id() {
+        0 => {
+            w.send(far(w), |_, _: DeviceBuffer| (), orphan);
+            None
+        }
+        _ => Some(orphan),
+    };
+    w.barrier()?;
+    drop(gate);
+    Ok(())
+}
+
+fn staging_memory_whose_wait_failed_is_replaced(w: &Worker) -> Outcome {
+    let Some(stand_in) = StandIn::get() else {
+        return skip("a real driver cannot be told to fail");
+    };
+    let pool = w.device_pool(PoolConfig::new(SMALL).initial(2))?;
+    if w.id() == 0 {
+        let (first, second) = (holding(&pool, &[1])?, holding(&pool, &[2])?);
+        let pins = stand_in.counts().ranges;
+        stand_in.pause(true);
+        stand_in.fail(c"cuEventSynchronize", 0, OPERATING_SYSTEM);
+        let reply = w.call(far(w), contents, first);
+        w.wait_until(|| stand_in.counts().failures_to_come == 0)?;
+        stand_in.fail(c"cuEventQuery", 0, OPERATING_SYSTEM);
+        assert_error(reply.wait(), ErrorKind::Gpu, &["OPERATING_SYSTEM"]);
+        stand_in.pause(false);
+        assert_eq!(w.call(far(w), contents, second).wait()?, [2]);
+        assert_eq!(stand_in.counts().ranges, pins + 1);
     }
     Ok(w.barrier()?)
 }

@@ -98,6 +98,20 @@ fn failed_allocations_leak_nothing_and_leave_the_pool_usable() {
 }
 
 #[test]
+fn takers_whom_the_budget_and_the_driver_refuse_in_turn_get_an_error() {
+    with_gpu(|gpu| {
+        let half = gpu.total_bytes() / 2;
+        let _outside_the_budget = gpu.context().default_stream().alloc_zeros::<u8>(half)?;
+        let pool = DevicePool::new(gpu, PoolConfig::new(half + SIZE))?;
+        let all = futures::future::join_all((0..3).map(|_| pool.take_async()));
+        for outcome in futures::executor::block_on(all) {
+            assert_error(outcome, ErrorKind::Memory, &["GPU 0"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn closing_wakes_a_waiter_and_leaves_a_loan_valid() {
     with_gpu(|gpu| {
         let pool = DevicePool::new(gpu, exactly(1))?;

@@ -21,7 +21,7 @@ extern "C" fn stand_in_pause(is_paused: bool) {
 
 /// In the order of the tests' `Counts`.
 #[unsafe(no_mangle)]
-extern "C" fn stand_in_count(counts: &mut [usize; 6]) {
+extern "C" fn stand_in_count(counts: &mut [usize; 7]) {
     let m = machine();
     let queued = m.streams.iter().flat_map(|stream| &stream.queue);
     let copies = queued.filter(|operation| matches!(operation, Operation::Copy { .. })).count();
@@ -32,5 +32,6 @@ extern "C" fn stand_in_count(counts: &mut [usize; 6]) {
         m.pinned_bytes_copied,
         m.device_bytes_copied,
         m.blocking_calls,
+        m.failures.len(),
     ];
 }
