@@ -1,12 +1,10 @@
 //! The script of the GPU bundle, around made-up programs. `launch/gpu-bundle --check` runs real ones.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use tempfile::TempDir;
 
-use crate::common::{skip, text_of, time_limited};
-use crate::driver;
+use crate::common::{text_of, time_limited};
 
 /// Runs the script beside these shell programs. Returns its status, and its output and report.
 fn run(programs: &[(&str, &str)], glibc: &str) -> (Option<i32>, String) {
@@ -22,8 +20,11 @@ fn run(programs: &[(&str, &str)], glibc: &str) -> (Option<i32>, String) {
     for (name, commands) in usual.iter().chain(programs) {
         let path = folder.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, format!("#!/bin/sh\n{commands}\n")).unwrap();
-        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        // Another process writes it. Other tests' children could inherit a descriptor of this one,
+        // and a file that is open for writing cannot be run.
+        let mut write = time_limited(60, "sh");
+        write.args(["-c", r##"printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""##]);
+        assert!(write.arg(path).arg(commands).status().unwrap().success());
     }
     let script = include_str!("../../launch/gpu-bundle-run");
     for (name, text) in [("run", script), ("glibc", glibc), ("version", "test")] {
@@ -37,11 +38,6 @@ fn run(programs: &[(&str, &str)], glibc: &str) -> (Option<i32>, String) {
 
 #[test]
 fn its_report_tells_each_steps_end_and_its_status_any_failure() {
-    if driver::is_real() {
-        return skip("it needs no GPU");
-    }
-    // No other test may start a process while a program here is open for writing.
-    let _turn = driver::turn();
     let expect = |programs: &[_], glibc, status, phrases: &[&str]| {
         let (code, text) = run(programs, glibc);
         assert!(
