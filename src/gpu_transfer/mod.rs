@@ -21,4 +21,4 @@ mod staging;
 mod staging_pool;
 mod state;
 
-pub(crate) use staging::{inbound_staging, pin_neighbours};
+pub(crate) use state::{inbound_staging, pin_neighbours};

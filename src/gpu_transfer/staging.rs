@@ -13,7 +13,6 @@ use std::sync::{Arc, Mutex};
 
 use super::outgoing::SentBuffer;
 use super::staging_pool::{MARGIN, STAGING_BYTES, StagingPool};
-use super::state::transfers;
 use crate::error::Result;
 use crate::gpu::{Gpu, PoolGuard};
 use crate::log::report;
@@ -51,18 +50,6 @@ struct Pins {
     pinning: Mutex<()>,
 }
 
-/// Returns this rank's staging buffers that its neighbours copy into.
-pub(crate) fn inbound_staging(w: &Worker) -> Vec<Region<u8>> {
-    transfers(w).staging.inbound.regions()
-}
-
-/// Pins those of the job's staging buffers that are on this host.
-pub(crate) fn pin_neighbours(w: &Worker, gpu: Gpu, all: &[Region<u8>]) {
-    let (local, pins) = (&w.shared().local, &transfers(w).staging.pins);
-    let mut near = all.iter().filter(|it| local.position_of(w.rank_of(it.owner())).is_some());
-    put_off_on_failure(near.try_for_each(|&it| pins.pin(local, w.rank_of(it.owner()), it, gpu)));
-}
-
 /// Logs a failure to prepare staging memory. A pool is of use without it, and a transfer tries again.
 fn put_off_on_failure(outcome: Result<()>) {
     if let Err(error) = outcome {
@@ -84,6 +71,14 @@ impl Staging {
                     .try_for_each(|it| self.pins.pin(local, w.rank(), it, gpu))
             },
         ));
+    }
+
+    /// Pins those of the job's staging buffers that are on this host.
+    pub fn pin_neighbours(&self, w: &Worker, gpu: Gpu, all: &[Region<u8>]) {
+        let local = &w.shared().local;
+        let with_ranks = all.iter().map(|&staged| (w.rank_of(staged.owner()), staged));
+        let mut near = with_ranks.filter(|&(rank, _)| local.position_of(rank).is_some());
+        put_off_on_failure(near.try_for_each(|(rank, it)| self.pins.pin(local, rank, it, gpu)));
     }
 
     /// Has a helper pin a staging buffer, if no collective pool has. That is so when its owner named

@@ -9,8 +9,9 @@ use slab::Slab;
 use super::outgoing::OutgoingBuffers;
 use super::staging::Staging;
 use crate::error::Result;
-use crate::gpu::{PoolGuard, PoolInner, PoolLocation};
+use crate::gpu::{Gpu, PoolGuard, PoolInner, PoolLocation};
 use crate::platform::random::HashMap;
+use crate::rma::Region;
 use crate::worker::Worker;
 
 /// A rank's state for GPU transfers.
@@ -27,6 +28,16 @@ pub(super) struct TransferTable {
 /// Returns the table of `w`'s rank, which is made on first use.
 pub(super) fn transfers(w: &Worker) -> &TransferTable {
     w.shared().extensions.get_or_default()
+}
+
+/// Returns this rank's staging buffers that its neighbours copy into.
+pub(crate) fn inbound_staging(w: &Worker) -> Vec<Region<u8>> {
+    transfers(w).staging.inbound.regions()
+}
+
+/// Pins those of the job's staging buffers that are on this host.
+pub(crate) fn pin_neighbours(w: &Worker, gpu: Gpu, all: &[Region<u8>]) {
+    transfers(w).staging.pin_neighbours(w, gpu, all);
 }
 
 /// A ready-to-send (RTS), which tells the target that a buffer waits in its sender's table.
