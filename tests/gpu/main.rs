@@ -34,7 +34,8 @@ mod ranks {
         let _turn = driver::turn();
         job(2, workers).env("RANKWIRE_TRANSPORT", transport).main(|| {
             driver::load();
-            run_cases(config, &[messages::CASES]).map(|()| driver::expect_clean_end())
+            run_cases(config, &[messages::CASES, messages::BETWEEN_RANKS])
+                .map(|()| driver::expect_clean_end())
         });
     }
 

@@ -26,11 +26,12 @@ crate::cases![
     inside_one_pool_it_moves_by_reference,
     calls_that_each_hold_a_part_of_a_shared_pool_go_on,
     between_workers_of_a_rank_it_takes_one_copy_on_the_gpus,
-    chunks_overlap_and_pass_through_pinned_memory,
     a_worker_runs_calls_while_its_pool_grows,
     a_barrier_does_not_wait_for_the_freeing_of_a_sent_buffer,
     refusals_reach_the_caller_and_free_both_ends,
 ];
+
+crate::cases![BETWEEN_RANKS: chunks_overlap_and_pass_through_pinned_memory];
 
 crate::cases![WITHOUT_COLLECTIVE_POOLS: pools_of_the_programs_own_are_reached_too];
 
@@ -198,7 +199,11 @@ fn a_full_pool_holds_back_one_lane_and_loses_nothing(w: &Worker) -> Outcome {
             arrived.send(w, last, keep, holding(&ours, &[nth])?);
         }
         let stats = ours.stats();
-        assert!(stats.lent <= 6, "the sender did not wait: {stats:?}");
+        // Inside a rank, a sent buffer is busy until its copy has ended. A real driver may allocate
+        // without waiting for that.
+        let may_overtake = w.ranks() == 1 && StandIn::get().is_none();
+        let returned = if may_overtake { 0 } else { stats.free + stats.busy };
+        assert!(stats.lent + returned <= 6, "the sender did not wait: {stats:?}");
     } else if w.id() == last {
         w.wait_until(|| refused.with(w, |refused| *refused) && pool.stats().waiting == 1)?;
         linger(w)?;
@@ -398,9 +403,6 @@ fn staging_memory_whose_wait_failed_is_replaced(w: &Worker) -> Outcome {
 }
 
 fn chunks_overlap_and_pass_through_pinned_memory(w: &Worker) -> Outcome {
-    if w.ranks() == 1 {
-        return Ok(());
-    }
     let Some(stand_in) = StandIn::get() else { return skip("a real driver does not count copies") };
     let bytes = scaled(8 << 20, 1 << 20);
     let pool = w.device_pool(PoolConfig::new(bytes).initial(1))?;
