@@ -55,13 +55,13 @@ impl Worker {
 fn receiving_pool<K: Kind>(w: &Worker, config: PoolConfig) -> Result<Pool<K>> {
     let pool = w.nearest_gpu().and_then(|gpu| Pool::new(gpu, config));
     let pool = pool.and_then(|pool| w.receive_into(&pool).map(|()| pool));
-    let own = if pool.is_ok() { inbound_staging(w) } else { Vec::new() };
     // The first worker with a pool acts for its rank.
     let have_pools = w.all_gather(pool.is_ok())?;
     let is_first = !have_pools[w.id() - w.index()..w.id()].contains(&true);
-    let staging = w.all_gather(if is_first { own } else { Vec::new() })?.concat();
-    if let (true, Ok(pool)) = (is_first, &pool) {
-        pin_neighbours(w, pool.gpu(), &staging);
+    let gpu = pool.as_ref().ok().filter(|_| is_first).map(Pool::gpu);
+    let staging = w.all_gather(gpu.map_or_else(Vec::new, |_| inbound_staging(w)))?;
+    if let Some(gpu) = gpu {
+        pin_neighbours(w, gpu, &staging.concat());
     }
     w.all_reduce((), |(), ()| ())?;
     pool

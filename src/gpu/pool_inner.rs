@@ -94,7 +94,7 @@ impl PoolInner {
     /// work is given up, so that a new one can take its place.
     fn release(self: &Arc<Self>, entry: PoolEntry) {
         let is_idle = matches!(entry.memory.is_idle(), Ok(true));
-        let is_untracked = !is_idle && entry.memory.pending().is_err();
+        let is_untracked = entry.memory.has_untracked_work();
         let mut state = lock_state(&self.state);
         if state.is_closed || is_untracked {
             state.total -= 1;
@@ -203,7 +203,7 @@ impl PoolInner {
         let growth = match &state.grow_error {
             _ if state.growing > 0 => {
                 "it is allocating one, which may wait for every kernel on the \
-                                       GPU (PoolConfig::initial allocates ahead)"
+                 GPU (PoolConfig::initial allocates ahead)"
                     .to_owned()
             }
             _ if busy >= self.max_busy => {

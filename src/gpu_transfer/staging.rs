@@ -62,23 +62,27 @@ impl Staging {
     pub fn prepare(&self, w: &Worker, gpu: Gpu) {
         let (local, ranks) = (&w.shared().local, w.shape().ranks);
         let has_far_ranks = (0..ranks).any(|rank| local.position_of(rank).is_none());
-        let pools = [(ranks > 1, &self.inbound), (has_far_ranks, &self.outbound)];
-        put_off_on_failure(pools.iter().filter(|(is_needed, _)| *is_needed).try_for_each(
-            |(_, pool)| {
-                pool.fill(w)?;
-                pool.regions()
-                    .into_iter()
-                    .try_for_each(|it| self.pins.pin(local, w.rank(), it, gpu))
-            },
-        ));
+        let prepare = |is_needed: bool, pool: &StagingPool| {
+            if !is_needed {
+                return Ok(());
+            }
+            pool.fill(w)?;
+            self.pin_near(w, gpu, &pool.regions())
+        };
+        let inbound = prepare(ranks > 1, &self.inbound);
+        put_off_on_failure(inbound.and_then(|()| prepare(has_far_ranks, &self.outbound)));
     }
 
     /// Pins those of the job's staging buffers that are on this host.
     pub fn pin_neighbours(&self, w: &Worker, gpu: Gpu, all: &[Region<u8>]) {
+        put_off_on_failure(self.pin_near(w, gpu, all));
+    }
+
+    fn pin_near(&self, w: &Worker, gpu: Gpu, all: &[Region<u8>]) -> Result<()> {
         let local = &w.shared().local;
         let with_ranks = all.iter().map(|&staged| (w.rank_of(staged.owner()), staged));
         let mut near = with_ranks.filter(|&(rank, _)| local.position_of(rank).is_some());
-        put_off_on_failure(near.try_for_each(|(rank, it)| self.pins.pin(local, rank, it, gpu)));
+        near.try_for_each(|(rank, staged)| self.pins.pin(local, rank, staged, gpu))
     }
 
     /// Has a helper pin a staging buffer, if no collective pool has. That is so when its owner named

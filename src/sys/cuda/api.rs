@@ -85,7 +85,7 @@ pub(super) fn load() -> Result<(), String> {
     if !unsafe { sys::is_culib_present() } {
         return Err(
             "libcuda.so cannot be loaded. Install NVIDIA's driver, or add its directory to \
-                    LD_LIBRARY_PATH."
+             LD_LIBRARY_PATH."
                 .to_owned(),
         );
     }

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::api::{Status, api, output_of};
 use super::context::with_context;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// With this flag, a waiting thread sleeps instead of spinning.
 const BLOCKING_SYNC: c_uint = 1;
@@ -59,10 +59,11 @@ impl Event {
 
     /// Returns true if the event has completed.
     pub fn query(&self) -> Result<bool> {
+        let gpu = self.0.context.ordinal();
         match self.0.call(api().cuEventQuery) {
             Ok(()) => Ok(true),
             Err(Status::NOT_READY) => Ok(false),
-            Err(status) => Err(self.failure(status)),
+            Err(status) => Err(status.into_error(format_args!("finish the work on GPU {gpu}"))),
         }
     }
 
@@ -81,10 +82,6 @@ impl Event {
             }
         }
         Ok(())
-    }
-
-    fn failure(&self, status: Status) -> Error {
-        status.into_error(format_args!("finish the work on GPU {}", self.0.context.ordinal()))
     }
 
     /// Makes the stream's later work wait for this event. The stream may be of another context.

@@ -101,6 +101,11 @@ impl Memory {
         self.pending()?.iter().try_fold(true, |is_idle, work| Ok(is_idle && work.query()?))
     }
 
+    /// Returns true if some work has no event, so that the memory can never be used again.
+    pub fn has_untracked_work(&self) -> bool {
+        lock(&self.work).untracked.is_some()
+    }
+
     /// Waits for all work. After a failure, the work still counts as pending.
     pub fn synchronize(&self) -> Result<()> {
         self.wait_before(Use::Write)

@@ -16,7 +16,7 @@ pub(super) struct PendingWork {
     write: Option<Event>,
     reads: VecDeque<Event>,
     /// Why some work has no event. Its end cannot be known, so the memory is never used again.
-    untracked: Option<Error>,
+    pub untracked: Option<Error>,
 }
 
 /// What work does to memory.
