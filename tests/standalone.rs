@@ -6,6 +6,7 @@ mod common;
 
 use std::panic;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
@@ -38,6 +39,30 @@ fn an_error_comes_back_and_stops_the_other_workers() {
         assert_error(result, ErrorKind::Failed, &["worker 3", "no luck"]);
         assert_error(runtime.run(|_| Ok(())), ErrorKind::Failed, &["no luck"]);
         assert_error(runtime.finish(), ErrorKind::Failed, &["no luck"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_payload_of_a_second_panic_cannot_unwind_through_a_poll() {
+    struct PanicsOnDrop;
+    impl Drop for PanicsOnDrop {
+        fn drop(&mut self) {
+            panic::resume_unwind(Box::new("from the drop"));
+        }
+    }
+    with_time_limit(|| {
+        let has_seen_the_drop = AtomicBool::new(false);
+        let body = |w: &Worker| {
+            w.send(0, |_, ()| panic::resume_unwind(Box::new(42u8)), ());
+            w.send(0, |_, ()| panic::resume_unwind(Box::new(PanicsOnDrop)), ());
+            w.flush();
+            let polled = panic::catch_unwind(panic::AssertUnwindSafe(|| w.poll()));
+            has_seen_the_drop.store(polled.is_err_and(|it| it.is::<&str>()), Ordering::Relaxed);
+            Ok(())
+        };
+        let panic = panic::catch_unwind(|| rankwire::run(config(1), body)).unwrap_err();
+        assert!(panic.is::<u8>() && !has_seen_the_drop.into_inner());
         Ok(())
     });
 }

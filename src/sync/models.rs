@@ -246,3 +246,16 @@ fn a_queue_gives_its_sleeping_reader_each_writers_bytes_once_and_in_order() {
         assert!([[1, 2, 3], [2, 1, 3], [1, 3, 2]].iter().any(|order| taken == order), "{taken:?}");
     });
 }
+
+/// Bytes may be the descriptor of a block, which must not get a second owner.
+#[test]
+fn a_queue_gives_no_bytes_again_to_a_reader_that_has_unwound() {
+    model(None, || {
+        let queue = Arc::<TinyQueue>::default();
+        assert!(mpsc::push(&queue, &[1]));
+        let mut reader = mpsc::Reader::new(queue);
+        let unwind = || reader.read(|_| std::panic::resume_unwind(Box::new(())));
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(unwind)).is_err());
+        assert!(!reader.read(<[u8]>::len));
+    });
+}

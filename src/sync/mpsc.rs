@@ -112,9 +112,11 @@ impl<M: QueueMemory> Reader<M> {
             committed.store(0, Ordering::Relaxed);
             self.is_complete = true;
         }
-        let len = self.end - self.offset;
+        let (offset, len) = (self.offset, self.end - self.offset);
+        // The bytes are consumed first, so that an `f` that unwinds never gets them again.
+        self.offset = self.end;
         // SAFETY: all of the side is committed, and it stays closed until it has been read.
-        self.offset += unsafe { self.queue.read(self.side, self.offset, len, f) }.min(len);
+        self.offset = offset + unsafe { self.queue.read(self.side, offset, len, f) }.min(len);
         true
     }
 }

@@ -120,6 +120,9 @@ impl Rank {
         let mut kept = lock(&self.panic);
         if self.stop(&Error::new(ErrorKind::Failed, message)) {
             *kept = Some(panic);
+        } else {
+            // Its `Drop` is the program's code, and could unwind through the middle of a poll.
+            std::mem::forget(panic);
         }
     }
 
