@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Once;
 
 use rustix::fs::{self, MemfdFlags, Mode};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::limits::huge_page_bytes;
 use crate::log::report;
@@ -62,13 +62,12 @@ fn whole_pages(range: Range<usize>, page: usize) -> Range<usize> {
 }
 
 impl Mapping {
-    const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
     pub fn private(len: usize) -> io::Result<Self> {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
         let mapping = Self::reserve(len, false)?;
-        // SAFETY: it replaces the range that was just reserved, which nothing uses.
-        unsafe { mm::mmap_anonymous(mapping.base.as_ptr().cast(), len, Self::READ_WRITE, flags) }?;
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range was just reserved. If strict overcommit refuses it, it stays ours, where
+        // a failed MAP_FIXED leaves a hole that another thread may fill before we unmap it.
+        unsafe { mm::mprotect(mapping.base.as_ptr().cast(), mapping.len, access) }?;
         Ok(mapping.with_advice())
     }
 
@@ -78,18 +77,16 @@ impl Mapping {
         }
         let flags = MapFlags::SHARED | MapFlags::NORESERVE | MapFlags::FIXED;
         let mapping = Self::reserve(len, true)?;
-        // SAFETY: as in `private`.
-        unsafe {
-            mm::mmap(
-                mapping.base.as_ptr().cast(),
-                len,
-                Self::READ_WRITE,
-                flags,
-                file,
-                offset as u64,
-            )
-        }?;
-        Ok(mapping.with_advice())
+        let (start, access) = (mapping.base.as_ptr().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: it replaces the range that was just reserved, which nothing uses.
+        match unsafe { mm::mmap(start, len, access, flags, file, offset as u64) } {
+            Ok(_) => Ok(mapping.with_advice()),
+            Err(error) => {
+                // The range may be a hole now, and so another thread's.
+                std::mem::forget(mapping);
+                Err(error.into())
+            }
+        }
     }
 
     /// Reserves address space that starts on a huge page, since only such a range can get huge
