@@ -209,8 +209,8 @@ fn fill(mut room: Reservation<'_>, message: &[u8]) {
     room.commit();
 }
 
-/// The descriptor for [`Queue::attach_fd`]. It is closed on `exec`, and a copy of it keeps the queue's
-/// memory alive.
+/// The descriptor for [`Queue::attach_fd`]. It is read-only, and closed on `exec`. A copy of it keeps the
+/// queue's memory alive.
 impl AsFd for Queue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.handle.file.as_fd()

@@ -36,7 +36,8 @@ pub(crate) struct Handle {
     /// The mapping of the control words and slots. It alone keeps our mark, so a child of `fork`,
     /// which gets no mapping, cannot keep the mark for us.
     control: Mapping,
-    /// The queue's file, by which other processes find the queue, and we see their marks.
+    /// The queue's file, by which other processes find the queue, and we see their marks. It is
+    /// read-only, since safe code can borrow it, and must not write to a message that is being read.
     pub(super) file: File,
     me: HandleId,
     pub(super) geometry: Geometry,
@@ -130,6 +131,7 @@ impl Handle {
             let me = control_of(&control).next_handle_id();
             if process::try_mark(&marked, me.owner)? {
                 drop(marked);
+                let file = process::reopen_read_only(file)?;
                 // An emulation of Linux may drop the mark here, and others would then evict us.
                 if !process::is_marked(&file, me.owner)? {
                     return Err(io::Error::other("this kernel drops the locks of a mapped file"));

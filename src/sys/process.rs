@@ -96,6 +96,11 @@ pub(crate) fn reopen(file: impl AsFd) -> io::Result<File> {
     File::options().read(true).write(true).open(own_path(file))
 }
 
+/// As [`reopen`], but nothing can be written through the result.
+pub(crate) fn reopen_read_only(file: impl AsFd) -> io::Result<File> {
+    File::open(own_path(file))
+}
+
 /// Marks `number` as taken, with a byte-range lock. Returns false if it is taken already. The
 /// kernel removes the mark when the last descriptor or mapping made from this open file description
 /// goes, however its process ends.

@@ -154,6 +154,8 @@ fn a_queue_crosses_user_namespaces_by_its_descriptor() -> Outcome {
     }
     let queue = Queue::create(QueueConfig::new(1000))?;
     let descriptor = queue.as_fd().try_clone_to_owned()?;
+    let mut file = std::fs::File::from(descriptor.try_clone()?);
+    assert!(std::io::Write::write(&mut file, b"over a borrowed message").is_err());
     for (token, input) in [(queue.token(), Stdio::null()), ("", descriptor.into())] {
         let mut child = time_limited(60, "env");
         child.args(unshare).env(TOKEN, token).stdin(input);
