@@ -121,7 +121,7 @@ impl<K: Kind> PoolBuffer<K> {
     }
 
     /// Gives the buffer's address to `f`, for a library that takes pointers. `f` may queue any
-    /// work on it, on `stream` alone.
+    /// work on it, on `stream` alone, but must not capture a graph.
     pub fn with_address<R>(&mut self, stream: &CudaStream, f: impl FnOnce(u64) -> R) -> Result<R> {
         self.guard_mut().memory_mut().write_on(stream, f)
     }
@@ -147,6 +147,9 @@ impl<K: Kind> PoolBuffer<K> {
 impl DeviceBuffer {
     /// Lends the buffer to `f` as a `cudarc` view, for kernels and copies that read it. `f` queues
     /// them on `stream`, which is of the buffer's GPU. Nothing waits on the host.
+    ///
+    /// `f` must not capture a graph, which could run when the buffer has another owner. A stream that
+    /// is capturing is refused, but a capture that begins and ends inside `f` is not noticed.
     pub fn read_on<T: Pod, R>(
         &self,
         stream: &Arc<CudaStream>,

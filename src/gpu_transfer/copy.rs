@@ -147,10 +147,11 @@ async fn send_chunk(
     let staged = outbound.as_ref().map_or(target, |outbound| outbound.region);
     let buffer = lock(&transfers(w).outgoing).start_fetch(id)?;
     staging.pin_late(w, staged, buffer.gpu()).await?;
-    let copy = staging.copy_in(staged, buffer, part)?;
-    let waited = match copy {
-        Some(copy) => event::wait_for(copy).await,
-        None => Ok(()),
+    let waited = match staging.copy_in(staged, buffer, part) {
+        Ok(Some(copy)) => event::wait_for(copy).await,
+        Ok(None) => Ok(()),
+        Err(error) if staging.has_untracked_work(staged) => Err(error),
+        Err(error) => return Err(error.into()),
     };
     if is_same_host {
         return Ok(waited.map_err(|error| FailedWait(error.to_string())));

@@ -125,6 +125,11 @@ impl Staging {
         })
     }
 
+    /// Whether a copy into a staging buffer may have started, and nothing tells its end.
+    pub fn has_untracked_work(&self, staged: Region<u8>) -> bool {
+        self.pins.with(staged, |staged| staged.has_untracked_work())
+    }
+
     /// Starts a copy from a staging buffer into a part of `into`. Returns the copy's event, or
     /// `None` if the copy has ended.
     pub fn copy_out(
