@@ -13,12 +13,16 @@ use super::block::Block;
 use super::host::HostMemory;
 use super::registration::{Registered, RemoteKey};
 use crate::error::{Error, ErrorKind, Result};
-use crate::platform::parking;
+use crate::platform::{clock, parking};
 use crate::sync::access_count::AccessCount;
 use crate::sync::primitives;
 use crate::sys::sync::lock;
 
 const MAX_REGIONS: usize = 1 << 16;
+/// The pause between two looks at a region that is in use.
+const PAUSE: Duration = Duration::from_micros(50);
+/// How long shutdown waits for the accesses under way. One that a transport has leaked never ends.
+const DROP_LIMIT: Duration = Duration::from_secs(2);
 
 /// The address, key and length with which another host's device reaches a region.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -178,7 +182,7 @@ impl RegionTable {
         lock(&self.table).find(id)?;
         self.close(id);
         while self.is_in_use(id) {
-            parking::sleep(Duration::from_micros(50));
+            parking::sleep(PAUSE);
         }
         let mut table = lock(&self.table);
         table.find(id)?;
@@ -200,7 +204,18 @@ impl Drop for RegionTable {
             generation: region.generation,
         };
         let ids: Vec<_> = lock(&self.table).regions.iter().map(id).collect();
-        ids.into_iter().for_each(|id| drop(self.retire(id)));
+        ids.iter().for_each(|&id| drop(self.close(id)));
+        let start = clock::now();
+        for id in ids {
+            while self.is_in_use(id) && clock::since(start) < DROP_LIMIT {
+                parking::sleep(PAUSE);
+            }
+            if self.is_in_use(id) {
+                std::mem::forget(lock(&self.table).regions.remove(id.slot.into()));
+            } else {
+                self.retire(id);
+            }
+        }
     }
 }
 

@@ -313,6 +313,18 @@ fn caches_can_be_emptied_while_their_threads_use_them() {
 }
 
 #[test]
+fn an_access_that_never_ends_does_not_hold_up_shutdown() {
+    let ([memory, _], (done, has_ended)) = (ranks(), mpsc::channel());
+    std::thread::spawn(move || {
+        let regions = RegionTable::new(&memory, 0);
+        std::mem::forget(regions.access(regions.expose(None, 1).unwrap()).unwrap());
+        drop(regions);
+        done.send(())
+    });
+    has_ended.recv_timeout(Duration::from_secs(60)).unwrap();
+}
+
+#[test]
 fn barriers_and_other_regions_do_not_wait_for_a_registration() {
     let (allocator, device) = rank_with_device(usize::MAX);
     let regions = RegionTable::new(&allocator.memory, 0);

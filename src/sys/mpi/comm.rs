@@ -41,8 +41,8 @@ pub(crate) struct Comm {
     creator: ThreadId,
 }
 
-// SAFETY: a communicator is a plain handle. Each method checks that MPI's thread level allows a
-// call from the calling thread.
+// SAFETY: a communicator is a plain handle. Below `MPI_THREAD_MULTIPLE`, each method checks that
+// it runs on the thread that made the `Comm`. As with any MPI call, the program chooses that thread.
 unsafe impl Send for Comm {}
 // SAFETY: as above.
 unsafe impl Sync for Comm {}

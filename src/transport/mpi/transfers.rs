@@ -109,7 +109,7 @@ impl Transfers {
 }
 
 impl Drop for Transfers {
-    /// Leaks the memory that MPI may still use. Only a job that has failed leaves any.
+    /// Leaks the memory that MPI may still use, after a failure or a peer's silence at shutdown.
     fn drop(&mut self) {
         self.open.drain(..).for_each(mem::forget);
     }

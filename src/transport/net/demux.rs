@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
@@ -98,7 +98,7 @@ pub(crate) struct Demux {
     access_work: SegQueue<AccessWork>,
     /// The messages of routed hops.
     routed: SegQueue<ReceivedPacket>,
-    route: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    route: RwLock<Option<Box<dyn Fn() + Send + Sync>>>,
     /// The buffers that have come back to each lender.
     returned: Box<[SegQueue<PacketBuffer>]>,
     /// The number of lenders. Relaxed: only uniqueness matters.
@@ -301,13 +301,22 @@ impl Demux {
 
     /// Sets what a poller does with the messages of routed hops.
     pub fn route_with(&self, route: impl Fn() + Send + Sync + 'static) {
-        self.route.get_or_init(|| Box::new(route));
+        *self.route.write().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(route));
+    }
+
+    /// Ends the routing by pollers, which may send, and waits for those that are at it.
+    pub fn stop_routing(&self) {
+        *self.route.write().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
     /// Passes on some of the routed messages that have come, which saves waking the router thread, and
     /// hands over the rest. A poller calls it after each poll.
     pub fn finish_poll(&self) {
-        self.route.get().filter(|_| self.has_routed()).inspect(|route| route());
+        if self.has_routed()
+            && let Some(route) = &*self.route.read().unwrap_or_else(PoisonError::into_inner)
+        {
+            route();
+        }
         self.hand_over();
     }
 

@@ -200,8 +200,9 @@ impl Mux {
     }
 
     /// Waits until every message of the job has arrived, so that no queue is destroyed under one.
-    /// Collective, once no thread sends any more.
+    /// Collective, once only the pollers still run.
     pub fn drain(&self, bootstrap: &dyn Bootstrap) {
+        self.demux.stop_routing();
         let start = clock::now();
         loop {
             self.progress(&mut Polling::all());

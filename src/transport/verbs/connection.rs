@@ -72,6 +72,8 @@ struct SendQueue {
     signalled: u32,
     completed: u32,
     in_use: VecDeque<(u32, InUse)>,
+    /// Whether the device has refused a request. A later one would get its number, and so complete it.
+    has_refused: bool,
     /// Whether a request behind the last signalled one holds a send buffer.
     has_unsignalled_buffer: bool,
     transfers: Transfers,
@@ -97,6 +99,7 @@ impl Connection {
             signalled: origin,
             completed: origin,
             in_use: VecDeque::new(),
+            has_refused: false,
             has_unsignalled_buffer: false,
             // A quarter of the slots is left to calls.
             transfers: Transfers::new(depth - depth / 4, scratch.clone()),
@@ -216,6 +219,9 @@ impl Connection {
         request: WorkRequest<'_>,
         signalled: bool,
     ) -> io::Result<()> {
+        if queue.has_refused {
+            return Err(io::Error::other("the device has refused an earlier request"));
+        }
         let number = queue.next();
         let signalled = signalled || number.wrapping_sub(queue.signalled) >= self.depth / 4;
         queue.counters.requests += 1;
@@ -223,7 +229,8 @@ impl Connection {
         queue.counters.signalled += u64::from(signalled);
         let id = SendId { position: self.position, number };
         // SAFETY: the caller's promise is the same.
-        unsafe { self.queue_pair.post(id.to_bits(), request, signalled) }?;
+        unsafe { self.queue_pair.post(id.to_bits(), request, signalled) }
+            .inspect_err(|_| queue.has_refused = true)?;
         queue.posted = number;
         if signalled {
             (queue.signalled, queue.has_unsignalled_buffer) = (number, false);
