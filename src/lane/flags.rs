@@ -15,8 +15,10 @@ pub(crate) struct ThreadFlags {
     /// The same for sealed batches, under the outbox's lock: each finishes, and starts its calls.
     batched_calls: AtomicU64,
     batches: AtomicU64,
-    /// This and the next two are Relaxed: the outbox's lock orders what depends on them.
+    /// Relaxed: the thread writes it before the calls that must carry it, and the outbox's lock orders
+    /// those.
     epoch: AtomicU64,
+    /// This and the next are Relaxed: the outbox's lock orders what depends on them.
     has_unsent: AtomicBool,
     is_blocked: AtomicBool,
 }

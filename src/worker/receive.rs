@@ -236,7 +236,8 @@ impl Worker {
         wanted: &mut dyn FnMut(StateKey) -> bool,
     ) -> ControlFlow<()> {
         self.dispatch(from, frame, wanted, |entry, run| {
-            let (id, caller, calls) = (run.handler as u32, from as u32, run.count);
+            let (id, calls) = (run.handler as u32, run.count);
+            let caller = self.shape().caller_of(from) as u32;
             let _span = self.trace(SpanKind::Handler { id, caller, calls });
             call_trampoline(entry, self, run)
         })

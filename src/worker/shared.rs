@@ -3,8 +3,8 @@
 //! It has lanes of its own, but no thread: whichever thread holds its lock acts as it. So a client that
 //! waits reads its own reply, and no third thread lies on the path of a call.
 //!
-//! It runs none of the program's code but the `Serialize` of arguments. The only calls that an outbox
-//! sends to it are answers, and the thread that takes an answer decodes it.
+//! Of the program's code it runs only wakers, and the `Serialize` and `Drop` of arguments. The only calls
+//! that an outbox sends to it are answers, and the thread that takes an answer decodes it.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -74,8 +74,28 @@ thread_local! {
 
 /// The lock of a shared worker that has not gone.
 pub(super) struct SharedGuard<'a> {
+    _inside: Inside,
     pub(super) state: MutexGuard<'a, SharedState>,
     _keeps_turn: Option<KeepsTurn>,
+}
+
+/// Sets `IS_INSIDE`, and restores it when it is dropped, also after a waker's panic.
+struct Inside {
+    was_inside: bool,
+}
+
+impl Inside {
+    #[inline(always)]
+    fn enter() -> Self {
+        Self { was_inside: IS_INSIDE.replace(true) }
+    }
+}
+
+impl Drop for Inside {
+    #[inline(always)]
+    fn drop(&mut self) {
+        IS_INSIDE.set(self.was_inside);
+    }
 }
 
 impl SharedWorker {
@@ -143,8 +163,8 @@ impl SharedWorker {
             state.end(failure.clone());
             return Err(failure);
         }
-        IS_INSIDE.set(true);
-        Ok(SharedGuard { state, _keeps_turn: self.is_simulated.then(KeepsTurn::new) })
+        let _keeps_turn = self.is_simulated.then(KeepsTurn::new);
+        Ok(SharedGuard { _inside: Inside::enter(), state, _keeps_turn })
     }
 
     /// Makes every later call fail. The earlier ones go on.
@@ -175,14 +195,13 @@ impl SharedState {
     #[cold]
     fn end(&mut self, error: Error) {
         self.wake_thread();
-        let was_inside = IS_INSIDE.replace(true);
+        let _inside = Inside::enter();
         if self.worker.is_ok()
             && let Ok(Movable(w)) = mem::replace(&mut self.worker, Err(error))
         {
             w.replies().abandon();
             self.waiters.clear();
         }
-        IS_INSIDE.set(was_inside);
     }
 
     /// Wakes the background thread, in whichever way it sleeps.
@@ -215,6 +234,5 @@ impl Drop for SharedGuard<'_> {
         if !self.state.waiters.is_empty() && !self.state.is_held {
             self.signal_waiters();
         }
-        IS_INSIDE.set(false);
     }
 }

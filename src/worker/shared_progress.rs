@@ -197,7 +197,10 @@ impl Waiter for BackgroundWait<'_> {
         if is_last && !is_polled {
             w.prepare_inbox_to_sleep();
         }
-        let has_worked = w.serve() || !is_last && w.poll_networks_idly(&mut self.idle);
+        // A flush leaves a frame open behind a backlog, and the flusher may have backed off since.
+        let was_blocked = w.has_backlog();
+        let has_worked = w.serve() | (was_blocked && w.flush_all())
+            || !is_last && w.poll_networks_idly(&mut self.idle);
         if is_polled {
             Found::Done(Ok(()))
         } else if has_worked {

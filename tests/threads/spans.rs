@@ -2,7 +2,7 @@
 
 use rankwire::{Config, Worker};
 use serde_json::{Value, json};
-use tracing::{info_span, trace_span};
+use tracing::{Level, info, info_span, trace_span};
 use tracing_subscriber::prelude::*;
 
 use crate::common::{Outcome, with_time_limit};
@@ -57,6 +57,17 @@ fn assert_has_spans(events: &[Value]) {
 fn spans_reach_the_timeline_with_no_subscriber_or_through_the_layer() {
     with_time_limit(|| {
         assert_has_spans(&timeline_of(traced)?);
+
+        let log = tempfile::NamedTempFile::new()?;
+        let to_log = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_ansi(false);
+        let logging = to_log.with_writer(log.reopen()?).set_default();
+        rankwire::run(Config::new().standalone(), |w| {
+            let (client, report) = (w.client()?, |w: &Worker, ()| info!("from {}", w.caller()));
+            Ok(w.offload(|| client.call(0, report, ()).wait())??)
+        })?;
+        drop(logging);
+        let log = std::fs::read_to_string(log)?;
+        assert!(log.lines().any(|it| it.contains("caller=1 ") && it.ends_with("from 1")), "{log}");
 
         let with_layer =
             tracing_subscriber::registry().with(rankwire::timeline_layer()).set_default();

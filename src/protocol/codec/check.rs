@@ -33,7 +33,7 @@ use super::{deserializer, serializer};
 static VERIFIED: RwLock<BTreeSet<u64>> = RwLock::new(BTreeSet::new());
 
 /// A direct-mapped cache of the keys in `VERIFIED`, and of pairs of digests that differ for a
-/// harmless reason.
+/// harmless reason. Relaxed: a key guards no other data.
 static RECENT: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
 
 thread_local! {

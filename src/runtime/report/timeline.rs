@@ -138,7 +138,7 @@ impl Entries {
             SpanKind::Handler { id, caller, calls } => (
                 "handler",
                 Handler::name(id as usize),
-                format!("\"caller\":{},\"calls\":{calls}", self.shape.caller_of(caller as usize)),
+                format!("\"caller\":{caller},\"calls\":{calls}"),
             ),
             SpanKind::FullLane { to } => {
                 ("wait", "full lane", format!("\"to\":\"{}\"", self.shape.name(to as usize)))
