@@ -9,10 +9,17 @@ use crate::protocol::multicast::Schedule;
 use crate::sync::spsc::{Pushed, Reader, Writer};
 use crate::sys::mapping::Mapping;
 use crate::transport::shm::{LaneMemory, Segment, SegmentLayout, SharedRing};
+use crate::worker::Worker;
 
 /// The format of a queue's file.
 pub mod queue_layout {
     pub use crate::queue::layout::*;
+}
+
+/// The messages from other hosts that were copied for `w`, because no receive buffer could be spared.
+#[inline]
+pub fn messages_copied(w: &Worker) -> u64 {
+    w.shared().fabric.messages(w.index())[2]
 }
 
 /// Appends `value` to `out`, encoded as a call's argument is.

@@ -17,8 +17,12 @@ pub(crate) struct ThreadMetrics {
     /// Calls and replies that have run, by the sender's id.
     pub run: PeerCounters,
     pub batches: RelaxedCounter,
+    /// The bytes of calls. The flusher adds to them too, so they change only under the outbox's lock.
     pub bytes_copied: RelaxedCounter,
     pub bytes_moved: RelaxedCounter,
+    /// The same for one-sided accesses, which the thread counts without that lock.
+    pub access_bytes_copied: RelaxedCounter,
+    pub access_bytes_moved: RelaxedCounter,
     pub bytes_by_rdma: RelaxedCounter,
     pub lane_waits: RelaxedCounter,
     pub sleeps: RelaxedCounter,

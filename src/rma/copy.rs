@@ -398,7 +398,7 @@ fn move_buffer<T: Pod>(
 ) -> Result<Reply<Buffer<T>>> {
     let block = buffer.into_block(w.allocator())?.expect("an empty access is no transfer");
     if matches!(path, TransferPath::Tagged(_)) {
-        w.metrics().bytes_moved.add(block.len() as u64);
+        w.metrics().access_bytes_moved.add(block.len() as u64);
     }
     Ok(path.start_whole(w, direction, block, |block| Buffer::new(Some(block))))
 }

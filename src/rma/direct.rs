@@ -48,7 +48,7 @@ impl<'a> Direct<'a> {
     /// Starts a small access, with the `bytes` that it writes. `decode` gets the bytes of its result.
     pub fn request<R>(self, operation: Operation, bytes: &[u8], decode: Decode<R>) -> Reply<R> {
         let (access, reply) = self.open(operation, decode);
-        self.w.metrics().bytes_copied.add(bytes.len() as u64);
+        self.w.metrics().access_bytes_copied.add(bytes.len() as u64);
         self.client.request(access, bytes);
         reply
     }

@@ -36,8 +36,6 @@ pub struct Stats {
     /// Messages that it has sent to other hosts, those that only return credit included. The
     /// messages of routed calls count for the service thread of the rank that sends them.
     pub messages_sent: u64,
-    /// Messages from other hosts that were copied for it, because no receive buffer could be spared.
-    pub messages_copied: u64,
     /// How often it has waited for room on a full lane.
     pub lane_waits: u64,
     /// How often a wait has gone to sleep.
@@ -77,16 +75,15 @@ impl Rank {
     pub fn stats(&self, index: usize) -> Stats {
         let metrics = &self.metrics[index];
         let device = self.fabric.device_counters();
-        let [messages_sent, _, messages_copied] = self.fabric.messages(index);
+        let [messages_sent, ..] = self.fabric.messages(index);
         Stats {
             calls_sent: metrics.sent.total(),
             calls_run: metrics.run.total(),
             batches_sent: metrics.batches.get(),
-            bytes_copied: metrics.bytes_copied.get(),
-            bytes_moved: metrics.bytes_moved.get(),
+            bytes_copied: metrics.bytes_copied.get() + metrics.access_bytes_copied.get(),
+            bytes_moved: metrics.bytes_moved.get() + metrics.access_bytes_moved.get(),
             bytes_by_rdma: metrics.bytes_by_rdma.get(),
             messages_sent,
-            messages_copied,
             lane_waits: metrics.lane_waits.get(),
             sleeps: metrics.sleeps.get(),
             time_asleep: Duration::from_nanos(metrics.nanoseconds_asleep.get()),

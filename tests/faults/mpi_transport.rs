@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use rankwire::internals::parts::messages_copied;
 use rankwire::testing::Job;
 use rankwire::{Buffer, View, Worker};
 
@@ -22,7 +23,7 @@ fn a_small_call_is_one_message_and_is_not_copied_on_receipt() {
             assert_eq!(w.stats().messages_sent - before.messages_sent, 1000);
         }
         w.barrier()?;
-        assert_eq!(w.stats().messages_copied, 0);
+        assert_eq!(messages_copied(w), 0);
         Ok(())
     });
 }
@@ -40,7 +41,7 @@ fn messages_are_copied_once_the_target_has_all_spare_buffers() {
             w.flush();
         }
         if w.id() == 1 {
-            crate::common::suite::compute_until(|| w.stats().messages_copied > 0);
+            crate::common::suite::compute_until(|| messages_copied(w) > 0);
         }
         assert_eq!(next.into_inner(w)?, [0, 100][w.id()]);
         Ok(())

@@ -1,5 +1,6 @@
 //! The work that verbs take in the lab, by counters: requests, copies and registrations.
 
+use rankwire::internals::parts::messages_copied;
 use rankwire::{Buffer, Worker};
 
 use crate::common::Outcome;
@@ -38,7 +39,7 @@ pub fn count_the_work(w: &Worker) -> Outcome {
     println!("1,000 calls took {requests} work requests and {completions} send completions");
     assert!(requests <= 2.0 && completions <= 1.0);
     // A call is copied into its frame, and that into a request or its buffer. A third copy would be here.
-    let mut messages = [after.messages_sent, after.messages_copied];
+    let mut messages = [after.messages_sent, messages_copied(w)];
     w.all_reduce_slice(&mut messages, |a, b| a + b)?;
     println!("of {} messages, {} were copied on receipt", messages[0], messages[1]);
     assert!(messages[0] > 2 * SPARES && messages[1] == 0);

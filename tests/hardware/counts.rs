@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use rankwire::internals::parts::messages_copied;
 use rankwire::{Buffer, Config, Reply, Worker};
 
 use crate::common::suite::{SPARES, compute_until};
@@ -118,12 +119,12 @@ fn messages_are_copied_while_a_thread_holds_all_spares(w: &Worker) -> Outcome {
     let next = w.state([0; 4])?;
     w.barrier()?;
     if w.id() == 1 {
-        assert_eq!(w.stats().messages_copied, 0);
+        assert_eq!(messages_copied(w), 0);
         // Outside a borrow, a send may run the first calls that it has caused, and free their buffers.
         let start = |id| next.send(w, id, |_, next, ()| next[1] = 1, ());
         next.with(w, |_| [0, 2, 3].map(start));
         w.flush();
-        compute_until(|| w.stats().messages_copied >= 3 * CALLS - SPARES - 32);
+        compute_until(|| messages_copied(w) >= 3 * CALLS - SPARES - 32);
     } else {
         w.wait_until(|| next.with(w, |next| next[1] == 1))?;
         for n in 0..CALLS {
@@ -136,11 +137,7 @@ fn messages_are_copied_while_a_thread_holds_all_spares(w: &Worker) -> Outcome {
     }
     let next = next.into_inner(w)?;
     if w.id() == 1 {
-        println!(
-            "of {} messages to a busy worker, {} were copied",
-            3 * CALLS,
-            w.stats().messages_copied
-        );
+        println!("of {} messages to a busy worker, {} were copied", 3 * CALLS, messages_copied(w));
         assert_eq!(next, [CALLS, 0, CALLS, CALLS]);
     }
     Ok(())
