@@ -1,4 +1,4 @@
-//! Items for the `rankwire` command, the benchmarks and the fuzz target. They may change in any
+//! Items for the `rankwire` command, the benchmarks and the fuzz targets. They may change in any
 //! release.
 
 mod fuzz;

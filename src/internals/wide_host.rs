@@ -76,6 +76,8 @@ struct Counter {
     position: usize,
     per_host: usize,
     calls: Cell<u64>,
+    /// False if the network damages messages, so that any call may come.
+    checks_calls: bool,
 }
 
 impl Sink for Counter {
@@ -90,7 +92,8 @@ impl Sink for Counter {
         let host_start = from - from % self.per_host;
         let expected = [from - host_start, host_start + self.position].map(|id| id as u32);
         while let Some(run) = frame::next_run(&mut bytes) {
-            assert!(run.calls.chunks(8).all(|call| call == bytemuck::bytes_of(&expected)));
+            let is_expected = |call| call == bytemuck::bytes_of(&expected);
+            assert!(!self.checks_calls || run.calls.chunks(8).all(is_expected));
             self.calls.update(|calls| calls + u64::from(run.count));
         }
     }
@@ -171,7 +174,8 @@ impl WideHost {
             // The service thread is made too, since it takes memory.
             for index in 0..=workers {
                 let (position, per_host) = (rank * workers + index, ranks * workers);
-                let counter = Counter { position, per_host, calls: Cell::new(0) };
+                let counter =
+                    Counter { position, per_host, calls: Cell::new(0), checks_calls: true };
                 let (flags, metrics) = (Arc::new(ThreadFlags::new()), ThreadMetrics::new(0));
                 let outbox =
                     Outbox::new(fabric.clone(), index, flags, metrics.clone(), Arc::default());
@@ -234,6 +238,33 @@ impl WideHost {
     /// hops has passed.
     #[inline]
     pub fn route(&mut self, is_due: bool) {
+        self.route_through(is_due, &mut |_| ()).expect("no message is damaged");
+    }
+
+    /// Has some workers of a new host call some of another, while `damage` changes each message on the
+    /// network. Returns the number of calls that ran, or the failure of a rank.
+    #[inline]
+    pub fn exchange(mut damage: impl FnMut(&mut Vec<u8>)) -> Result<u64> {
+        let (hosts, ranks, workers) = (4, 2, 4);
+        let mut host = Self::new(hosts, ranks, workers).expect("such a job is routed");
+        host.workers.iter_mut().for_each(|worker| worker.counter.checks_calls = false);
+        let per_host = ranks * workers;
+        for from in [0, 1, per_host - 1] {
+            for to in [per_host, per_host + 2, per_host, 2 * per_host - 1] {
+                assert!(host.try_send(from, to));
+            }
+            host.flush_on_time(from);
+        }
+        // The later turns carry the credit that the first has made due.
+        (0..3).try_fold(0, |_, _| {
+            host.route_through(true, &mut damage)?;
+            Ok((0..host.workers.len()).map(|worker| host.poll(worker)).sum())
+        })
+    }
+
+    /// As `route`, on a network that passes each message to `damage`.
+    #[inline]
+    fn route_through(&mut self, is_due: bool, damage: &mut dyn FnMut(&mut Vec<u8>)) -> Result<()> {
         let mut has_worked = true;
         while std::mem::take(&mut has_worked) {
             for (fabric, _, scratch) in &mut self.ranks {
@@ -242,18 +273,25 @@ impl WideHost {
                 if is_due && !has_worked {
                     router.flush_late_hops(scratch);
                 }
-                assert!(fabric.local.failure().is_none(), "{:?}", fabric.local.failure());
+                fabric.local.failure().cloned().map_or(Ok(()), Err)?;
             }
             let sent = std::mem::take(&mut *lock(&self.sent));
             has_worked |= !sent.is_empty();
             self.messages += sent.len() as u64;
-            sent.into_iter().for_each(|(envelope, message)| self.reflect(envelope, &message));
+            sent.into_iter()
+                .for_each(|(envelope, message)| self.reflect(envelope, &message, damage));
         }
+        Ok(())
     }
 
     /// Delivers a message as the one that its target would have sent to this host.
     #[inline]
-    fn reflect(&self, Envelope { from, to, flags, .. }: Envelope, mut message: &[u8]) {
+    fn reflect(
+        &self,
+        Envelope { from, to, flags, .. }: Envelope,
+        mut message: &[u8],
+        damage: &mut dyn FnMut(&mut Vec<u8>),
+    ) {
         let local = &self.ranks[0].0.local;
         let topology = &local.routing.as_ref().expect("the job is routed").topology;
         let [here, there] = [from, to].map(|id| local.shape.locate(id as usize).0);
@@ -267,6 +305,7 @@ impl WideHost {
             mirrored.extend_from_slice(Header { stripe, host, ..header }.bytes());
             mirrored.extend_from_slice(&bytes[Header::BYTES..]);
         }
+        damage(&mut mirrored);
         mirrored.extend_from_slice(bytemuck::bytes_of(&Envelope::new(
             to as usize,
             from as usize,

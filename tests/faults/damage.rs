@@ -1,12 +1,12 @@
-//! Damaged frames and queue headers give errors, and no allocation of a damaged size.
+//! Damaged frames, routed messages and queue headers give errors, and no allocation of a damaged size.
 
 use std::cell::Cell;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestRunner};
-use rankwire::Config;
-use rankwire::internals::{decode_all, sample_frame};
+use rankwire::internals::{WideHost, decode_all, sample_frame};
+use rankwire::{Config, ErrorKind};
 
 use crate::allocator::LARGEST;
 
@@ -44,4 +44,19 @@ fn damaged_frames_and_headers_are_errors() {
         Ok(())
     })
     .unwrap();
+}
+
+#[test]
+fn a_damaged_routed_message_fails_its_rank_or_runs() {
+    assert_eq!(WideHost::exchange(|_| ()).unwrap(), 12);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut damage = |message: &mut Vec<u8>| {
+        let at = random.usize(..message.len());
+        message[at] ^= 1 << random.u32(..8);
+    };
+    let errors = Vec::from_iter((0..500).filter_map(|_| WideHost::exchange(&mut damage).err()));
+    assert!(errors.len() > 50);
+    for error in errors {
+        assert!(error.kind() == ErrorKind::Transport && error.to_string().contains("damaged"));
+    }
 }

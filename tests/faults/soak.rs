@@ -1,6 +1,7 @@
 //! A seeded mix of all operations, and many starts and stops. Both watch for leaks.
 //!
-//! `SOAK_SECONDS`, `SOAK_SEED` and `SOAK_CYCLES` make them longer, or different.
+//! `SOAK_SECONDS`, `SOAK_SEED` and `SOAK_CYCLES` make them longer, or different. `SOAK_ROUTED=1` routes all
+//! calls of the mix.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use std::{fs, thread};
 use fastrand::Rng;
 use rankwire::testing::Job;
 use rankwire::{
-    Buffer, Config, Group, GroupConfig, Parcel, Region, Reply, State, Targets, Transport, View,
-    Worker,
+    Buffer, Config, Group, GroupConfig, Parcel, Region, Reply, Routing, State, Targets, Transport,
+    View, Worker,
 };
 
 use crate::common::suite::{compute_until, scaled};
@@ -256,7 +257,8 @@ impl Usage {
 
 pub fn soak(transport: Transport) -> Outcome {
     let (seed, time) = (setting("SOAK_SEED", 1), duration());
-    rankwire::run(Config::new().transport(transport), |w| {
+    let routing = if setting("SOAK_ROUTED", 0) > 0 { Routing::All } else { Routing::Off };
+    rankwire::run(Config::new().transport(transport).routing(routing), |w| {
         let exposed = w.expose(w.buffer::<u64>(1 + w.size() * WORDS)?)?;
         let mut soak = Soak {
             w,
@@ -290,7 +292,7 @@ pub fn soak(transport: Transport) -> Outcome {
         let calls = w.all_reduce(w.stats().calls_run, |a, b| a + b)?;
         if let Some(early) = early {
             println!(
-                "seed {seed} over {transport:?}: {rounds} rounds and {calls} calls in {time:?}"
+                "seed {seed} over {transport:?}, routing {routing:?}: {rounds} rounds and {calls} calls in {time:?}"
             );
             early.assert_back_to(96 << 10);
         }
