@@ -16,8 +16,9 @@ use crate::worker::Worker;
 
 /// A set of ranks whose root sends messages of `T`s to all the others, in about the time of one copy.
 ///
-/// [`Worker::group`] makes one. Any thread of a member rank may use it, and the rank gets each
-/// message once, in the order sent. Service threads relay the blocks, so the workers may compute.
+/// [`Worker::group`] makes one. Any worker of a member rank may use it, as may its service thread, and
+/// the rank gets each message once, in the order sent. Service threads relay the blocks, so the workers
+/// may compute.
 ///
 /// A message moves only when every member is ready for it, with a receive or a subscription. A
 /// barrier waits for sends and receives like any other call, so do not leave one half of a message
