@@ -91,7 +91,7 @@ enum Workload {
     ManyToOne,
     /// All workers send small calls to all others, beside MPI messages
     AllToAll,
-    /// All workers call random others in short steps, and the network messages are counted
+    /// All workers call random others in short steps, beside MPI_Alltoallv if each rank has one worker
     Wide,
     /// Round trips and streams with payloads from 8 bytes to 2 MiB, beside MPI messages
     Sweep,

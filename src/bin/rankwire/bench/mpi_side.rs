@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::collectives::{Case, mpi_collective};
 use super::patterns::Pattern;
-use super::{Outcome, bulk, calls, echo, multicast, one_sided, patterns, sweep};
+use super::{Outcome, bulk, calls, echo, multicast, one_sided, patterns, sweep, wide};
 
 /// Does as many steps as it is told, on all ranks together.
 pub type Steps<'a> = &'a mut dyn FnMut(u64) -> Outcome;
@@ -28,6 +28,7 @@ pub enum MpiSide {
     Rate,
     Barrier,
     Exchange(Pattern),
+    Wide,
     RoundTripsOf(usize),
     StreamOf(usize),
     Bandwidth,
@@ -51,6 +52,7 @@ impl MpiSide {
             Self::Rate => calls::mpi_rate(world, body),
             Self::Barrier => patterns::mpi_barrier(world, body),
             Self::Exchange(pattern) => patterns::mpi_exchange(world, pattern, body),
+            Self::Wide => wide::mpi_steps(world, body),
             Self::RoundTripsOf(words) => sweep::mpi_round_trips(world, words, body),
             Self::StreamOf(words) => sweep::mpi_stream(world, words, body),
             Self::Bandwidth => bulk::mpi_bandwidth(world, body),

@@ -2,9 +2,14 @@
 
 use std::time::Instant;
 
+use rankwire::mpi::collective::SystemOperation;
+use rankwire::mpi::datatype::{Partition, PartitionMut};
+use rankwire::mpi::topology::SimpleCommunicator;
+use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
 use rankwire::{State, Worker};
 
-use super::{Bench, Measurement, Outcome, check};
+use super::mpi_side::{Body, MpiSide};
+use super::{Bench, Figure, Measurement, Outcome, check};
 
 /// The calls of each worker in a step, which ends with a barrier.
 const CALLS_PER_STEP: usize = 2000;
@@ -14,9 +19,13 @@ const STREAM_CALLS: usize = 1 << 22;
 /// Each worker draws so many targets beforehand, and goes through them again and again.
 const TARGETS: usize = CALLS_PER_STEP * STEPS_PER_ROUND;
 
+fn draw_targets(id: usize, size: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(id as u64);
+    (0..TARGETS).map(|_| random.u32(..size as u32)).collect()
+}
+
 pub fn wide(bench: &Bench<'_>) -> Outcome {
-    let (w, mut random) = (bench.w, fastrand::Rng::with_seed(bench.w.id() as u64));
-    let targets = Vec::from_iter((0..TARGETS).map(|_| random.u32(..w.size() as u32)));
+    let (w, targets) = (bench.w, draw_targets(bench.w.id(), bench.w.size()));
     let (count, rounds) = (w.state(0)?, bench.rounds as usize);
     let steps = || -> Outcome<f64> {
         let start = Instant::now();
@@ -58,7 +67,55 @@ pub fn wide(bench: &Bench<'_>) -> Outcome {
     if requests > 0.0 {
         record("work requests for each worker and step", "requests", requests / worker_steps);
     }
-    Ok(())
+    // MPI's side has a rank for each worker.
+    if w.workers() == 1 { compare_steps(bench, &targets) } else { Ok(()) }
+}
+
+fn compare_steps(bench: &Bench<'_>, targets: &[u32]) -> Outcome {
+    let (w, count) = (bench.w, bench.w.state(0)?);
+    let ours = |steps| {
+        for step in targets.chunks(CALLS_PER_STEP).cycle().take(steps as usize) {
+            call(w, count, step);
+            w.barrier()?;
+        }
+        let run = w.all_reduce(count.with(w, std::mem::take), |a, b| a + b)?;
+        check("wide", run, steps * (w.size() * CALLS_PER_STEP) as u64)
+    };
+    bench.compare_with_mpi("wide step beside Alltoallv", Figure::Nanoseconds, ours, MpiSide::Wide)
+}
+
+/// The steps as an MPI program does them: it sorts its values by target, and exchanges first their
+/// counts and then the values.
+pub fn mpi_steps(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
+    let size = world.size() as usize;
+    let targets = draw_targets(world.rank() as usize, size);
+    let starts_of = |counts: &[i32]| {
+        Vec::from_iter(
+            counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))),
+        )
+    };
+    let (mut sorted, mut received) = (vec![0u64; CALLS_PER_STEP], Vec::new());
+    body(&mut |steps| {
+        let (mut sum, mut total) = (0u64, 0u64);
+        for step in targets.chunks(CALLS_PER_STEP).cycle().take(steps as usize) {
+            let (mut sent, mut coming) = (vec![0; size], vec![0; size]);
+            step.iter().for_each(|&to| sent[to as usize] += 1);
+            let mut next = starts_of(&sent);
+            for &to in step {
+                sorted[next[to as usize] as usize] = 1;
+                next[to as usize] += 1;
+            }
+            world.all_to_all_into(&sent[..], &mut coming[..]);
+            received.resize(coming.iter().sum::<i32>() as usize, 0u64);
+            world.all_to_all_varcount_into(
+                &Partition::new(&sorted[..], &sent[..], starts_of(&sent)),
+                &mut PartitionMut::new(&mut received[..], &coming[..], starts_of(&coming)),
+            );
+            sum += received.iter().sum::<u64>();
+        }
+        world.all_reduce_into(&sum, &mut total, SystemOperation::sum());
+        check("MPI's steps", total, steps * (size * CALLS_PER_STEP) as u64)
+    })
 }
 
 #[inline(never)]

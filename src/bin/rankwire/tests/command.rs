@@ -78,7 +78,7 @@ fn every_workload_passes_its_own_check_and_is_plotted() {
         run(2, "", &format!("bench --rounds 1 --max-bytes 65536 --json --plot {}", plot.display()));
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
-    let compared = "roundtrip rate alternation histogram gather barrier many-to-one all-to-all \
+    let compared = "roundtrip rate alternation histogram gather barrier many-to-one all-to-all wide \
                     sweep bandwidth echo put get atomic allocate multicast collectives queue scale client";
     for workload in compared.split(' ') {
         let is_compared = |line: &&Value| line["workload"] == workload && line["peer"].is_object();
@@ -133,7 +133,7 @@ fn the_table_names_the_peers_thread_level() {
 
 #[test]
 fn peer_only_ranks_run_every_side_of_mpi() {
-    let workloads = "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all collectives";
+    let workloads = "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all wide collectives";
     let output = run_with_peers(2, &format!("{workloads} --rounds 1 --max-bytes 8 --json"), 2);
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
