@@ -87,18 +87,19 @@ fn find_in_process(pid: u32, link: &Path) -> io::Result<Option<File>> {
     Ok(None)
 }
 
-fn own_path(file: impl AsFd) -> PathBuf {
+/// A path that leads to `file` for as long as that is open.
+fn own_path(file: &impl AsFd) -> PathBuf {
     format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
 
 /// Opens the file again, as a new open file description that shares no marks with the old one.
 pub(crate) fn reopen(file: impl AsFd) -> io::Result<File> {
-    File::options().read(true).write(true).open(own_path(file))
+    File::options().read(true).write(true).open(own_path(&file))
 }
 
 /// As [`reopen`], but nothing can be written through the result.
 pub(crate) fn reopen_read_only(file: impl AsFd) -> io::Result<File> {
-    File::open(own_path(file))
+    File::open(own_path(&file))
 }
 
 /// Marks `number` as taken, with a byte-range lock. Returns false if it is taken already. The
