@@ -67,6 +67,17 @@ unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c
     unsafe { libc::syscall(libc::SYS_madvise, start, len, advice) as c_int }
 }
 
+/// Runs `test` with UCX's own hooks off. An MPI that is linked with UCX, as Debian's MPICH is, has
+/// them overwrite the two above as it loads.
+fn with_our_hooks(test: impl FnOnce()) {
+    if std::env::var("UCX_MEM_EVENTS").as_deref() == Ok("no") {
+        return test();
+    }
+    let mut rerun = common::time_limited(300, "env");
+    rerun.arg("UCX_MEM_EVENTS=no");
+    common::rerun_under(rerun).assert_passed();
+}
+
 const LIMIT: usize = 8 << 20;
 
 /// Makes the rank give back the pages of all its free buffers.
@@ -85,43 +96,49 @@ fn reuse_an_address(w: &Worker) -> common::Outcome {
 
 #[test]
 fn the_cache_sees_a_free_buffers_pages_go() {
-    let config = || Config::new().memory_limit(LIMIT);
-    #[cfg(feature = "mpi")]
-    common::suite::job(2, 1).main(|| Ok(rankwire::run(config(), reuse_an_address).map(drop)?));
-    common::with_time_limit(move || {
-        Ok(rankwire::run(config().standalone(), reuse_an_address).map(drop)?)
+    with_our_hooks(|| {
+        let config = || Config::new().memory_limit(LIMIT);
+        #[cfg(feature = "mpi")]
+        common::suite::job(2, 1).main(|| Ok(rankwire::run(config(), reuse_an_address).map(drop)?));
+        common::with_time_limit(move || {
+            Ok(rankwire::run(config().standalone(), reuse_an_address).map(drop)?)
+        });
     });
 }
 
 /// The registration of an earlier, larger buffer serves a transfer of a live one.
 #[test]
 fn the_cache_gives_up_a_registration_that_a_neighbour_uses() {
-    let body = |w: &Worker| {
-        CACHE[3].register(&w.buffer(LIMIT)?);
-        let (first, _second) = (w.buffer::<u8>(LIMIT / 2)?, w.buffer::<u8>(LIMIT / 2)?);
-        let address = first.as_ptr();
-        assert!(CACHE[3].hits(address));
-        CACHE[3].is_in_use.store(true, SeqCst);
-        drop(first);
-        assert!(w.buffer_unfilled::<u8>(2 * LIMIT).is_err());
-        assert!(!CACHE[3].hits(address));
-        Ok(())
-    };
-    common::with_time_limit(move || {
-        Ok(rankwire::run(Config::new().memory_limit(LIMIT).standalone(), body).map(drop)?)
+    with_our_hooks(|| {
+        let body = |w: &Worker| {
+            CACHE[3].register(&w.buffer(LIMIT)?);
+            let (first, _second) = (w.buffer::<u8>(LIMIT / 2)?, w.buffer::<u8>(LIMIT / 2)?);
+            let address = first.as_ptr();
+            assert!(CACHE[3].hits(address));
+            CACHE[3].is_in_use.store(true, SeqCst);
+            drop(first);
+            assert!(w.buffer_unfilled::<u8>(2 * LIMIT).is_err());
+            assert!(!CACHE[3].hits(address));
+            Ok(())
+        };
+        common::with_time_limit(move || {
+            Ok(rankwire::run(Config::new().memory_limit(LIMIT).standalone(), body).map(drop)?)
+        });
     });
 }
 
 #[test]
 fn the_cache_sees_a_runtimes_memory_go() {
-    common::with_time_limit(|| {
-        let last = rankwire::run(Config::new().standalone(), |w| Ok(w.buffer::<u8>(1 << 20)?))?;
-        let address = last[0].as_ptr();
-        CACHE[1].register(&last[0]);
-        assert!(CACHE[1].hits(address));
-        drop(last);
-        assert!(!CACHE[1].hits(address));
-        Ok(())
+    with_our_hooks(|| {
+        common::with_time_limit(|| {
+            let last = rankwire::run(Config::new().standalone(), |w| Ok(w.buffer::<u8>(1 << 20)?))?;
+            let address = last[0].as_ptr();
+            CACHE[1].register(&last[0]);
+            assert!(CACHE[1].hits(address));
+            drop(last);
+            assert!(!CACHE[1].hits(address));
+            Ok(())
+        });
     });
 }
 
@@ -129,25 +146,28 @@ fn the_cache_sees_a_runtimes_memory_go() {
 #[cfg(feature = "mpi")]
 #[test]
 fn the_cache_sees_the_pages_of_another_ranks_buffer_go() {
-    let job = common::suite::job(2, 1).env("RANKWIRE_TRANSPORT", "shm");
-    job.env("RANKWIRE_MEMORY_LIMIT", &LIMIT.to_string()).run(|w| {
-        let use_with_mpi = |_: &Worker, buffer: rankwire::Buffer<u8>| {
-            let is_first = CACHE[2].address.load(SeqCst) == 0;
-            let hit = !is_first && CACHE[2].hits(buffer.as_ptr());
-            CACHE[2].register(&buffer);
-            assert!(buffer.iter().all(|&byte| byte == 7));
-            hit
-        };
-        for has_old_pages in [false, true, false, true, true, false] {
-            if w.id() == 0 {
-                if !has_old_pages {
-                    give_back(w);
+    with_our_hooks(|| {
+        let job = common::suite::job(2, 1).env("RANKWIRE_TRANSPORT", "shm");
+        job.env("RANKWIRE_MEMORY_LIMIT", &LIMIT.to_string()).run(|w| {
+            let use_with_mpi = |_: &Worker, buffer: rankwire::Buffer<u8>| {
+                let is_first = CACHE[2].address.load(SeqCst) == 0;
+                let hit = !is_first && CACHE[2].hits(buffer.as_ptr());
+                CACHE[2].register(&buffer);
+                assert!(buffer.iter().all(|&byte| byte == 7));
+                hit
+            };
+            for has_old_pages in [false, true, false, true, true, false] {
+                if w.id() == 0 {
+                    if !has_old_pages {
+                        give_back(w);
+                    }
+                    let hit =
+                        w.call(1, use_with_mpi, w.buffer_from(&vec![7u8; 1 << 20])?).wait()?;
+                    assert_eq!(hit, has_old_pages);
                 }
-                let hit = w.call(1, use_with_mpi, w.buffer_from(&vec![7u8; 1 << 20])?).wait()?;
-                assert_eq!(hit, has_old_pages);
+                w.barrier()?;
             }
-            w.barrier()?;
-        }
-        Ok(())
+            Ok(())
+        });
     });
 }
