@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use rankwire::checkpoint::{self, Checkpoint};
 use rankwire::containers::{Array, Layout, Map};
@@ -195,8 +195,11 @@ impl Fixture {
     }
 }
 
-static FIXTURE: LazyLock<Fixture> = LazyLock::new(Fixture::new);
+thread_local! {
+    /// libFuzzer ends with `exit`, when other thread-local values may be gone already.
+    static FIXTURE: ManuallyDrop<Fixture> = ManuallyDrop::new(Fixture::new());
+}
 
 libfuzzer_sys::fuzz_target!(|edits: Vec<Edit>| {
-    FIXTURE.load_edited(&edits);
+    FIXTURE.with(|fixture| fixture.load_edited(&edits));
 });
