@@ -9,6 +9,7 @@ use rankwire::internals::{WideHost, decode_all, sample_frame};
 use rankwire::{Config, ErrorKind};
 
 use crate::allocator::LARGEST;
+use crate::common::{assert_error, with_time_limit};
 
 #[test]
 fn damaged_frames_and_headers_are_errors() {
@@ -59,4 +60,16 @@ fn a_damaged_routed_message_fails_its_rank_or_runs() {
     for error in errors {
         assert!(error.kind() == ErrorKind::Transport && error.to_string().contains("damaged"));
     }
+}
+
+#[test]
+fn credit_that_has_a_body_is_damaged() {
+    with_time_limit(|| {
+        // Its kind, its length and the target's host. The rest of the header is zero.
+        let credit = |len: u8| [&[5, 0, len, 0, 2][..], &vec![0; 19 + usize::from(len)]].concat();
+        let exchange = |len| WideHost::exchange(|message| *message = credit(len));
+        assert_eq!(exchange(0)?, 0);
+        assert_error(exchange(8), ErrorKind::Transport, &["damaged message"]);
+        Ok(())
+    });
 }

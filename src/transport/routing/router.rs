@@ -231,11 +231,13 @@ impl Router {
         })
     }
 
-    /// Whether a record from the network is of a channel between this host and another.
+    /// Whether a record from the network is of a channel between this host and another, and has a
+    /// body only if it is a bundle. Credit is passed on as a bare header.
     fn is_valid(&self, header: Header) -> bool {
         let LocalRouting { topology, host, stripes, .. } = self.routing();
         let starts_here = stripes.contains(&header.stripe);
         (is_credit(header) || [Kind::BUNDLE, Kind::REQUEST].contains(&header.kind))
+            && (header.kind == Kind::BUNDLE || header.len == 0)
             && (header.stripe as usize) < topology.stripes().len()
             && topology.has(header.target())
             && starts_here == is_credit(header)
