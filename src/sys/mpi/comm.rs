@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::ptr;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, Once};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
+use std::{io, ptr};
 
 use mpi::Threading;
 use mpi::collective::SystemOperation;
@@ -181,11 +182,22 @@ fn hook_finalisation() {
     }
 }
 
+/// Waits a moment for the launcher to read this process's output. MPICH's drops what is still in the
+/// pipes when it hears of an abort, and that is the message which gives the cause.
+fn let_output_be_read() {
+    let has_unread = |pipe| rustix::io::ioctl_fionread(pipe).is_ok_and(|bytes| bytes > 0);
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    for _ in (0..500).take_while(|_| has_unread(stdout.as_fd()) || has_unread(stderr.as_fd())) {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Ends the job. Where this thread may not call MPI, it ends the process, and the launcher does the
 /// rest.
 pub(crate) fn abort(comm: Option<&Comm>) -> ! {
     static FIRST: Mutex<()> = Mutex::new(());
     let _first = FIRST.lock();
+    let_output_be_read();
     // SAFETY: `_exit` is always sound. It runs no exit handlers, which could wait for other ranks.
     let exit = || unsafe { libc::_exit(1) };
     // This thread ends the process if MPI_Abort waits for a lock that another thread holds.
