@@ -48,7 +48,7 @@ fn the_payload_of_a_second_panic_cannot_unwind_through_a_poll() {
     struct PanicsOnDrop;
     impl Drop for PanicsOnDrop {
         fn drop(&mut self) {
-            panic::resume_unwind(Box::new("from the drop"));
+            panic::resume_unwind(Box::new('d'));
         }
     }
     with_time_limit(|| {
@@ -58,7 +58,7 @@ fn the_payload_of_a_second_panic_cannot_unwind_through_a_poll() {
             w.send(0, |_, ()| panic::resume_unwind(Box::new(PanicsOnDrop)), ());
             w.flush();
             let polled = panic::catch_unwind(panic::AssertUnwindSafe(|| w.poll()));
-            has_seen_the_drop.store(polled.is_err_and(|it| it.is::<&str>()), Ordering::Relaxed);
+            has_seen_the_drop.store(polled.is_err_and(|it| it.is::<char>()), Ordering::Relaxed);
             Ok(())
         };
         let panic = panic::catch_unwind(|| rankwire::run(config(1), body)).unwrap_err();

@@ -82,6 +82,8 @@ fn the_setting_sizes_all_but_worker_0_and_says_so() {
     job()
         .env("RANKWIRE_STACK_BYTES", "1M")
         .env("RUST_MIN_STACK", "33554432")
+        // In an MPI that is linked with UCX, that would take the signal before Rust does.
+        .env("UCX_ERROR_SIGNALS", "")
         .expect_failure()
         .expect_output("overflowed its stack")
         .run(go_deep);

@@ -5,7 +5,7 @@ use std::process::Output;
 use fastrand::Rng;
 
 use super::{ONE_RANK, Shape, answer_of, file};
-use crate::common::{example, mpirun, text_of, time_limited};
+use crate::common::{example, mpirun, skip, text_of, time_limited};
 
 const PROGRAMS: [&str; 3] = ["bfs", "kmers", "wordcount"];
 
@@ -103,7 +103,12 @@ fn a_dash_is_standard_input() {
     for name in PROGRAMS {
         let text = sample(name);
         let expected = result_of(name, ONE_RANK.run(name, &[&file("dash.txt", &text)], b""));
-        assert!(result_of(name, Shape(2, 2).run(name, &["-"], &text)) == expected, "{name}");
+        let output = Shape(2, 2).run(name, &["-"], &text);
+        if text_of(&output).contains("reading stdin too slowly") {
+            skip(&format!("{name}: MPICH's mpirun cannot pass on {} bytes of input", text.len()));
+            continue;
+        }
+        assert!(result_of(name, output) == expected, "{name}");
     }
     let malformed = text_of(&ONE_RANK.run("bfs", &["-"], b"1 2\nx\n"));
     assert!(malformed.contains("standard input, line 2: "), "{malformed}");
