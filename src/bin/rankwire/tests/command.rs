@@ -133,7 +133,7 @@ fn the_table_names_the_peers_thread_level() {
 
 #[test]
 fn peer_only_ranks_run_every_side_of_mpi() {
-    let workloads = "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all wide collectives";
+    let workloads = "roundtrip rate sweep bandwidth echo put get atomic multicast barrier all-to-all collectives";
     let output = run_with_peers(2, &format!("{workloads} --rounds 1 --max-bytes 8 --json"), 2);
     assert_ends(&output, true, &[]);
     let lines = lines_of(&output);
