@@ -2,7 +2,7 @@
 
 use std::{mem, thread};
 
-use rankwire::{Config, ErrorKind, Ref, Result, View, Worker};
+use rankwire::{Config, ErrorKind, Ref, Result, SelfDescribing, View, Worker};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::collectives::assert_all_fail;
@@ -122,6 +122,26 @@ fn every_length_is_answered_or_refused_on_a_small_stack() {
             length(kept);
         }
         assert!(answered > 1 && refused > 1, "{answered} answered, {refused} refused");
+        Ok(())
+    });
+}
+
+/// A struct with a flattened field is a map of unknown length, which MessagePack's encoder buffers.
+#[test]
+fn a_self_describing_value_within_its_limit_of_levels_is_refused_on_a_small_stack() {
+    #[derive(Serialize, Deserialize)]
+    struct Flattened {
+        #[serde(flatten)]
+        list: Node,
+    }
+    on_a_small_stack(Config::new().standalone().workers(1), |w| {
+        let plain = w.call(0, |_, _| (), SelfDescribing(list(240))).wait();
+        let buffered = w.call(0, |_, _| (), SelfDescribing(Flattened { list: list(240) })).wait();
+        assert_too_deep(buffered, "encode", "stack");
+        // An optimised encoder has room for it.
+        if plain.is_err() {
+            assert_too_deep(plain, "cannot", "stack");
+        }
         Ok(())
     });
 }

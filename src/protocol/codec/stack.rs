@@ -26,14 +26,21 @@ thread_local! {
 /// recursive type needs one of them to end.
 #[inline]
 pub(super) fn descend(depth: u32) -> Result<u32, CodecError> {
+    descend_keeping(depth, 0)
+}
+
+/// As [`descend`], for a pass that must leave so many more `bytes` for each level to a later one.
+#[inline]
+pub(crate) fn descend_keeping(depth: u32, bytes: usize) -> Result<u32, CodecError> {
     if depth >= UNCHECKED_LEVELS {
-        check(depth)?;
+        check(depth, DROP_BYTES_PER_LEVEL + bytes)?;
     }
     Ok(depth + 1)
 }
 
-/// The lowest address that a decoder which counts no levels may reach on this thread's stack. It leaves
+/// The lowest address that a codec which counts no levels may reach on this thread's stack. It leaves
 /// a quarter of what is free now to the `Drop` of what it has made. It is 0 where the bounds are not known.
+#[inline]
 pub(crate) fn floor() -> usize {
     let stack = STACK.with(|stack| Range::clone(stack));
     let here = (&raw const stack).addr();
@@ -41,10 +48,10 @@ pub(crate) fn floor() -> usize {
 }
 
 #[inline(never)]
-fn check(depth: u32) -> Result<(), CodecError> {
+fn check(depth: u32, bytes_per_level: usize) -> Result<(), CodecError> {
     let here = (&raw const depth).addr();
     let stack = STACK.with(|stack| Range::clone(stack));
-    let needed = MAX_RESERVE.min(stack.len() / 4) + depth as usize * DROP_BYTES_PER_LEVEL;
+    let needed = MAX_RESERVE.min(stack.len() / 4) + depth as usize * bytes_per_level;
     // The bounds of a coroutine's stack are not known.
     if !stack.contains(&here) || here - stack.start > needed {
         return Ok(());

@@ -7,19 +7,29 @@ use std::io::{self, Read, Write};
 
 use rmp_serde::config::{DefaultConfig, HumanReadableConfig};
 use rmp_serde::decode::ReadReader;
-use rmp_serde::{Deserializer, Serializer};
+use rmp_serde::{Deserializer, Serializer, encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::guarded::Guarded;
 use super::probe;
-use crate::protocol::codec::{CodecError, TOO_DEEP, stack};
+use crate::protocol::codec::CodecError;
 
 /// Writes `value` to `out`. After an error, `out` may hold a part of it.
 #[inline]
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T, out: impl Write) -> Result<(), CodecError> {
     probe::check(value)?;
-    let mut serializer = Serializer::new(out).with_struct_map().with_human_readable();
-    value.serialize(&mut serializer).map_err(CodecError::new)
+    let mut serializer = Serializer::new(Guarded::new(out)).with_struct_map().with_human_readable();
+    value.serialize(&mut serializer).map_err(cause_of)
+}
+
+/// The text of `rmp-serde`'s error leaves out the stream's.
+#[cold]
+fn cause_of(error: encode::Error) -> CodecError {
+    match error {
+        encode::Error::InvalidValueWrite(cause) => CodecError::new(io::Error::from(cause)),
+        error => CodecError::new(error),
+    }
 }
 
 pub(crate) fn to_bytes<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, CodecError> {
@@ -39,40 +49,9 @@ pub(crate) struct Decoder<R: Read>(
     Deserializer<ReadReader<Guarded<R>>, HumanReadableConfig<DefaultConfig>>,
 );
 
-/// A stream that fails when the stack runs low, since `rmp-serde` does not count the levels of enums.
-struct Guarded<R> {
-    input: R,
-    floor: usize,
-}
-
-impl<R> Guarded<R> {
-    #[inline(always)]
-    fn check(&self) -> io::Result<()> {
-        let here = 0u8;
-        if (&raw const here).addr() < self.floor { Err(too_deep()) } else { Ok(()) }
-    }
-}
-
-#[cold]
-fn too_deep() -> io::Error {
-    io::Error::other(format!("{TOO_DEEP} for this thread's stack"))
-}
-
-impl<R: Read> Read for Guarded<R> {
-    #[inline]
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.check().and_then(|()| self.input.read(bytes))
-    }
-
-    #[inline]
-    fn read_exact(&mut self, bytes: &mut [u8]) -> io::Result<()> {
-        self.check().and_then(|()| self.input.read_exact(bytes))
-    }
-}
-
 impl<R: Read> Decoder<R> {
     pub fn new(input: R) -> Self {
-        Self(Deserializer::new(Guarded { input, floor: stack::floor() }).with_human_readable())
+        Self(Deserializer::new(Guarded::new(input)).with_human_readable())
     }
 
     #[inline]
@@ -83,7 +62,7 @@ impl<R: Read> Decoder<R> {
     /// What has not been taken yet.
     #[inline]
     pub fn rest(&self) -> &R {
-        &self.0.get_ref().input
+        &self.0.get_ref().stream
     }
 
     /// Fails unless the stream has ended.

@@ -2,10 +2,13 @@
 
 use serde::ser::{self, Serialize, Serializer};
 
-use crate::protocol::codec::{CodecError, TOO_DEEP};
+use crate::protocol::codec::{CodecError, TOO_DEEP, stack};
 
 /// The most levels of a value. One may take two of the 1,024 that the decoder allows.
 const MAX_DEPTH: u16 = 500;
+/// The stack that is kept for each level of a sequence or a map of unknown length. The encoder writes
+/// those to a buffer of its own, past the guard, and takes about so much if it is not optimised.
+const BUFFERED_LEVEL_BYTES: usize = 4 << 10;
 
 type Probed<T = IsNil> = Result<T, CodecError>;
 
@@ -14,12 +17,13 @@ type IsNil = bool;
 
 #[inline]
 pub(super) fn check<T: Serialize + ?Sized>(value: &T) -> Result<(), CodecError> {
-    value.serialize(Probe { depth: 0 }).map(drop)
+    value.serialize(Probe { depth: 0, is_buffered: false }).map(drop)
 }
 
 #[derive(Clone, Copy)]
 struct Probe {
     depth: u16,
+    is_buffered: bool,
 }
 
 impl Probe {
@@ -30,7 +34,14 @@ impl Probe {
                 "{TOO_DEEP}: the limit is {MAX_DEPTH} levels"
             )));
         }
-        value.serialize(Self { depth: self.depth + 1 })
+        let kept = if self.is_buffered { BUFFERED_LEVEL_BYTES } else { 0 };
+        stack::descend_keeping(self.depth.into(), kept)?;
+        value.serialize(Self { depth: self.depth + 1, ..self })
+    }
+
+    #[inline]
+    fn collection(self, len: Option<usize>) -> Probed<Self> {
+        Self { is_buffered: self.is_buffered || len.is_none(), ..self }.with_len(len.unwrap_or(0))
     }
 
     #[inline]
@@ -134,12 +145,12 @@ impl Serializer for Probe {
 
     #[inline]
     fn serialize_seq(self, len: Option<usize>) -> Probed<Self> {
-        self.with_len(len.unwrap_or(0))
+        self.collection(len)
     }
 
     #[inline]
     fn serialize_map(self, len: Option<usize>) -> Probed<Self> {
-        self.with_len(len.unwrap_or(0))
+        self.collection(len)
     }
 }
 
