@@ -49,17 +49,20 @@ fn damaged_frames_and_headers_are_errors() {
 
 #[test]
 fn a_damaged_routed_message_fails_its_rank_or_runs() {
-    assert_eq!(WideHost::exchange(|_| ()).unwrap(), 12);
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut damage = |message: &mut Vec<u8>| {
-        let at = random.usize(..message.len());
-        message[at] ^= 1 << random.u32(..8);
-    };
-    let errors = Vec::from_iter((0..500).filter_map(|_| WideHost::exchange(&mut damage).err()));
-    assert!(errors.len() > 50);
-    for error in errors {
-        assert!(error.kind() == ErrorKind::Transport && error.to_string().contains("damaged"));
-    }
+    with_time_limit(|| {
+        assert_eq!(WideHost::exchange(|_| ())?, 12);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut damage = |message: &mut Vec<u8>| {
+            let at = random.usize(..message.len());
+            message[at] ^= 1 << random.u32(..8);
+        };
+        let errors = Vec::from_iter((0..500).filter_map(|_| WideHost::exchange(&mut damage).err()));
+        assert!(errors.len() > 50);
+        for error in errors {
+            assert!(error.kind() == ErrorKind::Transport && error.to_string().contains("damaged"));
+        }
+        Ok(())
+    });
 }
 
 #[test]

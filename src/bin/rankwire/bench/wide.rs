@@ -1,5 +1,6 @@
 //! Random calls among all workers: how fast they are, and how full they keep the network's messages.
 
+use std::cell::Cell;
 use std::time::Instant;
 
 use rankwire::mpi::collective::SystemOperation;
@@ -8,6 +9,7 @@ use rankwire::mpi::topology::SimpleCommunicator;
 use rankwire::mpi::traits::{Communicator, CommunicatorCollectives};
 use rankwire::{State, Worker};
 
+use super::harness::Side;
 use super::mpi_side::{Body, MpiSide};
 use super::{Bench, Figure, Measurement, Outcome, check};
 
@@ -29,10 +31,7 @@ pub fn wide(bench: &Bench<'_>) -> Outcome {
     let (count, rounds) = (w.state(0)?, bench.rounds as usize);
     let steps = || -> Outcome<f64> {
         let start = Instant::now();
-        for step in targets.chunks(CALLS_PER_STEP) {
-            call(w, count, step);
-            w.barrier()?;
-        }
+        round_of_steps(w, count, &targets)?;
         Ok(start.elapsed().as_secs_f64() * 1e6 / STEPS_PER_ROUND as f64)
     };
     steps()?;
@@ -71,17 +70,21 @@ pub fn wide(bench: &Bench<'_>) -> Outcome {
     if w.workers() == 1 { compare_steps(bench, &targets) } else { Ok(()) }
 }
 
+/// Both sides check their counts after the last round, since in a wide job an all-reduce would be a
+/// large part of a round's time.
 fn compare_steps(bench: &Bench<'_>, targets: &[u32]) -> Outcome {
-    let (w, count) = (bench.w, bench.w.state(0)?);
-    let ours = |steps| {
-        for step in targets.chunks(CALLS_PER_STEP).cycle().take(steps as usize) {
-            call(w, count, step);
-            w.barrier()?;
-        }
-        let run = w.all_reduce(count.with(w, std::mem::take), |a, b| a + b)?;
-        check("wide", run, steps * (w.size() * CALLS_PER_STEP) as u64)
+    let (w, count, all_rounds) = (bench.w, bench.w.state(0)?, Cell::new(0));
+    let run = &|rounds| {
+        all_rounds.update(|all| all + rounds);
+        (0..rounds).try_for_each(|_| round_of_steps(w, count, targets))
     };
-    bench.compare_with_mpi("wide step beside Alltoallv", Figure::Nanoseconds, ours, MpiSide::Wide)
+    let ours = Side { run, operations: STEPS_PER_ROUND };
+    let (name, theirs) = ("wide step beside Alltoallv", (MpiSide::Wide, STEPS_PER_ROUND));
+    let measurement = bench.measure_with_mpi(name, Figure::Nanoseconds, ours, theirs)?;
+    let run = w.all_reduce(count.into_inner(w)?, |a, b| a + b)?;
+    check("wide", run, all_rounds.get() * (w.size() * TARGETS) as u64)?;
+    bench.record(measurement);
+    Ok(())
 }
 
 /// The steps as an MPI program does them: it sorts its values by target, and exchanges first their
@@ -95,12 +98,14 @@ pub fn mpi_steps(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
         )
     };
     let (mut sorted, mut received) = (vec![0u64; CALLS_PER_STEP], Vec::new());
-    body(&mut |steps| {
-        let (mut sum, mut total) = (0u64, 0u64);
-        for step in targets.chunks(CALLS_PER_STEP).cycle().take(steps as usize) {
+    let (mut all_rounds, mut sum, mut total) = (0, 0u64, 0u64);
+    body(&mut |rounds| {
+        all_rounds += rounds;
+        for step in (0..rounds).flat_map(|_| targets.chunks(CALLS_PER_STEP)) {
             let (mut sent, mut coming) = (vec![0; size], vec![0; size]);
             step.iter().for_each(|&to| sent[to as usize] += 1);
-            let mut next = starts_of(&sent);
+            let starts = starts_of(&sent);
+            let mut next = starts.clone();
             for &to in step {
                 sorted[next[to as usize] as usize] = 1;
                 next[to as usize] += 1;
@@ -108,14 +113,23 @@ pub fn mpi_steps(world: &SimpleCommunicator, body: Body<'_>) -> Outcome {
             world.all_to_all_into(&sent[..], &mut coming[..]);
             received.resize(coming.iter().sum::<i32>() as usize, 0u64);
             world.all_to_all_varcount_into(
-                &Partition::new(&sorted[..], &sent[..], starts_of(&sent)),
+                &Partition::new(&sorted[..], &sent[..], starts),
                 &mut PartitionMut::new(&mut received[..], &coming[..], starts_of(&coming)),
             );
             sum += received.iter().sum::<u64>();
         }
-        world.all_reduce_into(&sum, &mut total, SystemOperation::sum());
-        check("MPI's steps", total, steps * (size * CALLS_PER_STEP) as u64)
-    })
+        Ok(())
+    })?;
+    world.all_reduce_into(&sum, &mut total, SystemOperation::sum());
+    check("MPI's steps", total, all_rounds * (size * TARGETS) as u64)
+}
+
+fn round_of_steps(w: &Worker, count: State<u64>, targets: &[u32]) -> Outcome {
+    for step in targets.chunks(CALLS_PER_STEP) {
+        call(w, count, step);
+        w.barrier()?;
+    }
+    Ok(())
 }
 
 #[inline(never)]
