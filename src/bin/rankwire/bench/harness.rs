@@ -1,6 +1,6 @@
 //! Timing two sides in alternation.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rankwire::Worker;
 use rankwire::mpi::topology::SimpleCommunicator;
@@ -171,8 +171,8 @@ impl Bench<'_> {
         mut sides: [(Timed<'_>, usize); 2],
     ) -> Outcome<Measurement> {
         let steps = [
-            Self::calibrate(sides[0].0, seconds_per_round)?,
-            Self::calibrate(sides[1].0, seconds_per_round)?,
+            self.calibrate(sides[0].0, seconds_per_round)?,
+            self.calibrate(sides[1].0, seconds_per_round)?,
         ];
         let mut samples = [Vec::new(), Vec::new()];
         for _ in 0..self.rounds {
@@ -196,13 +196,20 @@ impl Bench<'_> {
     }
 
     /// Warms a side up, and finds how many steps fill a round.
-    fn calibrate(time: Timed<'_>, seconds_per_round: f64) -> Outcome<u64> {
+    fn calibrate(&self, time: Timed<'_>, seconds_per_round: f64) -> Outcome<u64> {
+        /// A bound on two rounds, with what they leave untimed. On a crowded host, the barrier before
+        /// an operation can take thousands of times as long as the operation.
+        const MAX_WALL_TIME: Duration = Duration::from_millis(500);
         time(1)?;
         let mut steps = 1;
-        while time(steps)?.min(time(steps)?) < seconds_per_round / 1.5 {
+        loop {
+            let start = Instant::now();
+            let is_full = time(steps)?.min(time(steps)?) >= seconds_per_round / 1.5;
+            if is_full || self.w.broadcast(0, Some(start.elapsed() > MAX_WALL_TIME))? {
+                return Ok(steps);
+            }
             steps *= 2;
         }
-        Ok(steps)
     }
 
     /// Seconds, as the first worker measured them.
