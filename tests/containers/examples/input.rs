@@ -5,12 +5,16 @@ use std::process::Output;
 use fastrand::Rng;
 
 use super::{ONE_RANK, Shape, answer_of, file};
-use crate::common::{example, mpirun, skip, text_of, time_limited};
+use crate::common::{example, mpirun, text_of, time_limited};
 
 const PROGRAMS: [&str; 3] = ["bfs", "kmers", "wordcount"];
 
 /// A text for this program that fills several buffers, even when it is packed.
 fn sample(name: &str) -> Vec<u8> {
+    sample_of(name, 10_000)
+}
+
+fn sample_of(name: &str, records: usize) -> Vec<u8> {
     let mut random = Rng::with_seed(1);
     let record = |_| match name {
         "kmers" => {
@@ -19,7 +23,7 @@ fn sample(name: &str) -> Vec<u8> {
         }
         _ => format!("{} {}\n", random.u32(..3000), random.u32(..3000)),
     };
-    (0..10_000).map(record).collect::<String>().into_bytes()
+    (0..records).map(record).collect::<String>().into_bytes()
 }
 
 /// `scratch` names a file that no other test uses.
@@ -100,15 +104,12 @@ fn short_texts_and_those_that_start_like_zlib_data_are_plain() {
 
 #[test]
 fn a_dash_is_standard_input() {
+    // MPICH's mpirun may end any job whose input does not fit into a pipe, which holds 64 KiB.
+    let is_open_mpi = rankwire::mpi::environment::library_version().unwrap().contains("Open MPI");
     for name in PROGRAMS {
-        let text = sample(name);
+        let text = if is_open_mpi { sample(name) } else { sample_of(name, 800) };
         let expected = result_of(name, ONE_RANK.run(name, &[&file("dash.txt", &text)], b""));
-        let output = Shape(2, 2).run(name, &["-"], &text);
-        if text_of(&output).contains("reading stdin too slowly") {
-            skip(&format!("{name}: MPICH's mpirun cannot pass on {} bytes of input", text.len()));
-            continue;
-        }
-        assert!(result_of(name, output) == expected, "{name}");
+        assert!(result_of(name, Shape(2, 2).run(name, &["-"], &text)) == expected, "{name}");
     }
     let malformed = text_of(&ONE_RANK.run("bfs", &["-"], b"1 2\nx\n"));
     assert!(malformed.contains("standard input, line 2: "), "{malformed}");
