@@ -92,9 +92,7 @@ fn a_rank_that_is_killed_at_any_step_leaves_one_whole_checkpoint() {
     let kill = |rank: usize, step: usize| {
         let job = job(2, 1).env("VICTIM", &format!("{rank} {step}")).expect_failure();
         let quick = ["--mca", "odls_base_sigkill_timeout", "0", "--mca", "pml", "ob1"];
-        let is_open_mpi =
-            rankwire::mpi::environment::library_version().unwrap().contains("Open MPI");
-        job.mpirun_args(if is_open_mpi { &quick } else { &[] }).run(|w| {
+        job.mpirun_args(if crate::common::is_open_mpi() { &quick } else { &[] }).run(|w| {
             let victim = std::env::var("VICTIM")?;
             let (rank, step) = victim.split_once(' ').unwrap();
             // An error would end the job too, and must not pass for the kill.

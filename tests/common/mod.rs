@@ -54,6 +54,11 @@ impl Rerun {
     }
 }
 
+#[cfg(feature = "mpi")]
+pub fn is_open_mpi() -> bool {
+    rankwire::mpi::environment::library_version().unwrap().contains("Open MPI")
+}
+
 /// Straight to the terminal: the test harness hides what a passing test prints.
 pub fn skip(why: &str) {
     let notice = format!("\nSKIPPED {}: {why}\n", thread::current().name().unwrap_or_default());

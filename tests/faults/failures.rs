@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwire::testing::Job;
 use rankwire::{Config, Runtime};
 
-use crate::common::{LAYERS, launcher_rank, layered_error};
+use crate::common::{LAYERS, is_open_mpi, launcher_rank, layered_error};
 
 fn failing(text: &str) -> Job {
     Job::new(3).workers(2).time_limit(Duration::from_secs(30)).expect_failure().expect_output(text)
@@ -41,7 +41,8 @@ fn a_rank_that_exits_or_is_killed_ends_the_job() {
     failing("leaving").run(|w| {
         if w.id() == 2 {
             println!("leaving");
-            std::process::exit(0);
+            // MPICH's mpirun ends the job too, but may pass a status of 0 on as the job's.
+            std::process::exit(if is_open_mpi() { 0 } else { 3 });
         }
         Ok(())
     });

@@ -5,7 +5,7 @@ use std::process::Output;
 use fastrand::Rng;
 
 use super::{ONE_RANK, Shape, answer_of, file};
-use crate::common::{example, mpirun, text_of, time_limited};
+use crate::common::{example, is_open_mpi, mpirun, text_of, time_limited};
 
 const PROGRAMS: [&str; 3] = ["bfs", "kmers", "wordcount"];
 
@@ -104,10 +104,9 @@ fn short_texts_and_those_that_start_like_zlib_data_are_plain() {
 
 #[test]
 fn a_dash_is_standard_input() {
-    // MPICH's mpirun may end any job whose input does not fit into a pipe, which holds 64 KiB.
-    let is_open_mpi = rankwire::mpi::environment::library_version().unwrap().contains("Open MPI");
     for name in PROGRAMS {
-        let text = if is_open_mpi { sample(name) } else { sample_of(name, 800) };
+        // MPICH's mpirun may end any job whose input does not fit into a pipe, which holds 64 KiB.
+        let text = if is_open_mpi() { sample(name) } else { sample_of(name, 800) };
         let expected = result_of(name, ONE_RANK.run(name, &[&file("dash.txt", &text)], b""));
         assert!(result_of(name, Shape(2, 2).run(name, &["-"], &text)) == expected, "{name}");
     }
